@@ -1,0 +1,6 @@
+#pragma once
+
+#include "attnkit/compress_kv_cache.h"
+#include "attnkit/paged_attention.h"
+#include "attnkit/rope_quant_kvcache.h"
+#include "attnkit/write_kv_cache.h"

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+
+#include "attnkit/error.h"
+#include "attnkit/plan.h"
+#include "attnkit/platform.h"
+#include "attnkit/tensor.h"
+
+namespace attnkit {
+
+// Attention of T packed query tokens, from B sequences, over histories kept in P pages of S slots.
+// docs/operators.md gives the formula and each argument's meaning.
+struct PagedAttention {
+  Tensor query = {};         // [T, Hq, D]
+  Tensor key_cache = {};     // [P, S, Hkv, D], or [P, S, Hkv, D / c, c]
+  Tensor value_cache = {};   // [P, S, Hkv, Dv], or [P, S, Hkv, Dv / c, c]
+  Tensor block_tables = {};  // [B, W], or [B, Hkv, W] for a history per head
+  Tensor context_lens = {};  // [B], or [B, Hkv]; counts the new tokens
+
+  std::optional<Tensor> query_lens = {};       // [B], sum T; 1 each by default
+  std::optional<Tensor> query_positions = {};  // [T]; the end of each history by default
+
+  std::optional<double> scale = {};  // 1 / sqrt(D) by default
+  bool causal = true;
+  std::optional<int64_t> window = {};
+  std::optional<double> softcap = {};
+  std::optional<Tensor> mask = {};            // broadcasts to [T, Hq, longest length or more]
+  std::optional<Tensor> alibi_slopes = {};    // [Hq]
+  std::optional<Tensor> sinks = {};           // [Hq]
+  std::optional<Tensor> sequence_scale = {};  // [B]
+  std::optional<Tensor> slot_bias = {};       // [P, S]
+
+  // For an int8 cache: broadcasts to [Hkv, D], or is [P, S, Hkv, 1].
+  std::optional<Tensor> key_scale = {};
+  std::optional<Tensor> key_zero = {};
+  std::optional<Tensor> value_scale = {};
+  std::optional<Tensor> value_zero = {};
+
+  // For an int8 query, with which both products run on integers.
+  std::optional<Tensor> query_scale = {};        // broadcasts to [T, Hq]
+  std::optional<Tensor> probability_scale = {};  // [Hq]; without it, chosen tile by tile
+
+  MutableTensor out = {};                 // [T, Hq, Dv]: the query's dtype, or any float for int8
+  std::optional<MutableTensor> lse = {};  // [T, Hq], fp32
+};
+
+// Checks the inputs alone, and says what `out` must be. For an int8 query it names fp32.
+ATTNKIT_API TensorSpec output_spec(const PagedAttention& op);
+
+ATTNKIT_API void check(const PagedAttention& op);
+ATTNKIT_API Plan plan(const PagedAttention& op, const Platform& platform = Platform::host());
+ATTNKIT_API void run(const PagedAttention& op, const Plan& plan, std::span<std::byte> workspace);
+
+// All three steps, in a workspace that the calling thread keeps.
+ATTNKIT_API void paged_attention(const PagedAttention& op, const Platform& platform = Platform::host());
+
+}  // namespace attnkit

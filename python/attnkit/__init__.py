@@ -1,0 +1,40 @@
+"""Fused attention operators for PyTorch tensors and NumPy arrays."""
+
+import importlib
+import os
+from types import ModuleType
+
+# First, so that PyTorch, where it is installed, loads the OpenMP runtime that the kernels then share.
+from attnkit import _dispatch  # noqa: F401
+
+# isort: split
+from attnkit import _core
+from attnkit._serving import compress_kv_cache, paged_attention, rope_quant_kvcache, write_kv_cache
+
+__all__ = [
+    "check_errors",
+    "compress_kv_cache",
+    "isa",
+    "paged_attention",
+    "rope_quant_kvcache",
+    "write_kv_cache",
+]
+__version__ = _core.version()
+
+# A forked child has none of its parent's OpenMP threads, and would wait for them for ever.
+os.register_at_fork(before=_core.release_threads)
+
+
+def isa() -> str:
+    """The instruction set in use: the best that the CPU has, capped by ``ATTNKIT_ISA``."""
+    return _core.isa()
+
+
+def check_errors() -> None:
+    """Raises any error that a back end has deferred. The CPU's defers none: each call raises its own."""
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("cache", "hf", "reference"):
+        return importlib.import_module(f"attnkit.{name}")
+    raise AttributeError(f"module 'attnkit' has no attribute {name!r}")

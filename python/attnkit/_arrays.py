@@ -1,0 +1,38 @@
+"""The few things that NumPy and PyTorch spell differently."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+try:
+    import torch as torch
+except ModuleNotFoundError:
+    HAVE_TORCH = False
+else:
+    HAVE_TORCH = True
+
+Array = TypeVar("Array", "torch.Tensor", "np.ndarray[Any, Any]")
+AnyArray: TypeAlias = Any
+DType: TypeAlias = Any  # a dtype of the array's own library
+
+
+def library_of(array: AnyArray) -> Any:
+    return np if isinstance(array, np.ndarray) else torch
+
+
+def empty(like: AnyArray, shape: Sequence[int], dtype: DType = None) -> AnyArray:
+    """A new dense array of the same kind as ``like``, and by default of its dtype."""
+    if isinstance(like, np.ndarray):
+        return np.empty(shape, like.dtype if dtype is None else dtype)
+    return like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
+
+
+def as_array(like: AnyArray, value: Any) -> AnyArray:
+    """Turns a plain number into an fp32 array with no axes. Anything else is returned as it is."""
+    if not isinstance(value, (float, int, np.number)):
+        return value
+    if isinstance(like, np.ndarray):
+        return np.full((), value, np.float32)
+    # The type of `like` is not checked yet, and its error is the one to report.
+    return torch.scalar_tensor(value, dtype=torch.float32, device="cpu") if HAVE_TORCH else value

@@ -1,0 +1,73 @@
+"""Sends NumPy arrays straight to the kernels, and torch tensors through ``torch.ops.attnkit``."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from attnkit._arrays import HAVE_TORCH
+
+if HAVE_TORCH:
+    import torch
+
+    from attnkit import _torch_library
+
+_SCALAR_KINDS: dict[str, tuple[Any, str]] = {
+    "float": (numbers.Real, "a number"),
+    "SymInt": (numbers.Integral, "an integer"),
+    "bool": ((numbers.Integral, np.bool_), "True or False"),
+}
+
+
+class Operator:
+    """One operator, for both kinds of array.
+
+    ``parameters`` and ``returns`` are in PyTorch's schema language. ``run`` computes, and ``allocate`` makes
+    its results without computing them. Both take the parameters in order.
+    """
+
+    def __init__(
+        self, name: str, parameters: str, returns: str, run: Callable[..., Any], allocate: Callable[..., Any]
+    ) -> None:
+        self._name = name.removesuffix("_out")
+        self._parameters = [parameter.split("=")[0].split() for parameter in parameters.split(",")]
+        self._run = self._torch_op = run
+        if HAVE_TORCH:
+            written = [index for index, (kind, _) in enumerate(self._parameters) if "!" in kind]
+            self._torch_op = _torch_library.register(name, f"({parameters}) -> {returns}", written, run, allocate)
+
+    def __call__(self, *arguments: Any) -> Any:
+        # Kinds are examined only once a call has failed, which keeps them off the path of every good call.
+        try:
+            if isinstance(arguments[0], np.ndarray):
+                return self._run(*arguments)
+            results = self._torch_op(*arguments)
+        except (AttributeError, ImportError, RuntimeError, TypeError, BufferError):
+            self._check_kinds(arguments)
+            raise
+        if isinstance(results, (list, tuple)) and results[0].requires_grad:
+            return _torch_library.without_gradient(self._name, results, arguments)
+        return results
+
+    def _check_kinds(self, arguments: tuple[Any, ...]) -> None:
+        first = self._parameters[0][1]
+        kinds = dict(_SCALAR_KINDS)
+        if HAVE_TORCH and isinstance(arguments[0], torch.Tensor):
+            kinds["Tensor"] = (torch.Tensor, f"a torch tensor, as {first} is")
+            kinds["ScalarType"] = (torch.dtype, "a torch dtype")
+        else:
+            known = isinstance(arguments[0], np.ndarray)
+            kinds["Tensor"] = (np.ndarray, f"a NumPy array, as {first} is" if known else "a tensor or an array")
+            kinds["ScalarType"] = ((np.dtype, type, str), "a NumPy dtype")
+        for (kind, name), value in zip(self._parameters, arguments, strict=False):
+            if value is None and kind.endswith("?"):
+                continue
+            types, need = kinds[kind.rstrip("?").split("(")[0]]
+            subject = f"{self._name}: {name.replace('_token_', '_')}"
+            if not isinstance(value, types):
+                raise TypeError(f"{subject} has type {type(value).__name__}, but needs to be {need}") from None
+            if isinstance(value, int) and value.bit_length() > 63:
+                raise ValueError(f"{subject} is {value}, but needs to fit in 64 bits") from None
+            if HAVE_TORCH and isinstance(value, torch.Tensor) and not _torch_library.is_strided(value):
+                raise TypeError(f"{subject} is sparse, nested or quantised, but needs to be plain") from None

@@ -1,0 +1,104 @@
+"""Each operator's schema, and how its results are allocated. The binding reads arguments in this order."""
+
+import math
+from typing import Any
+
+from attnkit import _core
+from attnkit._arrays import AnyArray, DType, empty, library_of
+from attnkit._dispatch import Operator
+
+_HISTORY = "Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_tables, Tensor context_lens"
+_ATTENTION_OPTIONS = """
+    Tensor? query_lens=None, float? scale=None, bool causal=True, SymInt? window=None, float? softcap=None,
+    Tensor? query_positions=None, Tensor? mask=None, Tensor? alibi_slopes=None, Tensor? sinks=None,
+    Tensor? sequence_scale=None, Tensor? slot_bias=None, Tensor? key_scale=None, Tensor? key_zero=None,
+    Tensor? value_scale=None, Tensor? value_zero=None, Tensor? query_scale=None, Tensor? probability_scale=None"""
+# A per-token scale is written and a per-channel one is not, so a schema needs a parameter for each.
+_ROWS_AND_CACHES = """
+    Tensor key, Tensor? value,
+    Tensor(a!) key_cache, Tensor? key_scale, Tensor? key_zero, Tensor(b!)? key_token_scale,
+    Tensor(c!)? value_cache, Tensor? value_scale, Tensor? value_zero, Tensor(d!)? value_token_scale"""
+
+
+def _nothing(*arguments: Any) -> None:
+    return None
+
+
+def empty_lse(query: AnyArray) -> AnyArray:
+    return empty(query, query.shape[:2], library_of(query).float32)
+
+
+def _attention_results(
+    query: AnyArray,
+    key_cache: AnyArray,
+    value_cache: AnyArray,
+    block_tables: AnyArray,
+    context_lens: AnyArray,
+    return_lse: bool = False,
+    out_dtype: DType = None,
+    *options: Any,
+) -> list[AnyArray]:
+    if out_dtype is None and query.itemsize == 1:
+        out_dtype = library_of(query).float32
+    out = empty(query, (*query.shape[:2], math.prod(value_cache.shape[3:])), out_dtype)
+    return [out, empty_lse(query)] if return_lse else [out]
+
+
+def _attend(*arguments: Any) -> list[AnyArray]:
+    results = _attention_results(*arguments)
+    _core.paged_attention(*arguments[:5], results[0], results[1] if len(results) > 1 else None, *arguments[7:])
+    return results
+
+
+def _rope_results(query: AnyArray, key: AnyArray, *others: Any) -> tuple[AnyArray, AnyArray]:
+    return empty(query, query.shape), empty(key, key.shape)
+
+
+def _rope(*arguments: Any) -> tuple[AnyArray, AnyArray]:
+    results = _rope_results(*arguments)
+    _core.rope_quant_kvcache(*arguments, *results)
+    return results
+
+
+def _compress_result(key: AnyArray, *others: Any) -> AnyArray:
+    windows = others[-2]
+    return empty(key, windows.shape, library_of(key).int32)
+
+
+def _compress(*arguments: Any) -> AnyArray:
+    context_lens = _compress_result(*arguments)
+    _core.compress_kv_cache(*arguments, context_lens)
+    return context_lens
+
+
+paged_attention = Operator(
+    "paged_attention",
+    f"{_HISTORY}, bool return_lse=False, ScalarType? out_dtype=None, {_ATTENTION_OPTIONS}",
+    "Tensor[]",
+    _attend,
+    _attention_results,
+)
+paged_attention_out = Operator(
+    "paged_attention_out",
+    f"{_HISTORY}, Tensor(a!) out, Tensor(b!)? lse, {_ATTENTION_OPTIONS}",
+    "()",
+    _core.paged_attention,
+    _nothing,
+)
+write_kv_cache = Operator(
+    "write_kv_cache", f"{_ROWS_AND_CACHES}, Tensor slots", "()", _core.write_kv_cache, _nothing
+)
+rope_quant_kvcache = Operator(
+    "rope_quant_kvcache",
+    f"Tensor query, {_ROWS_AND_CACHES}, Tensor slots, Tensor cos, Tensor sin, bool interleaved",
+    "(Tensor, Tensor)",
+    _rope,
+    _rope_results,
+)
+compress_kv_cache = Operator(
+    "compress_kv_cache",
+    f"{_ROWS_AND_CACHES}, Tensor first_slots, Tensor sequence_lens, Tensor windows, Tensor? merge_starts",
+    "Tensor",
+    _compress,
+    _compress_result,
+)

@@ -1,0 +1,67 @@
+"""Registers the operators with PyTorch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+_LIBRARY = torch.library.Library("attnkit", "DEF")
+
+
+def register(
+    name: str, signature: str, written: list[int], run: Callable[..., Any], allocate: Callable[..., Any]
+) -> Any:
+    """Defines ``torch.ops.attnkit.<name>``, which changes the arguments at the indices ``written``."""
+
+    def run_and_mark(*arguments: Any) -> Any:
+        results = run(*arguments)
+        # Lets autograd notice if a tensor that it saved has been overwritten.
+        torch.autograd.graph.increment_version([arguments[i] for i in written if arguments[i] is not None])
+        return results
+
+    def trace(*arguments: Any) -> Any:
+        devices = {str(argument.device) for argument in arguments if isinstance(argument, torch.Tensor)}
+        if len(devices) > 1:
+            raise ValueError(f"{name}: the tensors are on {sorted(devices)}, but need to be on one device")
+        return allocate(*arguments)
+
+    _LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, run_and_mark if written else run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attnkit::{name}", trace, lib=_LIBRARY)
+    return getattr(torch.ops.attnkit, name).default
+
+
+def is_strided(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def _refuse(gradient: torch.Tensor, like: torch.Tensor, name: str) -> torch.Tensor:
+    raise RuntimeError(f"{name} is a serving operator and has no gradient")
+
+
+# An operator, so that a compiled graph raises when its backward pass runs and not when it is traced.
+_refuse_gradient = register(
+    "_refuse_gradient",
+    "(Tensor gradient, Tensor like, str name) -> Tensor",
+    [],
+    _refuse,
+    lambda gradient, like, name: torch.empty_like(like),
+)
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        ctx.operator = name
+        ctx.source = source.detach()
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, torch.Tensor]:
+        return None, None, _refuse_gradient(gradient, ctx.source, ctx.operator)
+
+
+def without_gradient(name: str, results: Sequence[torch.Tensor], arguments: Sequence[Any]) -> list[Any]:
+    """Makes a backward pass through the results raise. PyTorch would only warn, and drop the gradient."""
+    source = next(a for a in arguments if isinstance(a, torch.Tensor) and a.requires_grad)
+    return [_NoGradient.apply(name, result.detach(), source) for result in results]

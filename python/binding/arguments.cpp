@@ -1,0 +1,133 @@
+#include "arguments.h"
+
+namespace attnkit::python {
+namespace {
+
+// Looked up once and never released. Importing can let go of the GIL, so no C++ static may be under
+// construction meanwhile: a second thread would wait for it while holding the GIL.
+nb::handle lookup(nb::handle& cached, const char* module, const char* name) {
+  if (!cached) cached = nb::object(nb::module_::import_(module).attr(name)).release();
+  return cached;
+}
+
+bool is_numpy(nb::handle object) {
+  static nb::handle ndarray;
+  return nb::isinstance(object, lookup(ndarray, "numpy", "ndarray"));
+}
+
+std::optional<DType> from_numpy(nb::handle dtype) {
+  if (!nb::cast<bool>(dtype.attr("isnative"))) return std::nullopt;
+  switch (nb::cast<char>(dtype.attr("char"))) {
+    case 'f': return DType::kFloat32;
+    case 'e': return DType::kFloat16;
+    case 'E': return DType::kBFloat16;  // of the package ml_dtypes
+    case 'b': return DType::kInt8;
+    case 'i': return DType::kInt32;
+    case 'l': return sizeof(long) == 8 ? DType::kInt64 : DType::kInt32;
+    case 'q': return DType::kInt64;
+    case '?': return DType::kBool;
+    default: return std::nullopt;
+  }
+}
+
+std::optional<DType> from_dlpack(nb::dlpack::dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const auto is = [&](Code code, int bits) {
+    return dtype.code == static_cast<uint8_t>(code) && dtype.bits == bits && dtype.lanes == 1;
+  };
+  if (is(Code::Float, 32)) return DType::kFloat32;
+  if (is(Code::Float, 16)) return DType::kFloat16;
+  if (is(Code::Bfloat, 16)) return DType::kBFloat16;
+  if (is(Code::Int, 8)) return DType::kInt8;
+  if (is(Code::Int, 32)) return DType::kInt32;
+  if (is(Code::Int, 64)) return DType::kInt64;
+  if (is(Code::Bool, 8)) return DType::kBool;
+  return std::nullopt;
+}
+
+}  // namespace
+
+Arguments::Arguments(std::string_view op, const nb::args& objects)
+    : checker_(op), objects_(objects), numpy_(is_numpy(objects[0])) {}
+
+Arguments::~Arguments() {
+  for (int i = 0; numpy_ && i < held_; ++i) PyBuffer_Release(&buffers_[i]);
+}
+
+nb::handle Arguments::take() { return taken_ < objects_.size() ? objects_[taken_++] : nb::handle(Py_None); }
+
+bool Arguments::flag(bool default_value) {
+  if (taken_ == objects_.size()) return default_value;
+  const nb::handle object = take();
+  if (!object.is_none() && PyNumber_Check(object.ptr()) == 0) throw nb::type_error();
+  return static_cast<bool>(nb::bool_(object));
+}
+
+int Arguments::threads() const {
+  static nb::handle get_num_threads;
+  return numpy_ ? 0 : nb::cast<int>(lookup(get_num_threads, "torch", "get_num_threads")());
+}
+
+std::optional<MutableTensor> Arguments::optional_view(std::string_view name, bool written) {
+  const nb::handle object = take();
+  return object.is_none() ? std::nullopt : std::optional(view(name, object, written));
+}
+
+MutableTensor Arguments::view(std::string_view name, nb::handle array, bool written) {
+  return numpy_ ? numpy_view(name, array, written) : torch_view(name, array);
+}
+
+// Through the buffer protocol without a format, which unlike DLPack also serves bf16 arrays.
+MutableTensor Arguments::numpy_view(std::string_view name, nb::handle array, bool written) {
+  if (!is_numpy(array)) throw nb::type_error();
+  const std::optional<DType> dtype = from_numpy(nb::object(array.attr("dtype")));
+  if (!dtype) refuse_dtype(name, array);
+  Py_buffer& buffer = buffers_.at(held_);
+  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
+  ++held_;
+  if (written && buffer.readonly != 0) checker_.fail(name, " is read-only, but needs to be writable");
+  Dims shape = blank_dims(name, buffer.ndim);
+  Dims strides = shape;
+  for (int axis = 0; axis < buffer.ndim; ++axis) {
+    shape[axis] = buffer.shape[axis];
+    strides[axis] = buffer.strides[axis] / buffer.itemsize;
+    if (shape[axis] > 1 && buffer.strides[axis] % buffer.itemsize != 0) {
+      checker_.fail(name, " has a stride of ", buffer.strides[axis], " bytes, but needs a multiple of ",
+                    buffer.itemsize);
+    }
+  }
+  return {buffer.buf, *dtype, shape, strides};
+}
+
+// to_dlpack takes a fraction of the time of the __dlpack__ method.
+MutableTensor Arguments::torch_view(std::string_view name, nb::handle tensor) {
+  static nb::handle to_dlpack;
+  nb::ndarray<>& array = tensors_.at(held_++);
+  array = nb::cast<nb::ndarray<>>(lookup(to_dlpack, "torch.utils.dlpack", "to_dlpack")(tensor), false);
+  if (array.device_type() != nb::device::cpu::value) {
+    checker_.fail(name, " is on ", nb::str(tensor.attr("device")).c_str(), ", but needs to be on the CPU");
+  }
+  const std::optional<DType> dtype = from_dlpack(array.dtype());
+  if (!dtype) refuse_dtype(name, tensor);
+  Dims shape = blank_dims(name, array.ndim());
+  Dims strides = shape;
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    shape[axis] = static_cast<int64_t>(array.shape(axis));
+    strides[axis] = array.stride(axis);
+  }
+  return {array.data(), *dtype, shape, strides};
+}
+
+void Arguments::refuse_dtype(std::string_view name, nb::handle array) const {
+  checker_.fail(name, " has dtype ", nb::str(array.attr("dtype")).c_str(),
+                ", but needs float32, float16, bfloat16 or int8 for data, int32 or int64 for indices, ",
+                "or bool for a mask");
+}
+
+Dims Arguments::blank_dims(std::string_view name, size_t rank) const {
+  static constexpr std::array<int64_t, Dims::kMaxRank> kZeros{};
+  checker_.check_count(name, "axes", static_cast<int64_t>(rank), 0, Dims::kMaxRank);
+  return Dims(std::span(kZeros).first(rank));
+}
+
+}  // namespace attnkit::python

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+
+namespace attnkit::detail {
+
+inline constexpr int64_t kCacheLine = 64;
+
+[[gnu::always_inline]] constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+[[gnu::always_inline]] constexpr int64_t round_up(int64_t value, int64_t multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// The integers from `begin` up to, and without, `end`.
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - begin; }
+  bool empty() const { return end <= begin; }
+
+  Range intersect(Range other) const {
+    const int64_t first = begin > other.begin ? begin : other.begin;
+    const int64_t last = end < other.end ? end : other.end;
+    return first < last ? Range{first, last} : Range{};
+  }
+
+  // The smallest range that holds both.
+  Range hull(Range other) const {
+    if (empty()) return other;
+    if (other.empty()) return *this;
+    return {begin < other.begin ? begin : other.begin, end > other.end ? end : other.end};
+  }
+};
+
+// Piece `index` of [0, size) cut into `pieces` whose sizes differ by at most one.
+constexpr Range even_piece(int64_t size, int64_t pieces, int64_t index) {
+  const int64_t base = size / pieces;
+  const int64_t longer = size % pieces;
+  const int64_t begin = index * base + (index < longer ? index : longer);
+  return {begin, begin + base + (index < longer ? 1 : 0)};
+}
+
+}  // namespace attnkit::detail

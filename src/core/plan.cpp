@@ -1,0 +1,49 @@
+#include "attnkit/plan.h"
+
+#include <algorithm>
+#include <sstream>
+#include <utility>
+
+#include "attnkit/error.h"
+#include "core/arithmetic.h"
+#include "core/schedule.h"
+
+namespace attnkit {
+namespace detail {
+
+Schedule::Schedule(std::string_view op, const Platform& platform) : op(op), platform(platform) {
+  constexpr int kMaxThreads = 4096;
+  if (platform.threads < 1 || platform.threads > kMaxThreads) {
+    throw Error(std::string(op) + ": platform.threads is " + std::to_string(platform.threads) +
+                ", but needs to be from 1 to " + std::to_string(kMaxThreads));
+  }
+}
+
+void Schedule::choose_threads(double cost) {
+  // About ten microseconds of work: several times what it takes to start a waiting thread.
+  constexpr double kLeastCostPerThread = 300e3;
+  threads = static_cast<int>(std::clamp<double>(cost / kLeastCostPerThread, 1, platform.threads));
+}
+
+}  // namespace detail
+
+Plan::Plan(std::shared_ptr<const detail::Schedule> schedule) : schedule_(std::move(schedule)) {}
+
+size_t Plan::workspace_bytes() const {
+  const size_t bytes = schedule_->shared_bytes + schedule_->threads * schedule_->scratch_bytes;
+  return bytes == 0 ? 0 : bytes + detail::kCacheLine - 1;  // room to align it
+}
+
+int Plan::threads() const { return schedule_->threads; }
+
+std::string Plan::describe() const {
+  std::ostringstream text;
+  text << schedule_->op << ": " << name_of(schedule_->platform.isa) << ", threads: " << threads()
+       << ", workspace: " << workspace_bytes() << " bytes\n";
+  for (const detail::Phase& phase : schedule_->phases) {
+    text << "  " << phase.name << ", items: " << phase.items << "\n";
+  }
+  return text.str();
+}
+
+}  // namespace attnkit

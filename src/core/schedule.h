@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "attnkit/platform.h"
+
+namespace attnkit::detail {
+
+// Independent work items. A barrier stands between one phase and the next.
+struct Phase {
+  std::string_view name;
+  int64_t items = 0;
+};
+
+// What a Plan holds. Each operator derives its own, which says what the items are.
+struct Schedule {
+  Schedule(std::string_view op, const Platform& platform);
+  Schedule(const Schedule&) = delete;
+  Schedule& operator=(const Schedule&) = delete;
+  virtual ~Schedule() = default;
+
+  // Takes as many of the platform's threads as `cost`, in multiply-adds or their like, keeps busy.
+  void choose_threads(double cost);
+
+  std::string_view op;
+  Platform platform;
+  int threads = 1;
+  std::vector<Phase> phases;
+  size_t shared_bytes = 0;   // carries results from one phase to the next
+  size_t scratch_bytes = 0;  // for each thread
+  // Every number that the schedule was derived from. It serves exactly the calls that agree on them.
+  std::vector<int64_t> facts;
+};
+
+}  // namespace attnkit::detail

@@ -1,0 +1,83 @@
+#include "cpu/executor.h"
+
+#include <omp.h>
+
+#include <memory>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace attnkit::cpu {
+namespace {
+
+// Rounds to nearest and flushes subnormals, whatever mode the thread was in. Small softmax weights make
+// subnormal products, which some CPUs take a hundred times longer over.
+class FloatMode {
+ public:
+  FloatMode(const FloatMode&) = delete;
+  FloatMode& operator=(const FloatMode&) = delete;
+#ifdef __x86_64__
+  FloatMode() { _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON | kDenormalsAreZero); }
+  ~FloatMode() { _mm_setcsr(saved_); }
+
+ private:
+  static constexpr unsigned kDenormalsAreZero = 0x40;
+  unsigned saved_ = _mm_getcsr();
+#else
+  FloatMode() = default;
+#endif
+};
+
+struct KeptMemory {
+  std::unique_ptr<std::byte[]> bytes;
+  size_t size = 0;
+};
+thread_local KeptMemory kept;
+
+}  // namespace
+
+void execute(const detail::Schedule& schedule, std::span<std::byte> workspace, TaskFunction function,
+             const void* context) {
+  std::byte* shared = workspace.data() + (-reinterpret_cast<uintptr_t>(workspace.data()) % detail::kCacheLine);
+  std::byte* scratch = shared + schedule.shared_bytes;
+  const auto phases = static_cast<int>(schedule.phases.size());
+  if (schedule.threads == 1) {
+    [[maybe_unused]] const FloatMode mode;
+    for (int phase = 0; phase < phases; ++phase) {
+      for (int64_t item = 0; item < schedule.phases[phase].items; ++item) {
+        function(context, {phase, item, shared, scratch});
+      }
+    }
+    return;
+  }
+#pragma omp parallel num_threads(schedule.threads)
+  {
+    [[maybe_unused]] const FloatMode mode;
+    std::byte* own = scratch + omp_get_thread_num() * schedule.scratch_bytes;
+    for (int phase = 0; phase < phases; ++phase) {
+      if (phase > 0) {
+#pragma omp barrier
+      }
+#pragma omp for schedule(dynamic) nowait
+      for (int64_t item = 0; item < schedule.phases[phase].items; ++item) {
+        function(context, {phase, item, shared, own});
+      }
+    }
+  }
+}
+
+ThreadWorkspace::ThreadWorkspace(size_t bytes) {
+  if (bytes > kept.size) {
+    kept = {};
+    kept = {std::make_unique_for_overwrite<std::byte[]>(bytes), bytes};
+  }
+  memory_ = {kept.bytes.get(), bytes};
+}
+
+ThreadWorkspace::~ThreadWorkspace() {
+  constexpr size_t kMostKept = size_t{64} << 20;
+  if (kept.size > kMostKept) kept = {};
+}
+
+}  // namespace attnkit::cpu

@@ -1,0 +1,38 @@
+#pragma once
+
+// Runs a schedule's items on OpenMP's threads.
+
+#include <span>
+
+#include "cpu/kernels.h"
+
+namespace attnkit::cpu {
+
+using TaskFunction = void (*)(const void* context, const Task& task);
+
+// `workspace` has the plan's workspace_bytes.
+void execute(const detail::Schedule& schedule, std::span<std::byte> workspace, TaskFunction function,
+             const void* context);
+
+template <class Body>
+void execute(const detail::Schedule& schedule, std::span<std::byte> workspace, const Body& body) {
+  const auto call = [](const void* context, const Task& task) { (*static_cast<const Body*>(context))(task); };
+  execute(schedule, workspace, call, &body);
+}
+
+// Memory for the one-call forms. Each thread keeps its own between calls, because faulting in fresh
+// pages would cost a short call more than its arithmetic.
+class ThreadWorkspace {
+ public:
+  explicit ThreadWorkspace(size_t bytes);
+  ThreadWorkspace(const ThreadWorkspace&) = delete;
+  ThreadWorkspace& operator=(const ThreadWorkspace&) = delete;
+  ~ThreadWorkspace();
+
+  std::span<std::byte> memory() const { return memory_; }
+
+ private:
+  std::span<std::byte> memory_;
+};
+
+}  // namespace attnkit::cpu

@@ -1,0 +1,173 @@
+#include "cpu/kernels/attention_rows.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+namespace {
+
+struct RowPlace {
+  int64_t index;  // within the item
+  int64_t token;
+  int64_t head;
+  int64_t first_state;
+};
+
+template <class Visit>
+void for_each_row(const AttentionProblem& p, const AttentionItem& item, int64_t kv_head, Visit visit) {
+  const detail::History& history = item.history;
+  const int64_t rows_before = (kv_head - history.kv_heads.begin) * history.tokens.size() * p.group;
+  int64_t index = (kv_head - item.kv_heads.begin) * item.rows.size();
+  int64_t token = history.tokens.begin + item.rows.begin / p.group;
+  int64_t member = item.rows.begin % p.group;
+  for (int64_t row = item.rows.begin; row < item.rows.end; ++row) {
+    visit(RowPlace{index++, token, kv_head * p.group + member,
+                   item.first_state + (rows_before + row) * item.parts});
+    if (++member == p.group) {
+      member = 0;
+      ++token;
+    }
+  }
+}
+
+void multiply_channels(float* row, const float* factors, int channels) {
+  for (int c = 0; c < channels; c += kLanes) store(row + c, load(row + c) * load(factors + c));
+}
+
+Row describe_row(const AttentionProblem& p, const AttentionItem& item, const RowPlace& place) {
+  Row row;
+  row.bias_scale = p.scale * (p.sequence_scale ? p.sequence_scale.number(item.history.sequence) : 1);
+  row.dot_scale = row.bias_scale * (p.query_scale ? p.query_scale.number(place.token, place.head) : 1);
+  row.key_offset = 0;
+  row.slope = p.alibi_slopes ? p.alibi_slopes.number(place.head) : 0;
+  row.probability_scale = p.probability_scale ? p.probability_scale.number(place.head) : 0;
+  row.position = p.position(item.history, place.token);
+  row.keys = p.visible_keys(item.history, row.position).intersect(item.keys);
+  row.mask = p.mask.at(place.token, place.head);
+  return row;
+}
+
+float* state_at(float* states, int64_t index, int channels) {
+  return states + index * detail::partial_state_floats(channels);
+}
+
+void write_result(const AttentionProblem& p, const RowPlace& place, SoftmaxState state) {
+  const int channels = p.values.channels;
+  if (p.sinks) state.add_sink(p.sinks.number(place.head), channels);
+  state.normalize(channels);
+  store_row(state.output, channels, p.out.at(place.token, place.head), p.out.dtype, p.out.strides[2]);
+  if (p.lse) store(p.lse.at(place.token, place.head), state.log_sum_exp());
+}
+
+}  // namespace
+
+void to_even_odd(float* row, int channels) {
+  for (float* block = row; block < row + channels; block += kBlock) {
+    float ordered[kBlock];
+    __builtin_memcpy(ordered, block, sizeof ordered);
+    for (int64_t lane = 0; lane < kLanes; ++lane) {
+      block[lane] = ordered[2 * lane];
+      block[kLanes + lane] = ordered[2 * lane + 1];
+    }
+  }
+}
+
+void from_even_odd(float* row, int channels) {
+  for (float* block = row; block < row + channels; block += kBlock) {
+    float split[kBlock];
+    __builtin_memcpy(split, block, sizeof split);
+    for (int64_t lane = 0; lane < kLanes; ++lane) {
+      block[2 * lane] = split[lane];
+      block[2 * lane + 1] = split[kLanes + lane];
+    }
+  }
+}
+
+// q . ((code - zero) * scale) = (q * scale) . code - (q * scale) . zero, so the loops over the keys see
+// nothing but codes.
+template <class Dot>
+void load_queries(const AttentionProblem& p, const AttentionItem& item, bool even_odd, const ItemRows& rows) {
+  const Cache& keys = p.keys;
+  const int channels = keys.channels;
+  const bool scale_per_head = keys.scale.per_channel() && keys.scale.values.strides[1] == 0;
+  FloatRow buffer;
+  FloatRow scale_buffer;
+  FloatRow zero_buffer;
+  float* query = buffer.values;
+  for (int64_t kv_head = item.kv_heads.begin; kv_head < item.kv_heads.end; ++kv_head) {
+    const float* scales = keys.scale.per_channel() && !scale_per_head
+                              ? channel_values(keys.scale.values, kv_head, channels, scale_buffer)
+                              : nullptr;
+    const float* zeros =
+        keys.zero.per_channel() ? channel_values(keys.zero.values, kv_head, channels, zero_buffer) : nullptr;
+    for_each_row(p, item, kv_head, [&](const RowPlace& place) {
+      Row& row = rows.rows[place.index] = describe_row(p, item, place);
+      store(query + padded(channels) - kLanes, Vec{});
+      load_row(p.query.at(place.token, place.head), p.query.dtype, p.query.strides[2], channels, query);
+      if (scale_per_head) row.dot_scale *= keys.scale.values.number(kv_head);
+      if (scales != nullptr) multiply_channels(query, scales, channels);
+      if (keys.zero.values) {
+        Vec offset{};
+        for (int c = 0; c < channels; c += kLanes) {
+          offset = fma(Dot::rounded(load(query + c)), zeros != nullptr ? load(zeros + c) : splat(1), offset);
+        }
+        row.key_offset = reduce_sum(offset);
+      }
+      if (even_odd) to_even_odd(query, channels);
+      for (int c = 0; c < channels; c += kBlock) {
+        Dot::store_block(rows.queries.row(place.index) + c / Dot::kDepth, load(query + c),
+                         load(query + c + kLanes));
+      }
+    });
+  }
+}
+
+template decltype(load_queries<FloatDot>) load_queries<FloatDot>;
+template decltype(load_queries<IntegerDot>) load_queries<IntegerDot>;
+#ifdef ATTNKIT_DOT_INSTRUCTIONS
+template decltype(load_queries<Bf16Dot>) load_queries<Bf16Dot>;
+#endif
+
+void finish_rows(const AttentionProblem& p, const AttentionItem& item, bool even_odd, const ItemRows& rows,
+                 float* states) {
+  const Cache& values = p.values;
+  const int channels = values.channels;
+  FloatRow buffer;
+  for (int64_t kv_head = item.kv_heads.begin; kv_head < item.kv_heads.end; ++kv_head) {
+    for_each_row(p, item, kv_head, [&](const RowPlace& place) {
+      const Row& row = rows.rows[place.index];
+      float* output = rows.outputs.row(place.index);
+      if (even_odd) from_even_odd(output, channels);
+      if (values.zero.values) {
+        const Vec share = splat(-reduce_sum(row.zero_sum));
+        const float* zeros =
+            values.zero.per_channel() ? channel_values(values.zero.values, kv_head, channels, buffer) : nullptr;
+        for (int c = 0; c < channels; c += kLanes) {
+          store(output + c, fma(share, zeros != nullptr ? load(zeros + c) : splat(1), load(output + c)));
+        }
+      }
+      if (values.scale.per_channel()) {
+        const int64_t head = p.value_scale_per_query_head ? place.head : kv_head;
+        multiply_channels(output, channel_values(values.scale.values, head, channels, buffer), channels);
+      }
+      const SoftmaxState state{output, row.max, reduce_sum(row.sum)};
+      if (item.parts == 1) return write_result(p, place, state);
+      float* part = state_at(states, place.first_state + item.part, channels);
+      for (int c = 0; c < channels; c += kLanes) store(part + c, load(output + c));
+      part[channels] = state.max;
+      part[channels + 1] = state.sum;
+    });
+  }
+}
+
+void merge_parts(const AttentionProblem& p, const AttentionItem& item, float* states) {
+  const int channels = p.values.channels;
+  for_each_row(p, item, item.kv_heads.begin, [&](const RowPlace& place) {
+    const auto part = [&](int64_t index) {
+      float* floats = state_at(states, place.first_state + index, channels);
+      return SoftmaxState{floats, floats[channels], floats[channels + 1]};
+    };
+    SoftmaxState state = part(0);
+    for (int64_t index = 1; index < item.parts; ++index) state.merge(part(index), channels);
+    write_result(p, place, state);
+  });
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,99 @@
+#pragma once
+
+// The register-tiled matrix product, out (+)= left x right. Words of `left` are broadcast; `right` gives
+// whole vectors, from a packed panel or straight from a cache.
+
+#include <algorithm>
+
+#include "cpu/kernels/dot.h"
+#include "cpu/kernels/prefetch.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+// 6 x 4 sums, 4 vectors of `right` and a broadcast fill 29 of 32 registers; 6 x 2 fill 15 of 16.
+inline constexpr int kTileRows = 6;
+inline constexpr int kPanelVectors = kRegisters / 8;
+inline constexpr int kPanelWidth = kPanelVectors * kLanes;
+
+// Depths, in words, are multiples of this.
+inline constexpr int kDepthStep = 4;
+
+struct Matrix {
+  float* data;
+  int64_t stride;
+
+  float* row(int64_t index) const { return data + index * stride; }
+  Matrix at(int64_t row_index, int64_t column) const { return {row(row_index) + column, stride}; }
+};
+
+struct Target {
+  Matrix matrix;
+  bool accumulate = false;
+  const float* row_gains = nullptr;  // scales the sums of an integer product
+
+  Target at(int64_t row, int64_t column) const {
+    return {matrix.at(row, column), accumulate, row_gains != nullptr ? row_gains + row : nullptr};
+  }
+};
+
+// Where vector `vector` of word `word` lies in a right-hand side packed as [panel][word][kPanelVectors].
+constexpr int64_t packed_offset(int64_t vector, int64_t word, int64_t words) {
+  return (vector / kPanelVectors * words + word) * kPanelWidth + vector % kPanelVectors * kLanes;
+}
+
+// Sums start from zero and join the target at the end, so a long sum is added up in two levels and its
+// rounding error grows with neither level's full length.
+template <class Dot, int Rows, int Vectors, class Right>
+[[gnu::flatten, gnu::noinline]] void multiply_tile(Matrix left, Right right, int depth, const Target& target,
+                                                   Prefetcher& prefetcher) {
+  typename Dot::Sum sums[Rows][Vectors] = {};
+  Prefetcher ahead = prefetcher;
+  int word = 0;
+  do {
+    ahead.step<Right::template kPrefetchBytes<Vectors>>();
+    unroll<Right::kWordsAStep>([&](auto step) {
+      Vec operands[Vectors];
+      right.load_word(word + step, operands);
+      unroll<Rows>([&](auto row) {
+        const Vec factor = splat(load<float>(left.row(row) + step));
+        unroll<Vectors>([&](auto v) { sums[row][v] = Dot::multiply_add(factor, operands[v], sums[row][v]); });
+      });
+    });
+    left.data += Right::kWordsAStep;
+    word += Right::kWordsAStep;
+  } while (word < depth);
+  prefetcher = ahead;
+
+  const Target out = target;
+  unroll<Rows>([&](auto row) {
+    unroll<Vectors>([&](auto v) {
+      float* place = out.matrix.row(row) + v * kLanes;
+      Vec value = Dot::as_float(sums[row][v]);
+      if (Dot::kIsInteger && out.row_gains != nullptr) value *= out.row_gains[row];
+      store(place, out.accumulate ? load(place) + value : value);
+    });
+  });
+}
+
+// Cuts `rows` into even runs of at most MaxRows, and calls body(first row, its length as a constant).
+template <int MaxRows, class Body>
+[[gnu::always_inline]] inline void for_each_row_tile(int rows, Body body) {
+  int tiles = (rows + MaxRows - 1) / MaxRows;
+  for (int first = 0; first < rows; --tiles) {
+    const int left = rows - first;
+    int length = MaxRows;
+    while ((length - 1) * tiles >= left) --length;
+    unroll<MaxRows>([&](auto i) {
+      if (length == i + 1) body(first, std::integral_constant<int, i + 1>{});
+    });
+    first += length;
+  }
+}
+
+// The product with a right-hand side of `words` words a panel, of which `depth` are used. `vectors` is
+// even.
+template <class Dot>
+void multiply_packed(Matrix left, int rows, const float* packed, int words, int depth, int vectors,
+                     const Target& target, Prefetcher& prefetcher);
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,204 @@
+#pragma once
+
+// The step between the two products: it turns one row's dot products with a tile of keys into the
+// weights of their values. Every option that changes a score is an edit here, made in registers.
+
+#include "cpu/kernels/paged_tile.h"
+#include "cpu/kernels/rows.h"
+#include "cpu/kernels/softmax_state.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+// What a row carries from tile to tile. The sums are kept lane by lane until the end.
+struct Row {
+  Vec sum;
+  Vec zero_sum;  // of weight * per-token zero point, or of the weights alone for a per-channel one
+  float max;
+  float dot_scale;   // from the product's result to a score
+  float bias_scale;  // from a slot's bias to a score
+  float key_offset;  // the query's product with the keys' zero point
+  float slope;
+  float probability_scale;  // 0 to choose one for each tile
+  int64_t position;
+  Range keys;
+  const std::byte* mask;
+};
+
+// What a tile's keys carry, for one head.
+struct KeyTerms {
+  alignas(kCacheLine) float slot_bias[kMaxTileKeys + kLanes];
+  float key_scale[kMaxTileKeys + kLanes];
+  float key_zero[kMaxTileKeys + kLanes];
+  float value_scale[kMaxTileKeys + kLanes];
+  float value_zero[kMaxTileKeys + kLanes];
+
+  void load(const AttentionProblem& p, const Tile& tile, int64_t head) {
+    if (p.slot_bias) tile.load_per_slot(p.slot_bias, 0, slot_bias);
+    if (p.keys.scale.per_token()) tile.load_per_slot(p.keys.scale.values, head, key_scale);
+    if (p.keys.zero.per_token()) tile.load_per_slot(p.keys.zero.values, head, key_zero);
+    if (p.values.scale.per_token()) tile.load_per_slot(p.values.scale.values, head, value_scale);
+    if (p.values.zero.per_token()) tile.load_per_slot(p.values.zero.values, head, value_zero);
+  }
+};
+
+template <class Dot, int Keys>
+class ScoreStep {
+ public:
+  ScoreStep(const AttentionProblem& problem, const Tile& tile, const KeyTerms& terms)
+      : p_(problem), tile_(tile), terms_(terms) {}
+
+  // Replaces the dot products in `scores` with weights, as operands of Dot, and rescales the outputs of
+  // rows whose maximum moves. An integer weight stands for itself times its row's gain.
+  [[gnu::flatten, gnu::noinline]] void apply(Row* rows, int count, Matrix scores, Matrix outputs,
+                                             float* gains) const {
+    const bool edits_scores = p_.keys.zero.values || p_.keys.scale.per_token() || p_.slot_bias ||
+                              p_.softcap != 0 || p_.alibi_slopes || p_.mask;
+    const bool edits_weights = Dot::kIsInteger || p_.values.zero.values || p_.values.scale.per_token();
+    for (int r = 0; r < count; ++r) {
+      Row& row = rows[r];
+      Lanes x;
+      each([&](int v) { x[v] = load(scores.row(r) + v * kLanes); });
+      if (edits_scores) {
+        edit_scores(row, x);
+      } else {
+        each([&](int v) { x[v] *= row.dot_scale; });
+      }
+      hide_outside(row.keys, x);
+      exponentiate(row, x, outputs.at(r, 0));
+      if (edits_weights) gains[r] = edit_weights(row, x);
+      unroll<kVectors / 2>([&](auto block) {
+        Dot::store_block(scores.row(r) + block * kBlock / Dot::kDepth, x[2 * block], x[2 * block + 1]);
+      });
+    }
+  }
+
+ private:
+  static constexpr int kVectors = Keys / kLanes;
+  using Lanes = Vec[kVectors];
+
+  template <class Body>
+  static void each(Body body) {
+    unroll<kVectors>(body);
+  }
+  static Vec term(const float* values, int v) { return load(values + int64_t{v} * kLanes); }
+  static Vec lanes_of(int v) { return lane_numbers() + static_cast<float>(v * kLanes); }
+
+  void edit_scores(const Row& row, Lanes& x) const {
+    if (p_.keys.zero.per_token()) {
+      each([&](int v) { x[v] = fma(term(terms_.key_zero, v), splat(-row.key_offset), x[v]); });
+    } else if (p_.keys.zero.values) {
+      each([&](int v) { x[v] -= row.key_offset; });
+    }
+    if (p_.keys.scale.per_token()) each([&](int v) { x[v] *= term(terms_.key_scale, v); });
+    each([&](int v) { x[v] *= row.dot_scale; });
+    if (p_.slot_bias) each([&](int v) { x[v] = fma(term(terms_.slot_bias, v), splat(row.bias_scale), x[v]); });
+    if (p_.softcap != 0) {
+      const float inverse = 1 / p_.softcap;
+      each([&](int v) { x[v] = tanh(x[v] * inverse) * p_.softcap; });
+    }
+    if (p_.alibi_slopes) {
+      const auto distance = static_cast<float>(row.position - tile_.first_key);
+      each([&](int v) { x[v] = fma(abs(distance - lanes_of(v)), splat(-row.slope), x[v]); });
+    }
+    if (p_.mask) apply_mask(row, x);
+  }
+
+  // Hidden scores are replaced, never added to, so that a NaN behind the mask stays there.
+  void apply_mask(const Row& row, Lanes& x) const {
+    const int64_t stride = p_.mask.strides[2];
+    const std::byte* source = row.mask + tile_.first_key * stride;
+    unroll<Keys * 4 / kCacheLine>([&](auto line) {
+      __builtin_prefetch(source + (Keys + line * kCacheLine / 4) * stride, 0, 2);
+    });
+    alignas(kCacheLine) float mask[Keys];
+    load_row(source, p_.mask.dtype, stride, tile_.end, mask);
+    if (p_.mask.dtype == DType::kBool) {
+      each([&](int v) { x[v] = term(mask, v) != 0 ? x[v] : splat(-kInfinity); });
+    } else {
+      each([&](int v) { x[v] = term(mask, v) != -kInfinity ? x[v] + term(mask, v) : splat(-kInfinity); });
+    }
+  }
+
+  void hide_outside(Range keys, Lanes& x) const {
+    if (keys.begin <= tile_.first_key && keys.end >= tile_.first_key + Keys) return;
+    const auto begin = static_cast<float>(keys.begin - tile_.first_key);
+    const auto end = static_cast<float>(keys.end - tile_.first_key);
+    each([&](int v) {
+      x[v] = lanes_of(v) >= begin ? x[v] : splat(-kInfinity);
+      x[v] = lanes_of(v) < end ? x[v] : splat(-kInfinity);
+    });
+  }
+
+  static Vec largest(const Lanes& x) {
+    Vec top = x[0];
+    unroll<kVectors - 1>([&](auto v) { top = max(top, x[v + 1]); });
+    return top;
+  }
+
+  static void exponentiate(Row& row, Lanes& x, Matrix output) {
+    Vec top = splat(row.max);
+    if (const Vec tile_top = largest(x); any_greater(tile_top, top)) {
+      const Vec old_top = top;
+      top = reduce_max(max(tile_top, top));
+      const Vec decay = exp(old_top - top);
+      row.max = top[0];
+      row.sum *= decay;
+      row.zero_sum *= decay;
+      for (int c = 0; c < output.stride; c += kLanes) store(output.data + c, load(output.data + c) * decay);
+    }
+    Vec sum{};
+    each([&](int v) {
+      x[v] = exp(x[v] - top);
+      sum = v == 0 ? x[v] : sum + x[v];
+    });
+    row.sum += sum;
+  }
+
+  // Folds the values' per-token scales and their zero points into the weights. A hidden key's weight is
+  // 0, and its scale and zero point, which may be anything, are left out.
+  float edit_weights(Row& row, Lanes& x) const {
+    Vec top_scale = splat(1);
+    if (p_.values.scale.per_token()) {
+      top_scale = Vec{};
+      each([&](int v) {
+        const Vec scale = x[v] != 0 ? term(terms_.value_scale, v) : Vec{};
+        top_scale = max(top_scale, abs(scale));
+        x[v] *= scale;
+      });
+    }
+    float gain = 1;
+    if constexpr (Dot::kIsInteger) gain = quantize(row, x, top_scale);
+    if (p_.values.zero.values) {
+      Vec sum{};
+      each([&](int v) {
+        const Vec weight = Dot::rounded(x[v]);
+        const Vec zero = p_.values.zero.per_token() ? term(terms_.value_zero, v) : splat(1);
+        sum += weight != 0 ? weight * zero : Vec{};
+      });
+      row.zero_sum = fma(sum, splat(gain), row.zero_sum);
+    }
+    return gain;
+  }
+
+  // To whole numbers of at most 127, through fp16 as the Ascend kernels do. Returns what 1 stands for.
+  static float quantize(const Row& row, Lanes& x, Vec top_scale) {
+    Lanes magnitudes;
+    each([&](int v) { magnitudes[v] = abs(x[v]); });
+    const bool online = row.probability_scale == 0;
+    const float top = reduce_max(online ? largest(magnitudes) : top_scale)[0];
+    const float levels = online ? 127 : row.probability_scale;
+    const float factor = top > 0x1p-120F ? levels / top : 0;
+    Vec poison{};  // a code cannot hold a NaN, so the gain carries it
+    each([&](int v) {
+      poison += x[v] * 0.0F;
+      x[v] = min(max(round_even(round_to_f16(x[v] * factor)), splat(-127)), splat(127));
+    });
+    return top / levels + reduce_sum(poison);
+  }
+
+  const AttentionProblem& p_;
+  const Tile& tile_;
+  const KeyTerms& terms_;
+};
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,68 @@
+#pragma once
+
+// AVX-512 (F, BW, DQ and VL), and with ATTNKIT_DOT_INSTRUCTIONS also BF16 and VNNI. portable.h defines
+// each primitive but the two for bf16.
+
+#include <immintrin.h>
+
+#include "cpu/simd/types.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+inline constexpr int kRegisters = 32;
+
+inline Vec splat(float value) { return _mm512_set1_ps(value); }
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+inline Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+inline bool any_greater(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ) != 0; }
+inline Vec round_even(Vec x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT); }
+
+inline Vec fraction(Vec t) { return _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF); }
+inline Vec scale_by_floor(Vec x, Vec t) { return _mm512_scalef_ps(x, t); }
+
+template <int Level>
+inline VecPair unzip(Vec a, Vec b) {
+  if constexpr (Level < 2) return {_mm512_shuffle_ps(a, b, 0x88), _mm512_shuffle_ps(a, b, 0xdd)};
+  return {_mm512_shuffle_f32x4(a, b, 0x88), _mm512_shuffle_f32x4(a, b, 0xdd)};
+}
+
+inline Bits load_u16(const void* source) { return as<Bits>(_mm512_cvtepu16_epi32(load<__m256i>(source))); }
+inline Ints load_i8(const void* source) { return as<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(source))); }
+inline void store_u16(void* target, Bits values) { store(target, _mm512_cvtepi32_epi16(as<__m512i>(values))); }
+inline void store_i8(void* target, Ints values) { store(target, _mm512_cvtepi32_epi8(as<__m512i>(values))); }
+inline Vec load_f16(const void* source) { return _mm512_cvtph_ps(load<__m256i>(source)); }
+inline void store_f16(void* target, Vec values) {
+  store(target, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Vec load_i8_pairs(const void* source) { return as<Vec>(_mm512_cvtepi8_epi16(load<__m256i>(source))); }
+
+inline VecPair interleave_pairs(Vec a, Vec b) {
+  const __m512i swap = _mm512_set4_epi32(0x0d0c0f0e, 0x09080b0a, 0x05040706, 0x01000302);
+  constexpr __mmask64 kSeconds = 0xcccccccccccccccc;
+  return {as<Vec>(_mm512_mask_shuffle_epi8(as<__m512i>(a), kSeconds, as<__m512i>(b), swap)),
+          as<Vec>(_mm512_mask_shuffle_epi8(as<__m512i>(b), ~kSeconds, as<__m512i>(a), swap))};
+}
+
+#ifdef ATTNKIT_DOT_INSTRUCTIONS
+
+inline Ints dot_i16(Vec a, Vec b, Ints sums) {
+  return as<Ints>(_mm512_dpwssd_epi32(as<__m512i>(sums), as<__m512i>(a), as<__m512i>(b)));
+}
+
+// Adds to each lane the products of its two bf16 values in `a` and in `b`.
+inline Vec dot_bf16(Vec a, Vec b, Vec sums) { return _mm512_dpbf16_ps(sums, as<__m512bh>(a), as<__m512bh>(b)); }
+
+// All of `first` and then all of `second`, rounded to bf16.
+inline Vec pack_bf16(Vec first, Vec second) { return as<Vec>(_mm512_cvtne2ps_pbh(second, first)); }
+
+#else
+
+inline Ints dot_i16(Vec a, Vec b, Ints sums) {
+  return sums + as<Ints>(_mm512_madd_epi16(as<__m512i>(a), as<__m512i>(b)));
+}
+
+#endif
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,93 @@
+#pragma once
+
+// The vector layer in plain C++, which the compiler maps onto the target's baseline instructions.
+// It is also the definition of each primitive: the other instruction sets say the same, faster.
+
+#include "cpu/simd/types.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+inline constexpr int kRegisters = 16;
+
+using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+using Codes = int8_t __attribute__((vector_size(kLanes)));
+
+inline Vec splat(float value) { return Vec{value, value, value, value}; }
+inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+
+// `b` if either is NaN.
+inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
+inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+inline bool any_greater(Vec a, Vec b) {
+  const Ints greater = a > b;
+  return (greater[0] | greater[1] | greater[2] | greater[3]) != 0;
+}
+
+// Half to even, for magnitudes below 2^22.
+inline Vec round_even(Vec x) { return (x + 0x1.8p23F) - 0x1.8p23F; }
+
+// 2^t = scale_by_floor(2^fraction(t), t) for t below 128, and exactly 0 for t below -127.
+inline Vec clamped_floor(Vec t) {
+  const Vec clamped = max(t, splat(-127));
+  const Vec nearest = round_even(clamped);
+  return nearest > clamped ? nearest - 1 : nearest;
+}
+inline Vec fraction(Vec t) { return max(splat(-127), t) - clamped_floor(t); }
+inline Vec scale_by_floor(Vec x, Vec t) {
+  return x * as<Vec>((__builtin_convertvector(clamped_floor(t), Ints) + 127) << 23);
+}
+
+// Levels 0 and 1 take the even and the odd lanes of each group of four, a's and then b's. Higher levels
+// do the same with whole groups of four. One pass through the levels transposes, or reduces.
+template <int Level>
+inline VecPair unzip(Vec a, Vec b) {
+  return {Vec{a[0], a[2], b[0], b[2]}, Vec{a[1], a[3], b[1], b[3]}};
+}
+
+// Each moves kLanes elements.
+inline Bits load_u16(const void* source) { return __builtin_convertvector(load<Halves>(source), Bits); }
+inline Ints load_i8(const void* source) { return __builtin_convertvector(load<Codes>(source), Ints); }
+inline void store_u16(void* target, Bits values) { store(target, __builtin_convertvector(values, Halves)); }
+inline void store_i8(void* target, Ints values) { store(target, __builtin_convertvector(values, Codes)); }
+
+inline Vec load_f16(const void* source) {
+  const Bits bits = load_u16(source);
+  const auto magnitude = as<Ints>(bits & 0x7fff);
+  const Ints rebiased = (magnitude << 13) + (112 << 23);
+  const Ints normal = magnitude >= 0x7c00 ? rebiased + (112 << 23) : rebiased;
+  const Vec value = magnitude < 0x400 ? to_float(magnitude) * 0x1p-24F : as<Vec>(normal);
+  return as<Vec>(as<Bits>(value) | ((bits & 0x8000) << 16));
+}
+
+inline void store_f16(void* target, Vec values) {
+  const auto magnitude = as<Ints>(as<Bits>(values) & 0x7fffffff);
+  // Beside 0.5 a float's last place is that of the subnormal halves, so the addition rounds to them.
+  const Ints subnormal = as<Ints>(as<Vec>(magnitude) + 0.5F) - as<Ints>(splat(0.5F));
+  const Ints normal = (magnitude - (112 << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  Ints half = magnitude < (113 << 23) ? subnormal : normal;
+  half = half > 0x7c00 ? Ints{} + 0x7c00 : half;
+  half = magnitude > 0x7f800000 ? Ints{} + 0x7e00 : half;
+  store_u16(target, as<Bits>(half) | ((as<Bits>(values) >> 16) & 0x8000));
+}
+
+// The rest work on vectors whose lanes each hold two 16-bit values.
+
+inline Vec load_i8_pairs(const void* source) {
+  using Narrow = int8_t __attribute__((vector_size(kLanes * 2)));
+  using Wide = int16_t __attribute__((vector_size(kVectorBytes)));
+  return as<Vec>(__builtin_convertvector(load<Narrow>(source), Wide));
+}
+
+// a's first values paired with b's, then a's second values paired with b's.
+inline VecPair interleave_pairs(Vec a, Vec b) {
+  return {as<Vec>((as<Bits>(a) & 0xffff) | (as<Bits>(b) << 16)),
+          as<Vec>((as<Bits>(a) >> 16) | (as<Bits>(b) & 0xffff0000))};
+}
+
+inline Ints dot_i16(Vec a, Vec b, Ints sums) {
+  const auto first = [](Vec pairs) { return as<Ints>(as<Bits>(pairs) << 16) >> 16; };
+  return sums + first(a) * first(b) + (as<Ints>(a) >> 16) * (as<Ints>(b) >> 16);
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

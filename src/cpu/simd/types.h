@@ -1,0 +1,43 @@
+#pragma once
+
+// The vector types. Arithmetic, shifts, comparisons and selects come from the compiler's vector
+// extension; each instruction set's header adds only what that cannot say well.
+
+#include <cstddef>
+#include <cstdint>
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+inline constexpr int kVectorBytes = ATTNKIT_VECTOR_BYTES;
+inline constexpr int kLanes = kVectorBytes / 4;
+
+using Vec = float __attribute__((vector_size(kVectorBytes)));
+using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
+using Bits = uint32_t __attribute__((vector_size(kVectorBytes)));
+
+struct VecPair {
+  Vec first;
+  Vec second;
+};
+
+// The same bits as another type.
+template <class To, class From>
+inline To as(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class T = Vec>
+inline T load(const void* source) {
+  T value;
+  __builtin_memcpy(&value, source, sizeof value);
+  return value;
+}
+
+template <class T>
+inline void store(void* target, T value) {
+  __builtin_memcpy(target, &value, sizeof value);
+}
+
+inline Vec to_float(Ints values) { return __builtin_convertvector(values, Vec); }
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

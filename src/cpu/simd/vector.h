@@ -1,0 +1,120 @@
+#pragma once
+
+// The vector layer of the instruction set being compiled for, and what is built from its primitives.
+
+#include <utility>
+
+#if ATTNKIT_VECTOR_BYTES == 64
+#include "cpu/simd/avx512.h"
+#elif ATTNKIT_VECTOR_BYTES == 32
+#include "cpu/simd/avx2.h"
+#else
+#include "cpu/simd/portable.h"
+#endif
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+inline constexpr int kLevels = __builtin_ctz(kLanes);
+inline constexpr float kInfinity = __builtin_inff();
+
+// Calls body(0) to body(Count - 1), each index a constant, so that arrays of vectors stay in registers.
+template <int Count, class Body>
+[[gnu::always_inline]] inline void unroll(Body&& body) {
+  [&]<int... Index>(std::integer_sequence<int, Index...>) __attribute__((always_inline)) {
+    (body(std::integral_constant<int, Index>{}), ...);
+  }
+  (std::make_integer_sequence<int, Count>{});
+}
+
+// 0, 1, 2, ...
+inline Vec lane_numbers() {
+  Vec numbers{};
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = static_cast<float>(lane);
+  return numbers;
+}
+
+inline Vec abs(Vec x) { return as<Vec>(as<Bits>(x) & 0x7fffffff); }
+inline Ints to_ints(Vec whole_numbers) { return __builtin_convertvector(whole_numbers, Ints); }
+
+// The float whose upper half is x rounded to bf16, half to even.
+inline Vec round_to_bf16(Vec x) {
+  const auto bits = as<Bits>(x);
+  const auto rounded = as<Vec>((bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000);
+  return abs(x) <= kInfinity ? rounded : splat(__builtin_nanf(""));
+}
+
+inline Vec round_to_f16(Vec x) {
+  uint16_t halves[kLanes];
+  store_f16(halves, x);
+  return load_f16(halves);
+}
+
+// Every lane gets all the lanes of x, combined.
+template <class Combine>
+inline Vec reduce(Vec x, Combine combine) {
+  unroll<kLevels>([&](auto level) {
+    const auto [even, odd] = unzip<level>(x, x);
+    x = combine(even, odd);
+  });
+  return x;
+}
+inline Vec reduce_max(Vec x) {
+  return reduce(x, [](Vec a, Vec b) { return max(a, b); });
+}
+inline float reduce_sum(Vec x) {
+  return reduce(x, [](Vec a, Vec b) { return a + b; })[0];
+}
+
+// Halves the vectors level by level, down to one. Of kLanes vectors folded from level 0, lane i is the
+// sum of vector i. A fold can stop early, and go on later from the level that it reached.
+template <int Count, int Level = 0>
+[[gnu::always_inline]] inline Vec fold_sums(const Vec* vectors) {
+  if constexpr (Count == 1) {
+    return vectors[0];
+  } else {
+    const auto [even, odd] = unzip<Level + __builtin_ctz(Count) - 1>(
+        fold_sums<Count / 2, Level>(vectors), fold_sums<Count / 2, Level>(vectors + Count / 2));
+    return even + odd;
+  }
+}
+
+[[gnu::always_inline]] inline void transpose(Vec (&vectors)[kLanes]) {
+  unroll<kLevels>([&](auto level) __attribute__((always_inline)) {
+    Vec next[kLanes];
+    unroll<kLanes / 2>([&](auto i) {
+      const auto [even, odd] = unzip<level>(vectors[2 * i], vectors[2 * i + 1]);
+      next[i] = even;
+      next[i + kLanes / 2] = odd;
+    });
+    unroll<kLanes>([&](auto i) { vectors[i] = next[i]; });
+  });
+}
+
+// (2^f - 1) / f on [0, 1]: a minimax fit with relative error 1.3e-8.
+inline Vec exp2_slope(Vec f) {
+  Vec p = fma(splat(0.000207455785F), f, splat(0.00127100574F));
+  p = fma(p, f, splat(0.00965065091F));
+  p = fma(p, f, splat(0.0554965651F));
+  p = fma(p, f, splat(0.240227138F));
+  return fma(p, f, splat(0.693147172F));
+}
+
+inline constexpr float kLog2E = 1.44269504F;
+
+// For x <= 0. Exactly 1 at 0, and exactly 0 on underflow and at -inf. NaN stays NaN.
+inline Vec exp(Vec x) {
+  const Vec t = x * kLog2E;
+  const Vec f = fraction(t);
+  return scale_by_floor(fma(exp2_slope(f), f, splat(1)), t);
+}
+
+// Through e^(2|x|) - 1, which keeps the relative error small near 0, where a softcap spends its time.
+inline Vec tanh(Vec x) {
+  const Vec t = min(splat(30), abs(x) * (2 * kLog2E));
+  const Vec f = fraction(t);
+  const Vec power = scale_by_floor(splat(1), t);
+  const Vec grown = fma(exp2_slope(f), f * power, power - 1);
+  return as<Vec>(as<Bits>(grown / (grown + 2)) | (as<Bits>(x) & 0x80000000));
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "attnkit/compress_kv_cache.h"
+#include "core/arithmetic.h"
+#include "core/schedule.h"
+#include "ops/cache_write.h"
+
+namespace attnkit::detail {
+
+// What one head of one sequence stores.
+struct CompressItem {
+  int64_t sequence = 0;
+  int64_t head = 0;
+  Range tokens;  // rows of the input; empty for a head that is skipped
+  Range merged;  // those of them that become one
+  int64_t first_slot = 0;
+
+  int64_t stored() const { return tokens.size() - (merged.empty() ? 0 : merged.size() - 1); }
+};
+
+// A checked call.
+struct CompressProblem : KvWrite {
+  static std::string_view name() { return "compress_kv_cache"; }
+
+  int64_t sequences = 0;
+  View first_slots;
+  View sequence_lens;
+  View windows;
+  View merge_starts;
+  View context_lens;
+
+  // `rows` are the sequence's own.
+  CompressItem item(int64_t sequence, int64_t head, Range rows) const;
+
+  template <class Visit>
+  void for_each_head(Visit visit) const {
+    Range rows;
+    for (int64_t sequence = 0; sequence < sequences; ++sequence) {
+      rows = {rows.end, rows.end + sequence_lens.integer(sequence)};
+      for (int64_t head = 0; head < heads; ++head) visit(sequence, head, rows);
+    }
+  }
+
+  template <class Visit>
+  void for_each_fact(Visit visit) const {
+    visit(heads);
+    visit(keys.cache.heads);
+    for_each_head([&](int64_t sequence, int64_t head, Range rows) {
+      const CompressItem i = item(sequence, head, rows);
+      for (const int64_t fact : {i.tokens.begin, i.tokens.end, i.merged.begin, i.merged.end, i.first_slot}) {
+        visit(fact);
+      }
+    });
+  }
+};
+
+// One phase, with an item for each head of each sequence.
+struct CompressSchedule : Schedule {
+  using Schedule::Schedule;
+
+  std::vector<CompressItem> items;
+};
+
+CompressProblem make_problem(const CompressKvCache& op);
+// Also refuses heads whose slots collide, which takes a sort.
+std::shared_ptr<CompressSchedule> make_schedule(const CompressProblem& problem, const Platform& platform);
+
+}  // namespace attnkit::detail

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <string_view>
+
+#include "attnkit/paged_attention.h"
+#include "core/arithmetic.h"
+#include "ops/views.h"
+
+namespace attnkit::detail {
+
+// One list of keys and the queries that attend to it: a sequence, or one head of a sequence.
+struct History {
+  int64_t sequence = 0;
+  Range tokens;  // rows of the query
+  Range kv_heads;
+  int64_t length = 0;
+  Range keys;  // holds every key that causality and the window leave visible to any token
+};
+
+// A checked call.
+struct AttentionProblem {
+  static std::string_view name() { return "paged_attention"; }
+
+  int64_t tokens = 0;
+  int64_t sequences = 0;
+  int64_t query_heads = 0;
+  int64_t kv_heads = 0;
+  int64_t group = 0;  // query heads to a KV head
+  bool history_per_head = false;
+
+  View query;  // [token, head, channel]
+  Cache keys;
+  Cache values;
+  bool value_scale_per_query_head = false;
+  View block_tables;  // [sequence, KV head, entry]
+  View context_lens;  // [sequence, KV head]
+  View query_lens;
+  View query_positions;
+
+  float scale = 1;
+  bool causal = true;
+  int64_t window = 0;  // 0 for none
+  float softcap = 0;   // 0 for none
+  View mask;           // [token, head, key]
+  View alibi_slopes;
+  View sinks;
+  View sequence_scale;
+  View slot_bias;
+  View query_scale;
+  View probability_scale;
+
+  View out;
+  View lse;
+
+  int64_t position(const History& history, int64_t token) const {
+    return query_positions ? query_positions.integer(token) : history.length - (history.tokens.end - token);
+  }
+
+  Range visible_keys(const History& history, int64_t position) const {
+    const Range allowed{window > 0 ? position - window + 1 : 0, causal ? position + 1 : history.length};
+    return allowed.intersect({0, history.length});
+  }
+
+  // Holds the visible keys of all these tokens.
+  Range visible_keys(const History& history, Range tokens) const;
+
+  // Visits the histories that have queries, in order.
+  template <class Visit>
+  void for_each_history(Visit visit) const {
+    const int64_t heads_each = history_per_head ? 1 : kv_heads;
+    Range rows;
+    for (int64_t sequence = 0; sequence < sequences; ++sequence) {
+      rows = {rows.end, rows.end + (query_lens ? query_lens.integer(sequence) : 1)};
+      for (int64_t head = 0; head < kv_heads && !rows.empty(); head += heads_each) {
+        History history{sequence, rows, {head, head + heads_each}, context_lens.integer(sequence, head), {}};
+        history.keys = visible_keys(history, rows);
+        visit(history);
+      }
+    }
+  }
+
+  // Visits every number that a schedule may depend on.
+  template <class Visit>
+  void for_each_fact(Visit visit) const {
+    for (const DType dtype : {query.dtype, keys.rows.dtype, values.rows.dtype}) {
+      visit(static_cast<int64_t>(dtype));
+    }
+    for (const int64_t size : {query_heads, kv_heads, int64_t{keys.channels}, int64_t{values.channels}}) {
+      visit(size);
+    }
+    for_each_history([&](const History& h) {
+      for (const int64_t fact :
+           {h.sequence, h.tokens.end, h.kv_heads.end, h.length, h.keys.begin, h.keys.end}) {
+        visit(fact);
+      }
+    });
+  }
+};
+
+AttentionProblem make_problem(const PagedAttention& op);
+
+}  // namespace attnkit::detail

@@ -1,0 +1,195 @@
+"""Random calls of paged_attention, and the same attention in unfused PyTorch."""
+
+import math
+
+import torch
+from drawing import FLOATS, Draw, junk
+
+HEAD_SIZES = (1, 8, 17, 32, 40, 64, 64, 72, 80, 128, 128, 256)
+ROW_SHAPES = ((1, 1), (4, 1), (2, 2), (1, 3), (2, 4), (2, 5), (1, 6), (4, 7), (1, 8), (1, 16), (1, 64))
+
+
+def draw_call(seed, options=True, integer_query=False):
+    """The arguments of one call. Every slot and table entry that it should not read holds junk."""
+    draw = Draw(seed)
+    dtype = torch.int8 if integer_query else draw.choice(FLOATS)
+    kv_heads, group = draw.choice(ROW_SHAPES)
+    key_size = draw.choice(HEAD_SIZES)
+    value_size = draw.choice(HEAD_SIZES) if draw.sometimes() else key_size
+    latent = draw.sometimes(0.15)
+    if latent:
+        key_size, value_size = draw.choice([(576, 512), (96, 64), (key_size, max(key_size // 2, 1))])
+    per_head = options and draw.sometimes(0.2)
+    batch = draw.randint(1, 4)
+    longest = draw.choice((5, 40, 150, 150, 1400 if key_size < 256 else 300))
+    most_queries = draw.choice((1, 1, 3, 70 if group < 64 else 5))
+    query_lens = [draw.randint(0, most_queries) if most_queries > 1 else 1 for _ in range(batch)]
+    lengths = torch.randint(0, longest + 1, (batch, kv_heads) if per_head else (batch,))
+    page_size = draw.choice((1, 3, 16, 16, 64, 200))
+    tables = draw_tables(lengths, page_size)
+    pages = int(tables.max()) + 2 if tables.max() >= 0 else 1
+    cache_heads = 1 if per_head and draw.sometimes(0.5) else kv_heads
+    used = used_slots(tables, lengths, (pages, page_size, cache_heads))
+
+    shape = (sum(query_lens), kv_heads * group, key_size)
+    spread = draw.choice((0.1, 1, 4))  # flat scores hide a wrong softmax
+    call = {
+        "query": draw.view(codes(shape) if integer_query else (torch.randn(shape) * spread).to(dtype)),
+        "block_tables": draw.indices(tables),
+        "context_lens": draw.indices(lengths),
+        "causal": not draw.sometimes(),
+    }
+    if most_queries > 1:
+        call["query_lens"] = draw.indices(query_lens)
+    if draw.sometimes():
+        call["scale"] = draw.uniform(-1, 2) / math.sqrt(key_size)
+    quantized = integer_query or (options and draw.sometimes(0.4))
+    for name, size in ("key", key_size), ("value", value_size):
+        if name == "value" and latent and call["key_cache"].ndim == 4:
+            cache = call["key_cache"][..., :size]
+        else:
+            is_int8 = integer_query or (quantized and not draw.sometimes(0.1))
+            cache = draw.cache(*used.shape, size, torch.int8 if is_int8 else dtype)
+            rows = (int(used.sum()), *cache.shape[3:])
+            cache[used] = codes(rows) if is_int8 else torch.randn(rows).to(dtype)
+        call[f"{name}_cache"] = cache
+        if cache.dtype == torch.int8:
+            draw_quantization(draw, call, name, used, (kv_heads, size))
+    if integer_query:
+        call["query_scale"] = draw.view((torch.rand(draw.choice([shape[:2], shape[1:2], ()])) + 1) * spread / 100)
+    if options:
+        draw_options(draw, call, used, longest)
+    return call
+
+
+def codes(shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+def draw_tables(lengths, page_size):
+    needed = -(-lengths // page_size)
+    in_use = torch.arange(int(needed.max()) + 1) < needed[..., None]
+    tables = torch.full(in_use.shape, -12345)
+    tables[in_use] = torch.randperm(int(needed.sum()) + 2)[2:]
+    return tables
+
+
+def slots_of(table, length, page_size):
+    positions = torch.arange(int(length))
+    return table[positions // page_size].long(), positions % page_size
+
+
+def used_slots(tables, lengths, shape):
+    used = torch.zeros(shape, dtype=torch.bool)
+    for b in range(len(tables)):
+        if tables.ndim == 2:
+            used[slots_of(tables[b], lengths[b], shape[1])] = True
+        for head in range(tables.shape[1] if tables.ndim == 3 else 0):
+            used[(*slots_of(tables[b, head], lengths[b, head], shape[1]), head % shape[2])] = True
+    return used
+
+
+def per_slot(used, values):
+    return torch.where(used, values, math.nan)
+
+
+def draw_quantization(draw, call, name, used, channel_shape):
+    dtype = call["query"].dtype
+
+    def parameter(make, shape):
+        values = per_slot(used, make(used.shape))[..., None] if draw.sometimes(0.4) else make(shape)
+        return draw.parameter(values, dtype)
+
+    per_head = dtype == torch.int8 and name == "key"
+    shape = (channel_shape[0], 1) if per_head else draw.channel_shape(*channel_shape)
+    call[f"{name}_scale"] = parameter(lambda s: (torch.rand(s) + 0.5) / 70, shape)
+    if draw.sometimes(0.4):
+        zero = parameter(lambda s: torch.randn(s) * 10, draw.channel_shape(*channel_shape))
+        call[f"{name}_zero"] = zero.int() if zero.ndim <= 2 and draw.sometimes() else zero
+
+
+def draw_options(draw, call, used, longest):
+    tokens, heads, _ = call["query"].shape
+    dtype = call["query"].dtype
+    if draw.sometimes():
+        call["window"] = draw.choice((1, 4, 33, 100, 1100))
+    if draw.sometimes():
+        call["softcap"] = draw.choice((0.5, 5.0, 50.0))
+    if draw.sometimes(0.15):
+        call["query_positions"] = draw.indices(torch.randint(-3, longest + 20, (tokens,)))
+    if draw.sometimes(0.4):
+        width = longest + draw.choice((0, 5))
+        shape = draw.choice([(tokens, heads, width), (tokens, 1, width), (heads, width), (width,), (tokens, 1, 1)])
+        keep = torch.rand(shape) < draw.choice((0.05, 0.7, 1))
+        additive = draw.parameter(torch.where(keep, torch.randn(shape), -math.inf), dtype)
+        call["mask"] = draw.view(keep) if draw.sometimes(0.5) else additive
+    for name, values in (
+        ("alibi_slopes", torch.rand(heads) ** 4),
+        ("sinks", torch.randn(heads) * 3),
+        ("sequence_scale", torch.rand(len(call["block_tables"])) + 0.5),
+        ("slot_bias", per_slot(used.any(2), torch.randn(used.shape[:2]) * 3)),
+    ):
+        if draw.sometimes(0.25):
+            call[name] = draw.parameter(values, dtype)
+
+
+def history_rows(call, name, place, head, kv_heads, dtype):
+    cache = call[f"{name}_cache"]
+    place = (*place, head % cache.shape[2])
+    rows = cache[place].flatten(1).double()
+    for suffix, apply in ("zero", torch.sub), ("scale", torch.mul):
+        if (x := call.get(f"{name}_{suffix}")) is not None:
+            rows = apply(rows, x[place] if x.ndim == 4 else x.expand(kv_heads, rows.shape[1])[head])
+    return rows.to(dtype)
+
+
+def unfused(call, dtype):
+    """Each step as one PyTorch call in `dtype`. It shares nothing with attnkit.reference."""
+    query, tables, lengths = call["query"], call["block_tables"], call["context_lens"]
+    if "query_scale" in call:
+        query = query.double() * call["query_scale"][..., None]
+    tokens, heads, size = query.shape
+    kv_heads = tables.shape[1] if tables.ndim == 3 else call["key_cache"].shape[2]
+    out = junk((tokens, heads, math.prod(call["value_cache"].shape[3:])), dtype)
+    lse = junk((tokens, heads), dtype)
+    query_lens = call["query_lens"].tolist() if "query_lens" in call else [1] * len(tables)
+    for b, rows in enumerate(torch.arange(tokens).split(query_lens)):
+        for head, members in enumerate(torch.arange(heads).chunk(kv_heads)):
+            history = (b, head)[: tables.ndim - 1]
+            length = int(lengths[history])
+            place = slots_of(tables[history], length, call["key_cache"].shape[1])
+            keys, values = (history_rows(call, n, place, head, kv_heads, dtype) for n in ("key", "value"))
+            index = (rows[:, None], members)
+            scores = query[index].to(dtype) @ keys.T
+            if "slot_bias" in call:
+                scores = scores + call["slot_bias"][place].to(dtype)
+            scores = scores * call.get("scale", size**-0.5)
+            if "sequence_scale" in call:
+                scores = scores * float(call["sequence_scale"][b])
+            if "softcap" in call:
+                scores = torch.tanh(scores / call["softcap"]) * call["softcap"]
+            at = call["query_positions"][rows] if "query_positions" in call else torch.arange(-len(rows), 0) + length
+            behind = at[:, None, None] - torch.arange(length)
+            if "alibi_slopes" in call:
+                scores = scores - (call["alibi_slopes"][members, None].double() * behind.abs()).to(dtype)
+            hidden = (behind >= call.get("window", math.inf)) | ((behind < 0) & call["causal"])
+            if (mask := call.get("mask")) is not None:
+                mask = mask.expand(tokens, heads, max(mask.shape[-1], length))[index][..., :length]
+                hidden = hidden | (~mask if mask.dtype == torch.bool else mask.isinf())
+                scores = scores if mask.dtype == torch.bool else scores + mask.to(dtype)
+            sinks = call.get("sinks", torch.full((heads,), -math.inf))[members, None].to(dtype)
+            scores = torch.cat([scores.masked_fill(hidden, -math.inf), sinks.expand(len(rows), -1, 1)], -1)
+            out[index] = scores.softmax(-1).nan_to_num()[..., :-1] @ values
+            lse[index] = scores.logsumexp(-1)
+    return out, lse
+
+
+def largest_error(result, exact):
+    return float(torch.where(result == exact, 0, result.double() - exact).abs().max()) if exact.numel() else 0.0
+
+
+def allowed_error(baseline, exact):
+    """Twice unfused PyTorch's error (four times in fp32), and one unit in the largest value's last place."""
+    top = largest_error(torch.zeros(()), exact.nan_to_num(0, 0, 0))
+    last_place = torch.finfo(baseline.dtype).eps * 2 ** math.floor(math.log2(max(top, 1e-4)))
+    return (4 if baseline.dtype == torch.float32 else 2) * largest_error(baseline, exact) + last_place
