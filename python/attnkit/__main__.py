@@ -1,0 +1,3 @@
+from attnkit._cli import main
+
+raise SystemExit(main())

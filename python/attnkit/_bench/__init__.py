@@ -1,0 +1,1 @@
+"""The benchmark: each operator beside its peer and the machine's floor, with its result checked."""

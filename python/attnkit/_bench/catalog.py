@@ -1,0 +1,31 @@
+"""The workloads and their targets, which are for bf16 on 2 threads."""
+
+from attnkit._bench import attention, writes
+from attnkit._bench.attention import against_plain, against_sdpa
+from attnkit._bench.workload import Shape, Workload
+
+_GQA = Shape(batch=16)
+_MLA = Shape(batch=4, heads=128, kv_heads=1, head_size=576, page_size=64)
+_ONE_TOKEN = Shape(heads=9, kv_heads=3, head_size=64, length=16)
+_CHUNK = Shape(length=256)
+_OWN = "our decode-gqa"
+
+WORKLOADS = (
+    Workload("decode-gqa", _GQA, against_sdpa, "folded SDPA", 2.5),
+    Workload("decode-mha", Shape(batch=8, kv_heads=32, length=2048), against_sdpa, "SDPA", 3.5),
+    Workload("decode-long", Shape(length=65536), against_sdpa, "folded SDPA", 2.5),
+    Workload("prefill", Shape(length=2048, queries=2048), against_sdpa, "SDPA", 1.8),
+    Workload("decode-mla", _MLA, attention.latent, "matmul, softmax", 1.1),
+    Workload("decode-int8", _GQA, against_plain(attention.int8_cache), _OWN, 1.4),
+    Workload("decode-int8-token", _GQA, against_plain(attention.int8_cache_per_token), _OWN),
+    Workload("decode-all-int8", _GQA, against_plain(attention.all_int8), _OWN),
+    Workload("decode-alibi", _GQA, against_plain(attention.alibi), _OWN, 0.8),
+    Workload("decode-softcap", _GQA, against_plain(attention.softcap), _OWN, 0.8),
+    Workload("decode-mask", _GQA, against_plain(attention.mask), _OWN, 0.8),
+    Workload("decode-nz", _GQA, against_plain(attention.nz_layout), _OWN),
+    Workload("write", _CHUNK, writes.write, "index_copy_"),
+    Workload("rope", _CHUNK, writes.rope, "eager", 4),
+    Workload("rope-compiled", _CHUNK, writes.rope_against_compiled, "torch.compile", 1, slow_to_prepare=True),
+    Workload("compress", Shape(batch=2), writes.compress, "mean, cat"),
+    Workload("call", _ONE_TOKEN, attention.call_overhead, "folded SDPA", target_seconds=25e-6),
+)

@@ -1,0 +1,90 @@
+"""`attnkit bench`: chooses the workloads, runs them and reports."""
+
+import dataclasses
+import json
+from argparse import Namespace
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+import attnkit
+from attnkit import _core
+from attnkit._bench.catalog import WORKLOADS
+from attnkit._bench.measure import Result, measure
+from attnkit._bench.workload import Shape, Workload
+
+
+def _choose(arguments: Namespace) -> list[Workload]:
+    fields = (field.name for field in dataclasses.fields(Shape))
+    changes = {name: value for name in fields if (value := getattr(arguments, name)) is not None}
+    words = arguments.filter or (["decode-gqa"] if changes.keys() - {"dtype"} else [])
+    names = [workload.name for workload in WORKLOADS]
+    wanted = set() if words else {w.name for w in WORKLOADS if not (arguments.quick and w.slow_to_prepare)}
+    for word in words:
+        matches = [word] if word in names else [name for name in names if word in name]
+        if not matches:
+            raise ValueError(f"no workload has {word!r} in its name; there are {', '.join(names)}")
+        wanted.update(matches)
+    return [_reshaped(w, dataclasses.replace(w.shape, **changes)) for w in WORKLOADS if w.name in wanted]
+
+
+def _reshaped(workload: Workload, shape: Shape) -> Workload:
+    if shape.heads % shape.kv_heads:
+        raise ValueError(f"--heads is {shape.heads}, but needs to be a multiple of {shape.kv_heads} KV heads")
+    if shape.queries > shape.length:
+        raise ValueError(f"--queries is {shape.queries}, but needs to be at most the length, {shape.length}")
+    if shape == workload.shape:
+        return workload
+    return dataclasses.replace(workload, shape=shape, target_ratio=None, target_seconds=None)
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
+
+
+def _table(results: list[Result], caption: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, caption=caption, pad_edge=False)
+    for heading in "workload", "ours", "floor", "peer", "its time", "ratio", "target", "error":
+        table.add_column(heading, justify="left" if heading in ("workload", "peer") else "right")
+    for r in results:
+        target = f"{r.target_ratio:g}x" if r.target_ratio else _duration(r.target_seconds)
+        verdict = {True: " [green]met", False: " [red]missed", None: ""}[r.meets_target]
+        times = (_duration(r.seconds), _duration(r.floor_seconds), r.peer, _duration(r.peer_seconds))
+        error = f"{r.error:.0e}" + ("" if r.correct else " [red]WRONG")
+        table.add_row(r.name, *times, f"{r.ratio:.2f}x", target + verdict, error)
+    return table
+
+
+def run(arguments: Namespace) -> int:
+    workloads = _choose(arguments)
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    seconds, least_rounds = (0.3, 1) if arguments.quick else (3, 5)
+    memory = torch.ones(512 << 20, dtype=torch.int8)
+    results = []
+    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
+        task = progress.add_task("", total=len(workloads))
+        for done, workload in enumerate(workloads):
+            # Refreshed only here: a drawing thread would take a core from the timing.
+            progress.update(task, description=workload.name, completed=done, refresh=True)
+            results.append(measure(workload, seconds, least_rounds, memory))
+
+    machine = {
+        "attnkit": attnkit.__version__,
+        "isa": attnkit.isa(),
+        "threads": _core.threads(torch.get_num_threads()),
+        "torch": torch.__version__,
+        "torch_isa": torch.backends.cpu.get_cpu_capability(),
+    }
+    if arguments.json:
+        print(json.dumps({**machine, "results": [dataclasses.asdict(result) for result in results]}, indent=2))
+    else:
+        caption = ", ".join(f"{name} {value}" for name, value in machine.items())
+        changed = [f"\n{w.name}: {w.shape}" for w in workloads if w not in WORKLOADS]
+        Console(width=110, highlight=False).print(_table(results, caption + "".join(changed)))
+    return 0 if all(result.correct for result in results) else 1

@@ -1,0 +1,89 @@
+"""Times a workload. Ours, the peer and the floor take turns, so that all three meet the same machine."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from attnkit import _core
+from attnkit._bench.workload import Workload
+
+_FLOOR_MARGIN = 1.15  # this close to the floor meets any target
+_LEAST_SAMPLE_SECONDS = 0.002
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    shape: str
+    peer: str
+    seconds: float
+    peer_seconds: float
+    ratio: float
+    floor_seconds: float | None
+    bytes_per_second: float | None
+    operations_per_second: float | None
+    target_ratio: float | None
+    target_seconds: float | None
+    meets_target: bool | None
+    error: float
+    correct: bool
+    rounds: int
+
+
+def _time(function: Callable[[], object], calls: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        function()
+    return (time.perf_counter() - start) / calls
+
+
+def _sampler(function: Callable[[], object]) -> Callable[[], float]:
+    """Warms the function up. Short calls are timed in runs, as the clock is too coarse for one."""
+    seconds = _time(function)
+    if seconds < 0.5:
+        seconds = min(_time(function) for _ in range(2))
+    calls = max(round(_LEAST_SAMPLE_SECONDS / seconds), 1)
+    return lambda: _time(function, calls)
+
+
+@torch.no_grad()
+def measure(workload: Workload, seconds: float, least_rounds: int, memory: torch.Tensor) -> Result:
+    """`memory` is dense bytes, far more than the CPU's caches hold."""
+    torch.manual_seed(0)
+    trial = workload.prepare(workload.shape)
+    error = trial.error()
+    samplers = [_sampler(trial.ours), _sampler(trial.peer)]
+    if trial.operand is not None:
+        samplers += [lambda: _core.operations_per_second(trial.operand), lambda: _core.bytes_per_second(memory)]
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + seconds
+    while len(rounds) < least_rounds or time.perf_counter() < deadline:
+        rounds.append([sample() for sample in samplers])
+    ours, peer, *rates = (statistics.median(column) for column in zip(*rounds, strict=True))
+
+    floor = max(trial.operations / rates[0], trial.bytes_read / rates[1]) if rates else None
+    meets_target = None
+    if workload.target_seconds is not None:
+        meets_target = ours <= workload.target_seconds
+    elif workload.target_ratio is not None:
+        meets_target = peer / ours >= workload.target_ratio or ours <= _FLOOR_MARGIN * (floor or 0)
+    return Result(
+        name=workload.name,
+        shape=str(workload.shape),
+        peer=workload.peer,
+        seconds=ours,
+        peer_seconds=peer,
+        ratio=peer / ours,
+        floor_seconds=floor,
+        operations_per_second=rates[0] if rates else None,
+        bytes_per_second=rates[1] if rates else None,
+        target_ratio=workload.target_ratio,
+        target_seconds=workload.target_seconds,
+        meets_target=meets_target,
+        error=error,
+        correct=error <= trial.tolerance,
+        rounds=len(rounds),
+    )

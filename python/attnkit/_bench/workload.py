@@ -1,0 +1,59 @@
+"""What a workload is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Shape:
+    batch: int = 1
+    heads: int = 32
+    kv_heads: int = 8
+    head_size: int = 128
+    length: int = 4096
+    queries: int = 1  # of each sequence
+    page_size: int = 16
+    dtype: str = "bfloat16"
+
+    def __str__(self) -> str:
+        return (
+            f"B {self.batch}, {self.heads}/{self.kv_heads} heads, D {self.head_size}, L {self.length}, "
+            f"Q {self.queries}, pages of {self.page_size}, {self.dtype}"
+        )
+
+    def random(self, *sizes: int) -> torch.Tensor:
+        return torch.randn(sizes).to(getattr(torch, self.dtype))
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A workload with its data made."""
+
+    ours: Callable[[], object]
+    peer: Callable[[], object]
+    error: Callable[[], float]  # of our result, relative to the largest exact value
+    tolerance: float
+    operand: torch.Tensor | None = None  # whose dtype the products use; None if there is no floor
+    bytes_read: int = 0
+    operations: int = 0
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    shape: Shape
+    prepare: Callable[[Shape], Trial]
+    peer: str
+    target_ratio: float | None = None
+    target_seconds: float | None = None
+    slow_to_prepare: bool = False
+
+
+def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
+    return float((result.double() - exact).abs().max() / exact.abs().max().clamp(min=1e-30))
+
+
+def rounding_tolerance(dtype: torch.dtype) -> float:
+    return max(2 * torch.finfo(dtype).eps, 2e-5)

@@ -1,0 +1,62 @@
+"""The `attnkit` command."""
+
+import argparse
+from collections.abc import Sequence
+
+import attnkit
+from attnkit import _core
+from attnkit._arrays import HAVE_TORCH
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not at least 1")
+    return int(text)
+
+
+def _info(arguments: argparse.Namespace) -> int:
+    threads, torch_version = 0, "not installed"
+    if HAVE_TORCH:
+        import torch
+
+        threads, torch_version = torch.get_num_threads(), torch.__version__
+    print(f"version: {attnkit.__version__}")
+    print(f"instruction set: {attnkit.isa()} (this CPU has {', '.join(_core.supported_isas())})")
+    print(f"threads: {_core.threads(threads)}")
+    print("back ends: cpu")
+    print(f"torch: {torch_version}")
+    return 0
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    try:
+        from attnkit._bench import command
+    except ModuleNotFoundError as error:
+        raise ValueError(f"it needs {error.name}: pip install 'attnkit[bench]'") from None
+    return command.run(arguments)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="attnkit", description=attnkit.__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="version, instruction set, threads, back ends").set_defaults(run=_info)
+    bench = commands.add_parser("bench", help="check and time the operators beside PyTorch")
+    bench.set_defaults(run=_bench)
+    bench.add_argument("filter", nargs="*", help="workloads, by name or part of one (default: all)")
+    bench.add_argument("--quick", action="store_true", help="fewer rounds, and no torch.compile")
+    bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    bench.add_argument("--threads", type=count, help="default: PyTorch's")
+    shape = bench.add_argument_group("your own shape", "Changes the chosen workloads, by default decode-gqa.")
+    shape.add_argument("--dtype", choices=["bfloat16", "float16", "float32"])
+    for name in "batch", "heads", "kv-heads", "head-size", "length", "queries", "page-size":
+        shape.add_argument(f"--{name}", type=count, metavar="N")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except ValueError as error:
+        parser.exit(2, f"attnkit {arguments.command}: {error}\n")
