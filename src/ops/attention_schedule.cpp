@@ -20,19 +20,22 @@ double cost_of(const AttentionProblem& p, int64_t heads, int64_t rows, int64_t k
 // but the history itself. Each part is long enough that its states are small beside its keys, and the
 // states of one head are bounded, so the workspace does not grow with queries x keys.
 int64_t count_parts(int64_t rows, int64_t keys) {
-  constexpr int64_t kLeastKeys = 512;
+  // Each part costs about as much as 25 keys, so short ones serve only to give the first few threads work.
+  constexpr int64_t kShortKeys = 512;
+  constexpr int64_t kMostShortParts = 4;
+  constexpr int64_t kUsualKeys = 2048;
   constexpr int64_t kLeastKeysPerRow = 8;
   constexpr int64_t kMostParts = 64;
   constexpr int64_t kMostStates = 2048;
-  const int64_t parts = keys / std::max(kLeastKeys, kLeastKeysPerRow * rows);
-  return std::max<int64_t>(std::min({parts, kMostParts, kMostStates / rows}), 1);
+  const int64_t wanted = std::max(keys / kUsualKeys, std::min(keys / kShortKeys, kMostShortParts));
+  return std::max<int64_t>(std::min({wanted, keys / (kLeastKeysPerRow * rows), kMostParts, kMostStates / rows}), 1);
 }
 
 Range part_keys(Range keys, int64_t parts, int64_t part) {
-  const int64_t first_tile = keys.begin / kPackedTileKeys;
-  const Range tiles = even_piece(ceil_div(keys.end, kPackedTileKeys) - first_tile, parts, part);
+  const int64_t first_tile = keys.begin / kTileKeys;
+  const Range tiles = even_piece(ceil_div(keys.end, kTileKeys) - first_tile, parts, part);
   return keys.intersect(
-      {(first_tile + tiles.begin) * kPackedTileKeys, (first_tile + tiles.end) * kPackedTileKeys});
+      {(first_tile + tiles.begin) * kTileKeys, (first_tile + tiles.end) * kTileKeys});
 }
 
 struct Blocking {
@@ -49,11 +52,11 @@ Blocking choose_blocking(const AttentionProblem& p, const AttentionItem& whole, 
   const int64_t row_budget = std::clamp<int64_t>(fast_memory / 2 / row_bytes, 128, 512);
   const int64_t key_bytes =
       p.keys.channels * size_of(p.keys.rows.dtype) + p.values.channels * size_of(p.values.rows.dtype);
-  // The tile in use and the one being prefetched take a quarter of the cache.
-  const int64_t tile_bytes = key_bytes * (whole.packed ? kPackedTileKeys : kStreamedTileKeys);
   int64_t rows = std::min(whole.rows.size(), row_budget);
-  int64_t heads = std::clamp<int64_t>(std::min(row_budget / rows, fast_memory / 8 / tile_bytes), 1,
-                                      whole.kv_heads.size());
+  int64_t heads = row_budget / rows;
+  // The tile in use and the one being prefetched take a quarter of the cache.
+  if (whole.packed) heads = std::min(heads, fast_memory / 8 / (key_bytes * kTileKeys));
+  heads = std::clamp<int64_t>(heads, 1, whole.kv_heads.size());
   while (cost_of(p, heads, rows, whole.keys.size() / whole.parts) > largest_cost) {
     if (heads > 1) {
       heads = ceil_div(heads, 2);

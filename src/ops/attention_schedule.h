@@ -12,8 +12,8 @@ namespace attnkit::detail {
 // token by token. Up to this many are streamed: they take their keys straight from the cache. More
 // than that repay packing each tile of keys first.
 inline constexpr int64_t kMaxStreamedRows = 8;
-inline constexpr int kStreamedTileKeys = 32;
-inline constexpr int kPackedTileKeys = 64;
+// The keys that go through the softmax together.
+inline constexpr int kTileKeys = 64;
 
 // The online-softmax state that one part of a history leaves for one row: the unnormalised output,
 // then the maximum and the sum.

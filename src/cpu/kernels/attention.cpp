@@ -2,13 +2,13 @@
 
 #include "cpu/kernels/attention_rows.h"
 #include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/lookahead.h"
+#include "cpu/kernels/quarantine.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
 
 using detail::AttentionSchedule;
-using detail::kPackedTileKeys;
-using detail::kStreamedTileKeys;
 
 // Rows that go through both products together. Their scores take 12 KiB, beside a panel's 16 in level 1.
 constexpr int kBlockRows = 8 * kTileRows;
@@ -17,75 +17,27 @@ struct Scratch {
   Scratch(const AttentionProblem& p, const AttentionSchedule& schedule, Arena& arena) {
     const int64_t key_channels = padded(p.keys.channels);
     const int64_t value_channels = padded(p.values.channels);
-    const int64_t packed_keys = schedule.any_packed ? kPackedTileKeys : 0;
+    const int64_t packed_keys = schedule.any_packed ? kTileKeys : 0;
     rows = arena.take<Row>(schedule.max_rows);
     queries = arena.take<float>(schedule.max_rows * key_channels);
     outputs = arena.take<float>(schedule.max_rows * value_channels);
-    scores = arena.take<float>(int64_t{kBlockRows} * kPackedTileKeys);
+    scores = arena.take<float>(schedule.max_rows * kTileKeys);
+    gains = arena.take<float>(schedule.max_rows);
     key_panels = arena.take<float>(packed_keys * key_channels);
     value_panels = arena.take<float>(packed_keys * round_up(value_channels, kPanelWidth));
-    staging = arena.take<std::byte>(kMaxTileKeys * std::max(+key_channels, +value_channels) * 4 + kVectorBytes);
+    staged_keys = arena.take<std::byte>(kTileKeys * key_channels * size_of(p.keys.rows.dtype));
+    staged_values = arena.take<std::byte>(kTileKeys * value_channels * size_of(p.values.rows.dtype));
   }
 
   Row* rows;
   float* queries;
   float* outputs;
   float* scores;
+  float* gains;
   float* key_panels;
   float* value_panels;
-  std::byte* staging;  // keys are done with before values are staged
-};
-
-// A hidden key has weight 0, but 0 x NaN is NaN. An item whose result is not finite is therefore run
-// again with this: the product sees zeros for each value that is not finite, and the value itself is
-// added only to the rows that give it weight. The other rows get the bits they would get without it.
-class Quarantine {
- public:
-  TileRows set_aside(const TileRows& values, int width, DType dtype) {
-    alignas(kCacheLine) static constexpr float kZeros[detail::kMaxHeadSize] = {};
-    count_ = 0;
-    dtype_ = dtype;
-    channels_ = values.blocks * kBlock;
-    for (int lane = 0; lane < width; ++lane) {
-      table_[lane] = values.rows[lane] + values.offset;
-      if (all_finite(convert(table_[lane]), channels_)) continue;
-      if (lane < values.count) held_[count_++] = {lane, table_[lane]};
-      table_[lane] = reinterpret_cast<const std::byte*>(kZeros);
-    }
-    return {table_, 0, values.count, values.blocks};
-  }
-
-  template <class Dot>
-  void add_back(Matrix weights, int rows, Matrix outputs, bool even_odd) {
-    for (const Held* held = held_; held != held_ + count_; ++held) {
-      float* value = convert(held->row);
-      if (even_odd) to_even_odd(value, channels_);
-      for (int r = 0; r < rows; ++r) {
-        const float weight = Dot::operand(weights.row(r), held->lane);
-        for (int c = 0; weight != 0 && c < channels_; c += kLanes) {
-          store(outputs.row(r) + c, fma(splat(weight), load(value + c), load(outputs.row(r) + c)));
-        }
-      }
-    }
-  }
-
- private:
-  struct Held {
-    int lane;
-    const std::byte* row;
-  };
-
-  float* convert(const std::byte* row) {
-    load_row(row, dtype_, size_of(dtype_), channels_, buffer_.values);
-    return buffer_.values;
-  }
-
-  FloatRow buffer_;
-  const std::byte* table_[kMaxTileKeys];
-  Held held_[kMaxTileKeys];
-  int count_ = 0;
-  int channels_ = 0;
-  DType dtype_ = DType::kFloat32;
+  std::byte* staged_keys;
+  std::byte* staged_values;
 };
 
 template <class Dot>
@@ -101,14 +53,15 @@ class ItemRun {
              {scratch.queries, padded(problem.keys.channels) / Dot::kDepth},
              {scratch.outputs, padded(problem.values.channels)}},
         head_rows_(static_cast<int>(item.rows.size())),
-        keys_(problem.keys, scratch.staging),
-        values_(problem.values, scratch.staging) {}
+        keys_(problem.keys, scratch.staged_keys),
+        values_(problem.values, scratch.staged_values),
+        lookahead_(problem, item) {}
 
   void run(float* states) {
     load_queries<Dot>(p_, item_, key_format_.keys_even_odd, all_);
     attend(nullptr);
     if (!all_finite(all_.outputs.data, output_floats())) {
-      Quarantine quarantine;
+      Quarantine quarantine(p_.values.rows.dtype, value_format_.values_even_odd);
       attend(&quarantine);
     }
     finish_rows(p_, item_, value_format_.values_even_odd, all_, states);
@@ -117,9 +70,7 @@ class ItemRun {
  private:
   int64_t row_count() const { return item_.kv_heads.size() * head_rows_; }
   int64_t output_floats() const { return row_count() * all_.outputs.stride; }
-  ItemRows rows_from(int64_t first) const {
-    return {all_.rows + first, all_.queries.at(first, 0), all_.outputs.at(first, 0)};
-  }
+  int64_t first_row(int64_t head) const { return (head - item_.kv_heads.begin) * head_rows_; }
 
   void attend(Quarantine* quarantine) {
     quarantine_ = quarantine;
@@ -128,58 +79,83 @@ class ItemRun {
       row->sum = row->zero_sum = Vec{};
       row->max = kNoMaximum;
     }
-    const auto passes = static_cast<int>(item_.packed ? 1 : ceil_div(head_rows_, kStreamRows));
-    TileWalk walk(p_, item_, item_.packed ? kPackedTileKeys : kStreamedTileKeys, Prefetcher::kFullRate / passes);
+    TileWalk walk(p_, item_);
     while (const Tile* tile = walk.next()) {
       keys_.locate(*tile);
       values_.locate(*tile);
-      for (int64_t head = item_.kv_heads.begin; head < item_.kv_heads.end; ++head) {
-        terms_.load(p_, *tile, head);
-        const ItemRows rows = rows_from((head - item_.kv_heads.begin) * head_rows_);
-        if (item_.packed) {
-          attend_packed(*tile, head, rows, walk.prefetcher());
-        } else {
-          attend_streamed(*tile, head, rows, walk.prefetcher());
-        }
+      lookahead_.before_tile(walk.following());
+      if (item_.packed) {
+        for (int64_t head = item_.kv_heads.begin; head < item_.kv_heads.end; ++head) attend_packed(*tile, head);
+      } else {
+        attend_streamed(*tile, walk.following());
       }
     }
   }
 
-  TileRows value_rows(const Tile& tile, int64_t head) {
-    const TileRows values = values_.rows(head);
-    return quarantine_ != nullptr ? quarantine_->set_aside(values, tile.width, p_.values.rows.dtype) : values;
+  TileRows value_rows(Range heads, int first_lane, int lanes) {
+    const TileRows values = values_.rows(heads, first_lane, lanes);
+    return quarantine_ != nullptr ? quarantine_->set_aside(values, lanes) : values;
   }
 
-  void end_quarantine(Matrix weights, int rows, Matrix outputs) {
-    if (quarantine_ != nullptr) quarantine_->add_back<Dot>(weights, rows, outputs, value_format_.values_even_odd);
+  // Calls body(heads, their first row) for all the item's heads at once, or one by one.
+  template <class Body>
+  void for_heads(bool at_once, Body body) const {
+    const int64_t step = at_once ? item_.kv_heads.size() : 1;
+    for (int64_t head = item_.kv_heads.begin; head < item_.kv_heads.end; head += step) {
+      body(Range{head, head + step}, first_row(head));
+    }
   }
 
-  void attend_streamed(const Tile& tile, int64_t head, const ItemRows& rows, Prefetcher& prefetcher) {
-    const Matrix scores{scratch_.scores, kStreamedTileKeys};
-    key_format_.score(rows.queries, head_rows_, keys_.rows(head), scores, prefetcher);
-    ScoreStep<Dot, kStreamedTileKeys>(p_, tile, terms_).apply(rows.rows, head_rows_, scores, rows.outputs, gains_);
-    value_format_.weigh(scores, head_rows_, value_rows(tile, head), {rows.outputs, true, gains_}, prefetcher);
-    end_quarantine(scores, head_rows_, rows.outputs);
+  void attend_streamed(const Tile& tile, const Tile& following) {
+    const Matrix scores{scratch_.scores, kTileKeys};
+    Prefetcher& prefetcher = lookahead_.prefetcher();
+    for (int piece = 0; piece < tile.pieces(); ++piece) {
+      const int lane = tile.piece_lane(piece);
+      lookahead_.before_piece(tile, piece, following);
+      for_heads(keys_.in_place(), [&](Range heads, int64_t row) {
+        key_format_.score(all_.queries.at(row, 0), head_rows_, keys_.rows(heads, lane, kPieceKeys),
+                          scores.row(row) + lane, prefetcher);
+      });
+    }
+    for_heads(false, [&](Range heads, int64_t row) {
+      terms_.load(p_, tile, heads.begin);
+      ScoreStep<Dot>(p_, tile, terms_)
+          .apply(all_.rows + row, head_rows_, scores.at(row, 0), all_.outputs.at(row, 0), scratch_.gains + row);
+    });
+    for (int piece = 0; piece < tile.pieces(); ++piece) {
+      const int lane = tile.piece_lane(piece);
+      lookahead_.before_piece(tile, tile.pieces() + piece, following);
+      for_heads(values_.in_place() && quarantine_ == nullptr, [&](Range heads, int64_t row) {
+        const Matrix weights = scores.at(row, lane / Dot::kDepth);
+        const Matrix outputs = all_.outputs.at(row, 0);
+        value_format_.weigh(weights.data, scratch_.gains + row, head_rows_, value_rows(heads, lane, kPieceKeys),
+                            outputs, prefetcher);
+        if (quarantine_ != nullptr) quarantine_->add_back<Dot>(weights, head_rows_, outputs);
+      });
+    }
   }
 
-  void attend_packed(const Tile& tile, int64_t head, const ItemRows& rows, Prefetcher& prefetcher) {
-    constexpr int kValueWords = kPackedTileKeys / Dot::kDepth;
-    const auto query_words = static_cast<int>(rows.queries.stride);
-    const auto value_vectors = static_cast<int>(rows.outputs.stride / kLanes);
-    const Matrix scores{scratch_.scores, kPackedTileKeys};
-    key_format_.pack_keys(keys_.rows(head), scratch_.key_panels);
-    value_format_.pack_values(value_rows(tile, head), kValueWords, scratch_.value_panels);
-    for (int first = 0; first < head_rows_; first += kBlockRows) {
-      const int count = std::min(+kBlockRows, head_rows_ - first);
-      const int keys = keys_needed(tile, rows.rows + first, count);
+  void attend_packed(const Tile& tile, int64_t head) {
+    constexpr int kValueWords = kTileKeys / Dot::kDepth;
+    const auto query_words = static_cast<int>(all_.queries.stride);
+    const auto value_vectors = static_cast<int>(all_.outputs.stride / kLanes);
+    const Matrix scores{scratch_.scores, kTileKeys};
+    Prefetcher& prefetcher = lookahead_.prefetcher();
+    terms_.load(p_, tile, head);
+    key_format_.pack_keys(keys_.rows({head, head + 1}, 0, kTileKeys), scratch_.key_panels);
+    value_format_.pack_values(value_rows({head, head + 1}, 0, kTileKeys), kValueWords, scratch_.value_panels);
+    const int64_t end = first_row(head + 1);
+    for (int64_t row = first_row(head); row < end; row += kBlockRows) {
+      const auto count = static_cast<int>(std::min<int64_t>(kBlockRows, end - row));
+      const int keys = keys_needed(tile, all_.rows + row, count);
       if (keys == 0) continue;
-      const Matrix outputs = rows.outputs.at(first, 0);
-      multiply_packed<Dot>(rows.queries.at(first, 0), count, scratch_.key_panels, query_words, query_words,
+      const Matrix outputs = all_.outputs.at(row, 0);
+      multiply_packed<Dot>(all_.queries.at(row, 0), count, scratch_.key_panels, query_words, query_words,
                            padded(keys) / kLanes, {scores}, prefetcher);
-      ScoreStep<Dot, kPackedTileKeys>(p_, tile, terms_).apply(rows.rows + first, count, scores, outputs, gains_);
+      ScoreStep<Dot>(p_, tile, terms_).apply(all_.rows + row, count, scores, outputs, scratch_.gains);
       multiply_packed<Dot>(scores, count, scratch_.value_panels, kValueWords, key_words<Dot>(keys),
-                           value_vectors, {outputs, true, gains_}, prefetcher);
-      end_quarantine(scores, count, outputs);
+                           value_vectors, {outputs, true, scratch_.gains}, prefetcher);
+      if (quarantine_ != nullptr) quarantine_->add_back<Dot>(scores, count, outputs);
     }
   }
 
@@ -201,8 +177,8 @@ class ItemRun {
   int head_rows_;
   TileSource keys_;
   TileSource values_;
+  Lookahead lookahead_;
   Quarantine* quarantine_ = nullptr;
-  float gains_[kBlockRows];
 };
 
 }  // namespace
@@ -219,9 +195,16 @@ void run_attention(const AttentionProblem& problem, const AttentionSchedule& sch
   Arena arena(task.scratch);
   const Scratch scratch(problem, schedule, arena);
   const AttentionItem& item = schedule.attend[task.item];
-  if (problem.query.dtype == DType::kInt8) return ItemRun<IntegerDot>(problem, item, scratch).run(states);
+  const auto both_caches_are = [&](DType dtype) {
+    return problem.keys.rows.dtype == dtype && problem.values.rows.dtype == dtype;
+  };
+  // A 16-bit query loses nothing that matters in 16-bit fixed point, where int8 codes need no conversion to
+  // float and an instruction does twice the products.
+  if (both_caches_are(DType::kInt8) && problem.query.dtype != DType::kFloat32) {
+    return ItemRun<IntegerDot>(problem, item, scratch).run(states);
+  }
 #ifdef ATTNKIT_DOT_INSTRUCTIONS
-  if (problem.query.dtype == DType::kBFloat16) return ItemRun<Bf16Dot>(problem, item, scratch).run(states);
+  if (both_caches_are(DType::kBFloat16)) return ItemRun<Bf16Dot>(problem, item, scratch).run(states);
 #endif
   ItemRun<FloatDot>(problem, item, scratch).run(states);
 }

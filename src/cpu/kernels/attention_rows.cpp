@@ -31,6 +31,15 @@ void multiply_channels(float* row, const float* factors, int channels) {
   for (int c = 0; c < channels; c += kLanes) store(row + c, load(row + c) * load(factors + c));
 }
 
+// To whole numbers as large as the integer product can take. Returns what 1 stands for.
+float to_fixed_point(float* row, int channels) {
+  const float levels = channels <= 512 ? IntegerDot::kMaxOperand : (IntegerDot::kMaxOperand - 1) / 2;
+  const float top = largest_magnitude(row, channels);
+  const float factor = IntegerDot::factor_to(levels, top);
+  for (int c = 0; c < channels; c += kLanes) store(row + c, round_even(load(row + c) * factor));
+  return top / levels;
+}
+
 Row describe_row(const AttentionProblem& p, const AttentionItem& item, const RowPlace& place) {
   Row row;
   row.bias_scale = p.scale * (p.sequence_scale ? p.sequence_scale.number(item.history.sequence) : 1);
@@ -59,25 +68,11 @@ void write_result(const AttentionProblem& p, const RowPlace& place, SoftmaxState
 }  // namespace
 
 void to_even_odd(float* row, int channels) {
-  for (float* block = row; block < row + channels; block += kBlock) {
-    float ordered[kBlock];
-    __builtin_memcpy(ordered, block, sizeof ordered);
-    for (int64_t lane = 0; lane < kLanes; ++lane) {
-      block[lane] = ordered[2 * lane];
-      block[kLanes + lane] = ordered[2 * lane + 1];
-    }
-  }
+  for (int c = 0; c < channels; c += kBlock) store(row + c, deinterleave(load(row + c), load(row + c + kLanes)));
 }
 
 void from_even_odd(float* row, int channels) {
-  for (float* block = row; block < row + channels; block += kBlock) {
-    float split[kBlock];
-    __builtin_memcpy(split, block, sizeof split);
-    for (int64_t lane = 0; lane < kLanes; ++lane) {
-      block[2 * lane] = split[lane];
-      block[2 * lane + 1] = split[kLanes + lane];
-    }
-  }
+  for (int c = 0; c < channels; c += kBlock) store(row + c, interleave(load(row + c), load(row + c + kLanes)));
 }
 
 // q . ((code - zero) * scale) = (q * scale) . code - (q * scale) . zero, so the loops over the keys see
@@ -103,6 +98,7 @@ void load_queries(const AttentionProblem& p, const AttentionItem& item, bool eve
       load_row(p.query.at(place.token, place.head), p.query.dtype, p.query.strides[2], channels, query);
       if (scale_per_head) row.dot_scale *= keys.scale.values.number(kv_head);
       if (scales != nullptr) multiply_channels(query, scales, channels);
+      if (Dot::kIsInteger && p.query.dtype != DType::kInt8) row.dot_scale *= to_fixed_point(query, channels);
       if (keys.zero.values) {
         Vec offset{};
         for (int c = 0; c < channels; c += kLanes) {

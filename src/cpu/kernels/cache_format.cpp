@@ -1,7 +1,5 @@
 #include "cpu/kernels/cache_format.h"
 
-#include <type_traits>
-
 #include "cpu/kernels/rows.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
@@ -26,12 +24,8 @@ struct Codec {
       operands[1] = load_as_float<Type>(source + kBlockBytes / 2);
     } else if constexpr (Type == DType::kBFloat16) {
       operands[0] = load(source);
-    } else if constexpr (Dot::kIsInteger) {
-      operands[0] = load_i8_pairs(source);
     } else {
-      float words[kLanes];
-      Dot::store_block(words, load_as_float<Type>(source), load_as_float<Type>(source + kBlockBytes / 2));
-      operands[0] = load(words);
+      operands[0] = load_i8_pairs(source);
     }
   }
 };
@@ -39,9 +33,8 @@ struct Codec {
 // Values as a right-hand side: word w holds key w, or the keys 2w and 2w + 1 interleaved.
 template <class C>
 struct StreamedValues {
-  static constexpr int kWordsAStep = 1;
   template <int Vectors>
-  static constexpr int kPrefetchBytes = Vectors / 2 * C::kBlockBytes * C::Dot::kDepth;
+  static constexpr int kPrefetchBytes = Vectors / 2 * C::kBlockBytes * C::Dot::kDepth * kDepthStep;
 
   template <int Vectors>
   void load_word(int64_t word, Vec (&operands)[Vectors]) const {
@@ -63,70 +56,111 @@ struct StreamedValues {
   int64_t offset;
 };
 
-// Multiplies along the channels, a few keys at a time, and then folds the sums of kLanes keys into one
-// vector: three instructions a score, where summing each vector alone would take eight.
-template <class C, int Rows>
-[[gnu::flatten, gnu::noinline]] void score_rows(Matrix queries, TileRows keys, Matrix scores,
-                                                Prefetcher& prefetcher) {
+// A piece is cut again if that is cheap: 8 rows cannot overflow a set of level 1.
+template <class Dot>
+constexpr int kStripKeys = std::max(+kLanes, 8 * Dot::kDepth);
+
+// Multiplies `Keys` keys along their channels, and folds each row's sums into one vector.
+template <class C, int Rows, int Keys>
+void score_keys(Matrix queries, const std::byte* const* rows, int64_t offset, int blocks,
+                typename C::Dot::Sum* folded, int64_t folded_stride, Prefetcher& ahead) {
   using Dot = typename C::Dot;
-  constexpr int kKeys = 4 * Rows + 10 <= kRegisters ? 4 : 2;
-  Prefetcher ahead = prefetcher;
-  for (int first = 0; first < keys.count; first += kLanes) {
-    Vec folded[Rows][kLanes / kKeys];
-    for (int group = 0; group < kLanes / kKeys; ++group) {
-      const std::byte* const* rows = keys.rows + first + group * kKeys;
-      typename Dot::Sum sums[Rows][kKeys] = {};
-      int64_t block = 0;
-      do {
-        ahead.step<kKeys * C::kBlockBytes>();
-        Vec operands[kKeys][C::kVectors];
-        unroll<kKeys>(
-            [&](auto key) { C::load_block(rows[key] + keys.offset + block * C::kBlockBytes, operands[key]); });
-        unroll<C::kVectors>([&](auto v) {
-          unroll<Rows>([&](auto row) {
-            const Vec query = load(queries.row(row) + (block * C::kVectors + v) * kLanes);
-            unroll<kKeys>(
-                [&](auto key) { sums[row][key] = Dot::multiply_add(query, operands[key][v], sums[row][key]); });
-          });
-        });
-      } while (++block < keys.blocks);
+  typename Dot::Sum sums[Rows][Keys] = {};
+  const std::byte* keys[Keys];
+  unroll<Keys>([&](auto key) { keys[key] = rows[key]; });
+  const auto add_block = [&] {
+    unroll<C::kVectors>([&](auto v) {
+      Vec operands[Keys][C::kVectors];
+      unroll<Keys>([&](auto key) { C::load_block(keys[key] + offset, operands[key]); });
       unroll<Rows>([&](auto row) {
-        Vec floats[kKeys];
-        unroll<kKeys>([&](auto key) { floats[key] = Dot::as_float(sums[row][key]); });
-        folded[row][group] = fold_sums<kKeys>(floats);
+        const Vec query = in_register(load(queries.row(row) + v * kLanes));
+        unroll<Keys>([&](auto key) { sums[row][key] = Dot::multiply_add(query, operands[key][v], sums[row][key]); });
       });
-    }
-    unroll<Rows>([&](auto row) {
-      store(scores.row(row) + first, fold_sums<kLanes / kKeys, __builtin_ctz(kKeys)>(folded[row]));
     });
+    offset += C::kBlockBytes;
+    queries.data += C::kVectors * kLanes;
+  };
+  // A step consumes at least the two lines that the prefetcher asks for.
+  constexpr int kBlocksAStep = std::clamp<int>(2 * kCacheLine / (Keys * C::kBlockBytes), 1, 4);
+  for (; blocks >= kBlocksAStep; blocks -= kBlocksAStep) {
+    ahead.step<kBlocksAStep * Keys * C::kBlockBytes>();
+    unroll<kBlocksAStep>([&](auto) { add_block(); });
+  }
+  for (; kBlocksAStep > 1 && blocks > 0; --blocks) {
+    ahead.step<Keys * C::kBlockBytes>();
+    add_block();
+  }
+  unroll<Rows>([&](auto row) { folded[row * folded_stride] = fold_sums<Keys>(sums[row]); });
+}
+
+// Folding the sums of kLanes keys into one vector takes three instructions a score, where summing each
+// vector alone would take eight.
+template <class C, int Rows>
+[[gnu::flatten, gnu::noinline]] void score_rows(Matrix queries, int64_t head_rows, const TileRows& piece,
+                                                float* scores, Prefetcher& prefetcher) {
+  using Dot = typename C::Dot;
+  constexpr int kKeys = 4 * Rows + 8 <= kRegisters ? 4 : 2;
+  constexpr int kGroups = kLanes / kKeys;
+  const TileRows keys = piece;
+  Prefetcher ahead = prefetcher;
+  for (int strip = 0; strip < keys.count; strip += kStripKeys<Dot>) {
+    for (int64_t head = 0; head < keys.heads; ++head) {
+      for (int64_t first = strip; first < strip + kStripKeys<Dot>; first += kLanes) {
+        typename Dot::Sum folded[Rows][kGroups];
+#pragma GCC unroll 1
+        for (int64_t group = 0; group < kGroups; ++group) {
+          score_keys<C, Rows, kKeys>(queries.at(head * head_rows, 0), keys.rows + first + group * kKeys,
+                                     keys.offset + head * keys.head_stride, keys.blocks, &folded[0][group],
+                                     kGroups, ahead);
+        }
+        unroll<Rows>([&](auto row) {
+          store(scores + (head * head_rows + row) * kTileKeys + first,
+                Dot::as_float(fold_sums<kGroups, __builtin_ctz(kKeys)>(folded[row])));
+        });
+      }
+    }
   }
   prefetcher = ahead;
 }
 
 template <class C>
-void score(Matrix queries, int rows, const TileRows& keys, Matrix scores, Prefetcher& prefetcher) {
-  for_each_row_tile<kStreamRows>(rows, [&](int row, auto length) {
-    score_rows<C, length>(queries.at(row, 0), keys, scores.at(row, 0), prefetcher);
+void score(Matrix queries, int rows, const TileRows& keys, float* scores, Prefetcher& prefetcher) {
+  for_each_row_tile<kStreamRows>(rows, [&](int64_t row, auto length) {
+    score_rows<C, length>(queries.at(row, 0), rows, keys, scores + row * kTileKeys, prefetcher);
   });
 }
 
-template <class C>
-void weigh(Matrix weights, int rows, const TileRows& values, const Target& target, Prefetcher& prefetcher) {
+template <class C, int Rows>
+[[gnu::flatten, gnu::noinline]] void weigh_rows(float* weights, const float* gains, int64_t head_rows,
+                                                const TileRows& piece, Matrix outputs, Prefetcher& prefetcher) {
   using Dot = typename C::Dot;
-  const auto depth = static_cast<int>(ceil_div(values.count, Dot::kDepth));
-  for_each_row_tile<kStreamRows>(rows, [&](int row, auto length) {
-    constexpr int kWide = 4 * length + 7 <= kRegisters ? 4 : 2;
-    for (int64_t block = 0; block < values.blocks;) {
-      const StreamedValues<C> right{values.rows, values.offset + block * C::kBlockBytes};
-      const Target tile = target.at(row, block * kBlock);
-      if (block + kWide / 2 <= values.blocks) {
-        multiply_tile<Dot, length, kWide>(weights.at(row, 0), right, depth, tile, prefetcher);
-        block += kWide / 2;
-      } else {
-        multiply_tile<Dot, length, 2>(weights.at(row, 0), right, depth, tile, prefetcher);
-        block += 1;
+  constexpr int kWide = 4 * Rows + 7 <= kRegisters ? 4 : 2;
+  constexpr int kWords = kStripKeys<Dot> / Dot::kDepth;
+  const TileRows values = piece;
+  Prefetcher ahead = prefetcher;
+  for (int strip = 0; strip < values.count; strip += kStripKeys<Dot>) {
+    for (int64_t head = 0; head < values.heads; ++head) {
+      const int64_t row = head * head_rows;
+      const Matrix left = Matrix{weights, kTileKeys}.at(row, strip / Dot::kDepth);
+      StreamedValues<C> right{values.rows + strip, values.offset + head * values.head_stride};
+      Target target{outputs.at(row, 0), true, gains + row};
+      int blocks = values.blocks;
+      for (; blocks >= kWide / 2; blocks -= kWide / 2) {
+        multiply_tile<Dot, Rows, kWide>(left, right, kWords, target, ahead);
+        right.offset += kWide / 2 * C::kBlockBytes;
+        target.matrix.data += kWide * kLanes;
       }
+      if (kWide > 2 && blocks > 0) multiply_tile<Dot, Rows, 2>(left, right, kWords, target, ahead);
     }
+  }
+  prefetcher = ahead;
+}
+
+template <class C>
+void weigh(float* weights, const float* gains, int rows, const TileRows& values, Matrix outputs,
+           Prefetcher& prefetcher) {
+  for_each_row_tile<kStreamRows>(rows, [&](int64_t row, auto length) {
+    weigh_rows<C, length>(weights + row * kTileKeys, gains + row, rows, values, outputs.at(row, 0), prefetcher);
   });
 }
 
@@ -177,11 +211,9 @@ const CacheFormat& cache_format(DType dtype) {
   if constexpr (Dot::kDepth == 1) {
     if (dtype == DType::kFloat32) return kFormat<Dot, DType::kFloat32>;
     if (dtype == DType::kFloat16) return kFormat<Dot, DType::kFloat16>;
+    if (dtype == DType::kInt8) return kFormat<Dot, DType::kInt8>;
   }
-  if constexpr (!Dot::kIsInteger) {
-    if (dtype == DType::kBFloat16) return kFormat<Dot, DType::kBFloat16>;
-  }
-  return kFormat<Dot, DType::kInt8>;
+  return kFormat<Dot, Dot::kIsInteger ? DType::kInt8 : DType::kBFloat16>;
 }
 
 template const CacheFormat& cache_format<FloatDot>(DType);

@@ -4,19 +4,30 @@
 // from one cache dtype to another.
 
 #include "cpu/kernels/product.h"
+#include "ops/attention_schedule.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-// The most rows that share one pass over a streamed tile.
-inline constexpr int kStreamRows = 4;
+using detail::kTileKeys;
 
-// A tile's keys or values: row j is dense, starts at rows[j] + offset, and has `blocks` whole blocks.
-// The table is filled to the tile's full width, whatever `count` is.
+// The most rows that share one pass over streamed keys.
+inline constexpr int kStreamRows = 4;
+// Streamed rows take a tile in pieces, each through all the heads before the next. That follows the order
+// of memory, where one head's 64 rows, a power of two apart, would fight over a few sets of level 1.
+inline constexpr int kPieceKeys = 16;
+
+// Keys or values of a tile or a piece. Row j of the first head is dense, starts at rows[j] + offset, and
+// has `blocks` whole blocks.
 struct TileRows {
   const std::byte* const* rows;
   int64_t offset;
+  int64_t head_stride;
+  int heads;
   int count;
   int blocks;
+
+  // Lanes past `count` are read too, up to this many or the piece's end.
+  int lanes_read() const { return static_cast<int>(round_up(count, std::max(+kBlock, +kPieceKeys))); }
 };
 
 // Keys as the products take them, a whole number of words.
@@ -31,11 +42,13 @@ struct CacheFormat {
   bool keys_even_odd;
   bool values_even_odd;
 
+  // These two take a piece. Each head has `rows` rows, and rows of scores or weights lie kTileKeys apart.
   // scores[row][key] = queries[row] . key
-  void (*score)(Matrix queries, int rows, const TileRows& keys, Matrix scores, Prefetcher& prefetcher);
-  // target[row] += sum of weights[row][key] * value
-  void (*weigh)(Matrix weights, int rows, const TileRows& values, const Target& target, Prefetcher& prefetcher);
-  // The same operands as right-hand sides for multiply_packed. A panel of values has `words` words.
+  void (*score)(Matrix queries, int rows, const TileRows& keys, float* scores, Prefetcher& prefetcher);
+  // outputs[row] += gains[row] * sum of weights[row][key] * value
+  void (*weigh)(float* weights, const float* gains, int rows, const TileRows& values, Matrix outputs,
+                Prefetcher& prefetcher);
+  // One head's tile as right-hand sides for multiply_packed. A panel of values has `words` words.
   void (*pack_keys)(const TileRows& keys, float* packed);
   void (*pack_values)(const TileRows& values, int words, float* packed);
 };

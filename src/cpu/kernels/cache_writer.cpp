@@ -1,20 +1,6 @@
 #include "cpu/kernels/cache_writer.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
-namespace {
-
-// NaN if the row holds one.
-float largest_magnitude(const float* row, int channels) {
-  Vec top{};
-  Vec total{};
-  for (int c = 0; c < channels; c += kLanes) {
-    top = max(abs(load(row + c)), top);
-    total += abs(load(row + c));
-  }
-  return __builtin_isnan(reduce_sum(total)) != 0 ? __builtin_nanf("") : reduce_max(top)[0];
-}
-
-}  // namespace
 
 // It divides, as the definition does: a reciprocal would move some ties to the other side.
 void SlotWriter::quantize(int64_t head, float* row) const {

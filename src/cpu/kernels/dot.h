@@ -12,7 +12,7 @@ struct FloatDot {
   static constexpr bool kIsInteger = false;
   using Sum = Vec;
 
-  static Sum multiply_add(Vec a, Vec b, Sum sums) { return fma(a, b, sums); }
+  static Sum multiply_add(Vec a, Vec b, Sum sums) { return in_register(fma(a, b, sums)); }
   static Vec as_float(Sum sums) { return sums; }
   // The value that an operand has once stored.
   static Vec rounded(Vec operands) { return operands; }
@@ -24,18 +24,23 @@ struct FloatDot {
   static float operand(const float* words, int index) { return words[index]; }
 };
 
-// Operands are whole numbers of at most 128, so 1024 products sum exactly, also as a float.
+// int8 codes, widened, times whole numbers of at most kMaxOperand. Up to 512 products sum without overflow.
 struct IntegerDot {
   static constexpr int kDepth = 2;
   static constexpr bool kIsInteger = true;
+  static constexpr float kMaxOperand = 32767;
   using Sum = Ints;
 
-  static Sum multiply_add(Vec a, Vec b, Sum sums) { return dot_i16(a, b, sums); }
+  // Takes `top` to `levels`, and numbers too small for that to 0.
+  static float factor_to(float levels, float top) { return top > 0x1p-110F ? levels / top : 0; }
+
+  static Sum multiply_add(Vec a, Vec b, Sum sums) { return in_register(dot_i16(a, b, sums)); }
   static Vec as_float(Sum sums) { return to_float(sums); }
   static Vec rounded(Vec operands) { return operands; }
   static void store_block(float* words, Vec first, Vec second) {
-    store_u16(words, as<Bits>(to_ints(first)));
-    store_u16(words + kLanes / 2, as<Bits>(to_ints(second)));
+    // The addition leaves a whole number's two's complement in the low bits.
+    store_u16(words, as<Bits>(first + 0x1.8p23F));
+    store_u16(words + kLanes / 2, as<Bits>(second + 0x1.8p23F));
   }
   static float operand(const float* words, int index) {
     return load<int16_t>(reinterpret_cast<const int16_t*>(words) + index);
@@ -48,7 +53,7 @@ struct Bf16Dot {
   static constexpr bool kIsInteger = false;
   using Sum = Vec;
 
-  static Sum multiply_add(Vec a, Vec b, Sum sums) { return dot_bf16(a, b, sums); }
+  static Sum multiply_add(Vec a, Vec b, Sum sums) { return in_register(dot_bf16(a, b, sums)); }
   static Vec as_float(Sum sums) { return sums; }
   static Vec rounded(Vec operands) { return round_to_bf16(operands); }
   static void store_block(float* words, Vec first, Vec second) { store(words, pack_bf16(first, second)); }

@@ -5,9 +5,21 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
 
-// As in MLA, where the values are the keys' leading channels.
-bool values_lie_in_keys(const Cache& keys, const Cache& values) {
-  return keys.rows.data == values.rows.data && values.channels <= keys.channels;
+// `Bytes` is a group's size where that is one of the common ones, and otherwise 0.
+template <int Bytes>
+void gather_dense_groups(const PagedView& cache, const std::byte* const* rows, int64_t offset, int count,
+                         std::byte* staged) {
+  const int64_t size = size_of(cache.rows.dtype);
+  const int64_t group_bytes = Bytes != 0 ? Bytes : cache.group * size;
+  const int64_t channel_bytes = cache.channels * size;
+  const int64_t row_bytes = padded(cache.channels) * size;
+  const int64_t group_stride = cache.group_stride;
+  for (int lane = 0; lane < count; ++lane, staged += row_bytes) {
+    const std::byte* group = rows[lane] + offset;
+    for (int64_t byte = 0; byte < channel_bytes; byte += group_bytes, group += group_stride) {
+      copy_bytes(group, staged + byte, group_bytes);
+    }
+  }
 }
 
 }  // namespace
@@ -20,9 +32,17 @@ void Tile::load_per_slot(const View& values, int64_t head, float* target) const 
   }
 }
 
+TileSource::TileSource(const Cache& cache, std::byte* staging)
+    : cache_(cache), in_place_(cache.rows_are_dense() && cache.channels % kBlock == 0), staging_(staging) {
+  if (in_place_) return;
+  const int64_t row_bytes = int64_t{padded(cache.channels)} * size_of(cache.rows.dtype);
+  // The padding is never written again.
+  if (cache.channels % kBlock != 0) __builtin_memset(staging, 0, kTileKeys * row_bytes);
+  for (int lane = 0; lane < kTileKeys; ++lane) staged_[lane] = staging + lane * row_bytes;
+}
+
 void TileSource::locate(const Tile& tile) {
-  count_ = tile.end;
-  width_ = tile.width;
+  end_ = tile.end;
   const int64_t slot_stride = cache_.rows.strides[1];
   for (const Tile::Run* run = tile.runs; run != tile.runs + tile.run_count; ++run) {
     const std::byte* row = cache_.rows.at(run->page, run->slot);
@@ -30,53 +50,48 @@ void TileSource::locate(const Tile& tile) {
     for (int64_t i = 0, count = run->count; i < count; ++i) lanes[i] = row + i * slot_stride;
   }
   for (int lane = 0; lane < tile.begin; ++lane) table_[lane] = table_[tile.begin];
-  for (int lane = tile.end; lane < tile.width; ++lane) table_[lane] = table_[tile.begin];
+  for (int lane = tile.end; lane < kTileKeys; ++lane) table_[lane] = table_[tile.begin];
 }
 
-TileRows TileSource::rows(int64_t head) {
-  const PagedView cache = cache_;
-  const int64_t offset = head * cache.rows.strides[2];
-  const int blocks = padded(cache.channels) / kBlock;
-  if (cache.rows_are_dense() && cache.channels % kBlock == 0) return {table_, offset, count_, blocks};
+TileRows TileSource::rows(Range heads, int first_lane, int lanes) {
+  TileRows rows{.rows = table_ + first_lane,
+                .offset = heads.begin * cache_.rows.strides[2],
+                .head_stride = cache_.rows.strides[2],
+                .heads = static_cast<int>(heads.size()),
+                .count = std::min(lanes, end_ - first_lane),
+                .blocks = padded(cache_.channels) / kBlock};
+  if (in_place_) return rows;
+  gather(rows.rows, rows.offset, std::min(lanes, rows.lanes_read()));
+  rows.rows = staged_;
+  rows.offset = 0;
+  return rows;
+}
 
-  const int size = size_of(cache.rows.dtype);
-  const int64_t row_bytes = int64_t{padded(cache.channels)} * size;
-  const int64_t channel_bytes = int64_t{cache.channels} * size;
-  const int64_t group_bytes = int64_t{cache.group} * size;
-  for (int lane = 0; lane < count_; ++lane) {
-    std::byte* staged = staging_ + lane * row_bytes;
-    staged_[lane] = staged;
-    // Zeros that run over the row's end land on the next row, which is yet to be written.
-    for (int64_t byte = channel_bytes; byte < row_bytes; byte += kVectorBytes) store(staged + byte, Vec{});
-    const std::byte* group = table_[lane] + offset;
-    for (int64_t byte = 0; byte < channel_bytes; byte += group_bytes, group += cache.group_stride) {
-      copy_elements(group, cache.channel_stride, staged + byte, size, size, cache.group);
+void TileSource::gather(const std::byte* const* rows, int64_t offset, int count) {
+  const int size = size_of(cache_.rows.dtype);
+  if (cache_.channel_stride == size) {
+    if (cache_.group * size == 16) return gather_dense_groups<16>(cache_, rows, offset, count, staging_);
+    if (cache_.group * size == 32) return gather_dense_groups<32>(cache_, rows, offset, count, staging_);
+    return gather_dense_groups<0>(cache_, rows, offset, count, staging_);
+  }
+  for (int64_t lane = 0; lane < count; ++lane) {
+    const std::byte* group = rows[lane] + offset;
+    for (int c = 0; c < cache_.channels; c += cache_.group, group += cache_.group_stride) {
+      std::byte* staged = staging_ + (lane * padded(cache_.channels) + c) * size;
+      copy_strided(group, cache_.channel_stride, staged, size, size, cache_.group);
     }
   }
-  for (int lane = count_; lane < width_; ++lane) staged_[lane] = staging_;
-  return {staged_, 0, count_, blocks};
 }
 
-TileWalk::TileWalk(const AttentionProblem& problem, const AttentionItem& item, int width, int prefetch_rate)
-    : problem_(problem), item_(item), prefetch_rate_(prefetch_rate) {
-  const auto watch = [&](const PagedView& view) { footprints_[footprint_count_++] = {view, item.kv_heads}; };
-  const auto watch_per_slot = [&](const View& view) { watch({.rows = view, .channels = 1, .group = 1}); };
-  for (const Cache* cache : {&problem.keys, &problem.values}) {
-    if (cache->scale.per_token()) watch_per_slot(cache->scale.values);
-    if (cache->zero.per_token()) watch_per_slot(cache->zero.values);
-  }
-  if (problem.slot_bias) watch_per_slot(problem.slot_bias);
-  watch(problem.keys);
-  if (!values_lie_in_keys(problem.keys, problem.values)) watch(problem.values);
-
-  tiles_[0].width = tiles_[1].width = width;
-  locate(item.keys.begin / width * width, tiles_[1]);
+TileWalk::TileWalk(const AttentionProblem& problem, const AttentionItem& item) : problem_(problem), item_(item) {
+  locate(item.keys.begin / kTileKeys * kTileKeys, tiles_[1]);
 }
 
 void TileWalk::locate(int64_t first_key, Tile& tile) const {
-  const Range keys = item_.keys.intersect({first_key, first_key + tile.width});
+  const Range keys = item_.keys.intersect({first_key, first_key + kTileKeys});
   tile.first_key = first_key;
   tile.run_count = 0;
+  tile.begin = tile.end = 0;
   if (keys.empty()) return;
   tile.begin = static_cast<int>(keys.begin - first_key);
   tile.end = static_cast<int>(keys.end - first_key);
@@ -95,15 +110,7 @@ const Tile* TileWalk::next() {
   current_ ^= 1;
   const Tile& tile = tiles_[current_];
   if (tile.run_count == 0) return nullptr;
-  Tile& following = tiles_[current_ ^ 1];
-  locate(tile.first_key + tile.width, following);
-  Span* end = spans_;
-  for (Footprint* footprint = footprints_; footprint != footprints_ + footprint_count_; ++footprint) {
-    for (const Tile::Run* run = following.runs; run != following.runs + following.run_count; ++run) {
-      end = footprint->append(run->page, run->slot, run->count, end, spans_ + kMaxSpans);
-    }
-  }
-  prefetcher_ = Prefetcher(spans_, end, prefetch_rate_, spans_);
+  locate(tile.first_key + kTileKeys, tiles_[current_ ^ 1]);
   return &tile;
 }
 

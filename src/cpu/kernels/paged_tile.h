@@ -10,8 +10,6 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 using detail::AttentionItem;
 using detail::AttentionProblem;
 
-inline constexpr int kMaxTileKeys = detail::kPackedTileKeys;
-
 // Tiles start at multiples of their width, wherever an item's keys start, so that a row's arithmetic
 // does not depend on how the rows were shared out.
 struct Tile {
@@ -24,11 +22,14 @@ struct Tile {
   };
 
   int64_t first_key;  // the position of lane 0
-  int width;
   int begin;  // the lanes that hold keys
   int end;
   int run_count;
-  Run runs[kMaxTileKeys];
+  Run runs[kTileKeys];
+
+  // The pieces that hold keys, and the lane where each starts.
+  int pieces() const { return static_cast<int>(ceil_div(end, kPieceKeys)) - begin / kPieceKeys; }
+  int piece_lane(int piece) const { return (begin / kPieceKeys + piece) * kPieceKeys; }
 
   // The value that each key has in a [page, slot, head] tensor. Other lanes are left undefined.
   void load_per_slot(const View& values, int64_t head, float* target) const;
@@ -37,48 +38,44 @@ struct Tile {
 // A tile's rows in one cache.
 class TileSource {
  public:
-  // `staging` has room for kMaxTileKeys padded rows.
-  TileSource(const Cache& cache, std::byte* staging) : cache_(cache), staging_(staging) {}
+  // `staging` has room for a tile of padded rows.
+  TileSource(const Cache& cache, std::byte* staging);
 
   void locate(const Tile& tile);
-  // In place if the rows are dense and whole blocks. Other layouts are first gathered in level 1, so the
-  // same loops, and the same bits, serve them.
-  TileRows rows(int64_t head);
+
+  // Rows that are dense and whole blocks are used where they lie. Other layouts are first gathered in
+  // level 1, a head at a time, so the same loops, and the same bits, serve them.
+  bool in_place() const { return in_place_; }
+  TileRows rows(Range heads, int first_lane, int lanes);
 
  private:
+  void gather(const std::byte* const* rows, int64_t offset, int count);
+
   const Cache& cache_;
+  bool in_place_;
   std::byte* staging_;
-  int count_ = 0;
-  int width_ = 0;
+  int end_ = 0;
   // For head 0. Lanes without a key repeat one that has, so no slot outside the history is ever read.
-  const std::byte* table_[kMaxTileKeys];
-  const std::byte* staged_[kMaxTileKeys];
+  const std::byte* table_[kTileKeys];
+  const std::byte* staged_[kTileKeys];
 };
 
-// Steps through an item's tiles, and sets the prefetcher on the tile after the current one.
+// Steps through an item's tiles, and knows the one after the current one.
 class TileWalk {
  public:
-  TileWalk(const AttentionProblem& problem, const AttentionItem& item, int width, int prefetch_rate);
+  TileWalk(const AttentionProblem& problem, const AttentionItem& item);
 
   // Null after the last.
   const Tile* next();
-  Prefetcher& prefetcher() { return prefetcher_; }
+  const Tile& following() const { return tiles_[current_ ^ 1]; }
 
  private:
-  static constexpr int kMaxSpans = 512;
-  static constexpr int kMaxFootprints = 7;
-
   void locate(int64_t first_key, Tile& tile) const;
 
   const AttentionProblem& problem_;
   const AttentionItem& item_;
-  int prefetch_rate_;
   int current_ = 0;
   Tile tiles_[2];
-  Prefetcher prefetcher_;
-  int footprint_count_ = 0;
-  Footprint footprints_[kMaxFootprints];
-  Span spans_[kMaxSpans];
 };
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -34,13 +34,14 @@ void Footprint::measure(int slots) {
 
 Span* Footprint::append(int64_t page, int64_t slot, int slots, Span* spans, const Span* limit) {
   if (slots != slots_) measure(slots);
-  const auto start = reinterpret_cast<uintptr_t>(view_.rows.at(page, slot, heads_.begin) + offset_);
+  const std::byte* start = view_.rows.at(page, slot, heads_.begin) + offset_;
   // A layout with a third axis apart would need more spans than are worth listing.
   for (int64_t outer = 0; outer < repeats_[1].count; ++outer) {
     for (int64_t inner = 0; inner < repeats_[0].count; ++inner) {
       if (spans == limit) return spans;
-      const uintptr_t begin = start + outer * repeats_[1].stride + inner * repeats_[0].stride;
-      *spans++ = {begin & ~uintptr_t{kCacheLine - 1}, begin + span_bytes_};
+      const std::byte* begin = start + outer * repeats_[1].stride + inner * repeats_[0].stride;
+      const auto into_line = static_cast<int64_t>(reinterpret_cast<uintptr_t>(begin) % kCacheLine);
+      *spans++ = {begin - into_line, round_up(into_line + span_bytes_, 2 * kCacheLine) / 2};
     }
   }
   return spans;

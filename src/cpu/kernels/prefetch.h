@@ -1,57 +1,65 @@
 #pragma once
 
-// Pages lie anywhere, so the hardware cannot guess the next one. The products fetch the next tile into
-// level 2 from inside their loops, a few lines a step and in address order, which keeps memory busy
-// while they compute.
+// Pages lie anywhere, so the hardware cannot guess the next one. The products fetch what comes next from
+// inside their loops, a few lines a step, which keeps memory busy while they compute.
 
 #include "cpu/kernels/base.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
+// Into level 2. The empty statement has a side effect: without one, GCC takes a function that only
+// prefetches for one that does nothing, and drops the calls to it.
+[[gnu::always_inline]] inline void prefetch(const std::byte* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");
+}
+
+// Contiguous memory, as two halves that are fetched side by side: a core keeps more lines in flight with
+// two ascending streams than with one.
 struct Span {
-  uintptr_t begin;
-  uintptr_t end;
+  const std::byte* begin;
+  int64_t half_bytes;
 };
 
-// A cursor over spans of memory, small enough to live in a loop's registers.
+// A cursor over spans, small enough to live in a loop's registers.
 class Prefetcher {
  public:
   static constexpr int kFullRate = 256;
 
-  Prefetcher() = default;
-  // At less than the full rate it spreads the same lines over more steps. `idle` is any address in cache.
-  Prefetcher(const Span* spans, const Span* spans_end, int rate, const void* idle)
-      : span_(spans), spans_end_(spans_end), idle_(reinterpret_cast<uintptr_t>(idle)), rate_(rate) {}
+  // At less than the full rate it spreads the same lines over more steps.
+  Prefetcher(const Span* spans, const Span* spans_end, int rate)
+      : span_(spans), spans_end_(spans_end), rate_(rate) {}
 
+  // For a loop to call each time that it has consumed `Bytes`.
   template <int Bytes>
   [[gnu::always_inline]] void step() {
-    if (next_ >= end_) [[unlikely]] {
-      advance();
+    if (next_ >= middle_) {
+      if (span_ == spans_end_) return;
+      next_ = span_->begin;
+      half_bytes_ = span_->half_bytes;
+      middle_ = next_ + half_bytes_;
+      ++span_;
     }
-    unroll<ceil_div(Bytes, kCacheLine)>(
-        [&](auto line) { __builtin_prefetch(reinterpret_cast<const void*>(next_ + line * kCacheLine), 0, 2); });
-    next_ += static_cast<unsigned>(Bytes * rate_) / kFullRate;
+    unroll<ceil_div(Bytes / 2, kCacheLine)>([&](auto line) {
+      prefetch(next_ + line * kCacheLine);
+      prefetch(next_ + half_bytes_ + line * kCacheLine);
+    });
+    next_ += static_cast<uint64_t>(Bytes / 2 * rate_) / kFullRate;
+  }
+
+  // Fetches all that is left.
+  void drain() {
+    rate_ = kFullRate;
+    while (next_ < middle_ || span_ != spans_end_) step<2 * kCacheLine>();
   }
 
  private:
-  [[gnu::always_inline]] void advance() {
-    if (span_ == spans_end_) {
-      next_ = idle_;
-      end_ = UINTPTR_MAX;
-      rate_ = 0;
-    } else {
-      next_ = span_->begin;
-      end_ = span_->end;
-      ++span_;
-    }
-  }
-
-  uintptr_t next_ = 0;
-  uintptr_t end_ = 0;
-  const Span* span_ = nullptr;
-  const Span* spans_end_ = nullptr;
-  uintptr_t idle_ = 0;
-  int rate_ = 0;
+  const std::byte* next_ = nullptr;
+  const std::byte* middle_ = nullptr;
+  int64_t half_bytes_ = 0;
+  const Span* span_;
+  const Span* spans_end_;
+  int64_t rate_;
 };
 
 // The memory that some heads of consecutive slots occupy in one page, as few spans as the layout allows.

@@ -4,14 +4,13 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
 
 struct Panel {
-  static constexpr int kWordsAStep = kDepthStep;
   // Enough for the fewest rows that are packed; with more, the prefetcher finishes early.
   template <int Vectors>
-  static constexpr int kPrefetchBytes = Vectors * kVectorBytes / 2;
+  static constexpr int kPrefetchBytes = std::max<int>(Vectors * kVectorBytes, 2 * kCacheLine);
 
   template <int Vectors>
-  void load_word(int word, Vec (&operands)[Vectors]) const {
-    unroll<Vectors>([&](auto v) { operands[v] = load(words + int64_t{word} * kPanelWidth + v * kLanes); });
+  void load_word(int64_t word, Vec (&operands)[Vectors]) const {
+    unroll<Vectors>([&](auto v) { operands[v] = load(words + word * kPanelWidth + v * kLanes); });
   }
 
   const float* words;
@@ -19,6 +18,14 @@ struct Panel {
 
 // The stretch of a panel that stays in level 1 while the rows pass over it: 16 KiB.
 constexpr int kResidentWords = 16 * 1024 / (kPanelVectors * kVectorBytes);
+
+template <class Dot, int Rows, int Vectors>
+[[gnu::flatten, gnu::noinline]] void multiply_panel(Matrix left, Panel panel, int depth, const Target& target,
+                                                    Prefetcher& prefetcher) {
+  Prefetcher ahead = prefetcher;
+  multiply_tile<Dot, Rows, Vectors>(left, panel, depth, target, ahead);
+  prefetcher = ahead;
+}
 
 }  // namespace
 
@@ -33,9 +40,9 @@ void multiply_packed(Matrix left, int rows, const float* packed, int words, int 
         Target tile = target.at(row, int64_t{vector} * kLanes);
         tile.accumulate |= word > 0;
         if (vectors - vector >= kPanelVectors) {
-          multiply_tile<Dot, length, kPanelVectors>(left.at(row, word), panel, stretch, tile, prefetcher);
+          multiply_panel<Dot, length, kPanelVectors>(left.at(row, word), panel, stretch, tile, prefetcher);
         } else {
-          multiply_tile<Dot, length, 2>(left.at(row, word), panel, stretch, tile, prefetcher);
+          multiply_panel<Dot, length, 2>(left.at(row, word), panel, stretch, tile, prefetcher);
         }
       });
     }

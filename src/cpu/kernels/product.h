@@ -29,7 +29,7 @@ struct Matrix {
 struct Target {
   Matrix matrix;
   bool accumulate = false;
-  const float* row_gains = nullptr;  // scales the sums of an integer product
+  const float* row_gains = nullptr;  // scales what an integer product accumulates
 
   Target at(int64_t row, int64_t column) const {
     return {matrix.at(row, column), accumulate, row_gains != nullptr ? row_gains + row : nullptr};
@@ -42,16 +42,15 @@ constexpr int64_t packed_offset(int64_t vector, int64_t word, int64_t words) {
 }
 
 // Sums start from zero and join the target at the end, so a long sum is added up in two levels and its
-// rounding error grows with neither level's full length.
+// rounding error grows with neither level's full length. `ahead` should be a local of the caller.
 template <class Dot, int Rows, int Vectors, class Right>
-[[gnu::flatten, gnu::noinline]] void multiply_tile(Matrix left, Right right, int depth, const Target& target,
-                                                   Prefetcher& prefetcher) {
+[[gnu::always_inline]] inline void multiply_tile(Matrix left, Right right, int depth, Target target,
+                                                 Prefetcher& ahead) {
   typename Dot::Sum sums[Rows][Vectors] = {};
-  Prefetcher ahead = prefetcher;
-  int word = 0;
+  int64_t word = 0;
   do {
     ahead.step<Right::template kPrefetchBytes<Vectors>>();
-    unroll<Right::kWordsAStep>([&](auto step) {
+    unroll<kDepthStep>([&](auto step) {
       Vec operands[Vectors];
       right.load_word(word + step, operands);
       unroll<Rows>([&](auto row) {
@@ -59,18 +58,17 @@ template <class Dot, int Rows, int Vectors, class Right>
         unroll<Vectors>([&](auto v) { sums[row][v] = Dot::multiply_add(factor, operands[v], sums[row][v]); });
       });
     });
-    left.data += Right::kWordsAStep;
-    word += Right::kWordsAStep;
+    left.data += kDepthStep;
+    word += kDepthStep;
   } while (word < depth);
-  prefetcher = ahead;
 
-  const Target out = target;
   unroll<Rows>([&](auto row) {
+    const Vec gain = splat(Dot::kIsInteger && target.row_gains != nullptr ? target.row_gains[row] : 1);
     unroll<Vectors>([&](auto v) {
-      float* place = out.matrix.row(row) + v * kLanes;
-      Vec value = Dot::as_float(sums[row][v]);
-      if (Dot::kIsInteger && out.row_gains != nullptr) value *= out.row_gains[row];
-      store(place, out.accumulate ? load(place) + value : value);
+      float* place = target.matrix.row(row) + v * kLanes;
+      const Vec value = Dot::as_float(sums[row][v]);
+      if (!target.accumulate) return store(place, value);
+      store(place, Dot::kIsInteger ? fma(value, gain, load(place)) : value + load(place));
     });
   });
 }

@@ -84,6 +84,12 @@ void copy_strided(const std::byte* source, int64_t source_stride, std::byte* tar
   }
 }
 
+float largest_magnitude(const float* row, int channels) {
+  Vec top{};
+  for (int c = 0; c < channels; c += kLanes) top = max_magnitude(abs(load(row + c)), top);
+  return reduce_max_magnitude(top);
+}
+
 bool all_finite(const float* values, int64_t count) {
   Bits nan_bits{};
   for (int64_t i = 0; i < count; i += kLanes) nan_bits |= as<Bits>(load(values + i) * 0.0F);

@@ -67,6 +67,9 @@ inline const float* channel_values(const View& parameter, int64_t head, int chan
   return buffer.values;
 }
 
+// NaN if the row holds one.
+float largest_magnitude(const float* row, int channels);
+
 bool all_finite(const float* values, int64_t count);
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

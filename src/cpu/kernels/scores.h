@@ -26,11 +26,11 @@ struct Row {
 
 // What a tile's keys carry, for one head.
 struct KeyTerms {
-  alignas(kCacheLine) float slot_bias[kMaxTileKeys + kLanes];
-  float key_scale[kMaxTileKeys + kLanes];
-  float key_zero[kMaxTileKeys + kLanes];
-  float value_scale[kMaxTileKeys + kLanes];
-  float value_zero[kMaxTileKeys + kLanes];
+  alignas(kCacheLine) float slot_bias[kTileKeys + kLanes];
+  float key_scale[kTileKeys + kLanes];
+  float key_zero[kTileKeys + kLanes];
+  float value_scale[kTileKeys + kLanes];
+  float value_zero[kTileKeys + kLanes];
 
   void load(const AttentionProblem& p, const Tile& tile, int64_t head) {
     if (p.slot_bias) tile.load_per_slot(p.slot_bias, 0, slot_bias);
@@ -41,7 +41,7 @@ struct KeyTerms {
   }
 };
 
-template <class Dot, int Keys>
+template <class Dot>
 class ScoreStep {
  public:
   ScoreStep(const AttentionProblem& problem, const Tile& tile, const KeyTerms& terms)
@@ -73,7 +73,7 @@ class ScoreStep {
   }
 
  private:
-  static constexpr int kVectors = Keys / kLanes;
+  static constexpr int kVectors = kTileKeys / kLanes;
   using Lanes = Vec[kVectors];
 
   template <class Body>
@@ -107,10 +107,10 @@ class ScoreStep {
   void apply_mask(const Row& row, Lanes& x) const {
     const int64_t stride = p_.mask.strides[2];
     const std::byte* source = row.mask + tile_.first_key * stride;
-    unroll<Keys * 4 / kCacheLine>([&](auto line) {
-      __builtin_prefetch(source + (Keys + line * kCacheLine / 4) * stride, 0, 2);
+    unroll<kTileKeys * 4 / kCacheLine>([&](auto line) {
+      prefetch(source + (kTileKeys + line * kCacheLine / 4) * stride);
     });
-    alignas(kCacheLine) float mask[Keys];
+    alignas(kCacheLine) float mask[kTileKeys];
     load_row(source, p_.mask.dtype, stride, tile_.end, mask);
     if (p_.mask.dtype == DType::kBool) {
       each([&](int v) { x[v] = term(mask, v) != 0 ? x[v] : splat(-kInfinity); });
@@ -120,7 +120,7 @@ class ScoreStep {
   }
 
   void hide_outside(Range keys, Lanes& x) const {
-    if (keys.begin <= tile_.first_key && keys.end >= tile_.first_key + Keys) return;
+    if (keys.begin <= tile_.first_key && keys.end >= tile_.first_key + kTileKeys) return;
     const auto begin = static_cast<float>(keys.begin - tile_.first_key);
     const auto end = static_cast<float>(keys.end - tile_.first_key);
     each([&](int v) {
@@ -162,7 +162,7 @@ class ScoreStep {
       top_scale = Vec{};
       each([&](int v) {
         const Vec scale = x[v] != 0 ? term(terms_.value_scale, v) : Vec{};
-        top_scale = max(top_scale, abs(scale));
+        top_scale = max_magnitude(top_scale, abs(scale));
         x[v] *= scale;
       });
     }
@@ -180,20 +180,22 @@ class ScoreStep {
     return gain;
   }
 
-  // To whole numbers of at most 127, through fp16 as the Ascend kernels do. Returns what 1 stands for.
-  static float quantize(const Row& row, Lanes& x, Vec top_scale) {
-    Lanes magnitudes;
-    each([&](int v) { magnitudes[v] = abs(x[v]); });
-    const bool online = row.probability_scale == 0;
-    const float top = reduce_max(online ? largest(magnitudes) : top_scale)[0];
-    const float levels = online ? 127 : row.probability_scale;
-    const float factor = top > 0x1p-120F ? levels / top : 0;
-    Vec poison{};  // a code cannot hold a NaN, so the gain carries it
-    each([&](int v) {
-      poison += x[v] * 0.0F;
-      x[v] = min(max(round_even(round_to_f16(x[v] * factor)), splat(-127)), splat(127));
-    });
-    return top / levels + reduce_sum(poison);
+  // To whole numbers: beside an int8 query at most 127, through fp16 as the Ascend kernels do. Returns
+  // what 1 stands for, which also carries any NaN.
+  float quantize(const Row& row, Lanes& x, Vec top_scale) const {
+    const bool narrow = p_.query.dtype == DType::kInt8;
+    Vec tops = top_scale;
+    float levels = row.probability_scale;
+    if (levels == 0) {
+      levels = narrow ? 127 : Dot::kMaxOperand;
+      each([&](int v) { tops = v == 0 ? abs(x[v]) : max_magnitude(tops, abs(x[v])); });
+    }
+    const float top = reduce_max_magnitude(tops);
+    const float factor = Dot::factor_to(levels, top);
+    each([&](int v) { x[v] *= factor; });
+    if (narrow) each([&](int v) { x[v] = round_to_f16(x[v]); });
+    each([&](int v) { x[v] = round_even(x[v]); });
+    return top / levels;
   }
 
   const AttentionProblem& p_;

@@ -38,6 +38,11 @@ inline void store(void* target, T value) {
   __builtin_memcpy(target, &value, sizeof value);
 }
 
+inline void store(float* target, VecPair pair) {
+  store(target, pair.first);
+  store(target + kLanes, pair.second);
+}
+
 inline Vec to_float(Ints values) { return __builtin_convertvector(values, Vec); }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

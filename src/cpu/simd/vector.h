@@ -26,6 +26,31 @@ template <int Count, class Body>
   (std::make_integer_sequence<int, Count>{});
 }
 
+// Has the value in a register at this point. Left alone, GCC reorders an unrolled product until its sums
+// spill, and loads an operand again for each instruction that uses it.
+template <class Vector>
+[[gnu::always_inline]] inline Vector in_register(Vector x) {
+#if defined(__x86_64__) && (ATTNKIT_VECTOR_BYTES < 64 || defined(__AVX512F__))
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
+// The even lanes of `a` and then of `b`; and the odd ones.
+inline VecPair deinterleave(Vec a, Vec b) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return VecPair{__builtin_shufflevector(a, b, (2 * Lane)...), __builtin_shufflevector(a, b, (2 * Lane + 1)...)};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+// The inverse.
+inline VecPair interleave(Vec even, Vec odd) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return VecPair{__builtin_shufflevector(even, odd, (Lane / 2 + Lane % 2 * kLanes)...),
+                   __builtin_shufflevector(even, odd, ((kLanes + Lane) / 2 + Lane % 2 * kLanes)...)};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
 // 0, 1, 2, ...
 inline Vec lane_numbers() {
   Vec numbers{};
@@ -61,20 +86,23 @@ inline Vec reduce(Vec x, Combine combine) {
 inline Vec reduce_max(Vec x) {
   return reduce(x, [](Vec a, Vec b) { return max(a, b); });
 }
+// The larger of two magnitudes. They compare as their bits do, and by its bits a NaN is the largest.
+inline Vec max_magnitude(Vec a, Vec b) { return as<Vec>(as<Ints>(a) > as<Ints>(b) ? as<Ints>(a) : as<Ints>(b)); }
+inline float reduce_max_magnitude(Vec x) { return reduce(x, max_magnitude)[0]; }
 inline float reduce_sum(Vec x) {
   return reduce(x, [](Vec a, Vec b) { return a + b; })[0];
 }
 
 // Halves the vectors level by level, down to one. Of kLanes vectors folded from level 0, lane i is the
 // sum of vector i. A fold can stop early, and go on later from the level that it reached.
-template <int Count, int Level = 0>
-[[gnu::always_inline]] inline Vec fold_sums(const Vec* vectors) {
+template <int Count, int Level = 0, class Sum>
+[[gnu::always_inline]] inline Sum fold_sums(const Sum* vectors) {
   if constexpr (Count == 1) {
     return vectors[0];
   } else {
     const auto [even, odd] = unzip<Level + __builtin_ctz(Count) - 1>(
-        fold_sums<Count / 2, Level>(vectors), fold_sums<Count / 2, Level>(vectors + Count / 2));
-    return even + odd;
+        as<Vec>(fold_sums<Count / 2, Level>(vectors)), as<Vec>(fold_sums<Count / 2, Level>(vectors + Count / 2)));
+    return as<Sum>(even) + as<Sum>(odd);
   }
 }
 

@@ -1,0 +1,60 @@
+#include "cpu/kernels/lookahead.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+Lookahead::Lookahead(const AttentionProblem& p, const AttentionItem& item)
+    : values_lie_in_keys_(p.keys.rows.data == p.values.rows.data && p.values.channels <= p.keys.channels),
+      by_piece_(!item.packed && !values_lie_in_keys_),
+      rate_(Prefetcher::kFullRate),
+      keys_(p.keys, item.kv_heads),
+      values_(p.values, item.kv_heads) {
+  if (!item.packed) {
+    rate_ /= static_cast<int>(ceil_div(item.rows.size(), kStreamRows));
+    if (values_lie_in_keys_) rate_ = rate_ * p.keys.channels / (p.keys.channels + p.values.channels) + 1;
+  }
+  const auto watch = [&](const View& view) {
+    terms_[term_count_++] = {{.rows = view, .channels = 1, .group = 1}, item.kv_heads};
+  };
+  for (const Cache* cache : {&p.keys, &p.values}) {
+    if (cache->scale.per_token()) watch(cache->scale.values);
+    if (cache->zero.per_token()) watch(cache->zero.values);
+  }
+  if (p.slot_bias) watch(p.slot_bias);
+}
+
+Span* Lookahead::list(Footprint& footprint, const Tile& tile, Range lanes, Span* end) {
+  for (const Tile::Run* run = tile.runs; run != tile.runs + tile.run_count && run->lane < lanes.end; ++run) {
+    const Range part = lanes.intersect({run->lane, run->lane + run->count});
+    if (part.empty()) continue;
+    end = footprint.append(run->page, run->slot + part.begin - run->lane, static_cast<int>(part.size()), end,
+                           spans_ + kMaxSpans);
+  }
+  return end;
+}
+
+void Lookahead::before_tile(const Tile& following) {
+  constexpr Range kAll{0, kTileKeys};
+  prefetcher_.drain();
+  Span* end = spans_;
+  for (int term = 0; term < term_count_; ++term) end = list(terms_[term], following, kAll, end);
+  if (!by_piece_) {
+    end = list(keys_, following, kAll, end);
+    if (!values_lie_in_keys_) end = list(values_, following, kAll, end);
+  }
+  prefetcher_ = {spans_, end, rate_};
+}
+
+void Lookahead::before_piece(const Tile& tile, int step, const Tile& following) {
+  constexpr int kDistance = 2;
+  if (!by_piece_) return;
+  step += kDistance;
+  const bool beyond = step >= 2 * tile.pieces();
+  if (beyond) step -= 2 * tile.pieces();
+  const Tile& target = beyond ? following : tile;
+  const bool of_keys = step < target.pieces();
+  const int lane = target.piece_lane(of_keys ? step : step - target.pieces());
+  prefetcher_.drain();
+  prefetcher_ = {spans_, list(of_keys ? keys_ : values_, target, {lane, lane + kPieceKeys}, spans_), rate_};
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

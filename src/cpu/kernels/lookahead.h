@@ -1,0 +1,40 @@
+#pragma once
+
+// Decides what an attention item's products prefetch while they run.
+
+#include "cpu/kernels/paged_tile.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+class Lookahead {
+ public:
+  Lookahead(const AttentionProblem& problem, const AttentionItem& item);
+
+  Prefetcher& prefetcher() { return prefetcher_; }
+
+  // Each comes before the work that it names. `following` may hold no keys.
+  void before_tile(const Tile& following);
+  // `step` counts the tile's pieces of keys and then its pieces of values.
+  void before_piece(const Tile& tile, int step, const Tile& following);
+
+ private:
+  static constexpr int kMaxSpans = 512;
+  static constexpr int kMaxTerms = 5;
+
+  Span* list(Footprint& footprint, const Tile& tile, Range lanes, Span* end);
+
+  // As in MLA, where the values are the keys' leading channels.
+  bool values_lie_in_keys_;
+  // Streamed rows use memory as fast as it comes, so they look just two pieces ahead, which still fit the
+  // cache with any number of heads. Otherwise the whole of the following tile is fetched.
+  bool by_piece_;
+  int rate_;
+  Footprint keys_;
+  Footprint values_;
+  int term_count_ = 0;
+  Footprint terms_[kMaxTerms];  // what each slot has besides its key and value
+  Span spans_[kMaxSpans];
+  Prefetcher prefetcher_{spans_, spans_, 0};
+};
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA
