@@ -53,6 +53,7 @@ template <class Dot, int Rows, int Vectors, class Right>
     unroll<kDepthStep>([&](auto step) {
       Vec operands[Vectors];
       right.load_word(word + step, operands);
+      unroll<Vectors>([&](auto v) { operands[v] = in_register(operands[v]); });
       unroll<Rows>([&](auto row) {
         const Vec factor = splat(load<float>(left.row(row) + step));
         unroll<Vectors>([&](auto v) { sums[row][v] = Dot::multiply_add(factor, operands[v], sums[row][v]); });
