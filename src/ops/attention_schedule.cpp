@@ -46,10 +46,12 @@ struct Blocking {
 // Items are as large as the core's cache allows, because many heads read whole pages and many rows
 // share one packing, and then shrink until the threads can be balanced. No bit depends on this.
 Blocking choose_blocking(const AttentionProblem& p, const AttentionItem& whole, int64_t fast_memory,
-                         double largest_cost) {
+                         double thread_cost, int threads) {
   constexpr int64_t kLeastPackedRows = 48;
+  // Reading only some of a page's heads wastes a third of the bandwidth, so streamed items shrink less.
+  const double largest_cost = whole.packed && threads > 1 ? thread_cost / 4 : thread_cost;
   const int64_t row_bytes = int64_t{p.keys.channels + p.values.channels} * 4;
-  const int64_t row_budget = std::clamp<int64_t>(fast_memory / 2 / row_bytes, 128, 512);
+  const int64_t row_budget = std::clamp<int64_t>(fast_memory / row_bytes, 128, 512);
   const int64_t key_bytes =
       p.keys.channels * size_of(p.keys.rows.dtype) + p.values.channels * size_of(p.values.rows.dtype);
   int64_t rows = std::min(whole.rows.size(), row_budget);
@@ -98,14 +100,13 @@ void add_items(const AttentionProblem& p, const AttentionItem& whole, Blocking b
 }  // namespace
 
 std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& p, const Platform& platform) {
-  constexpr int kItemsPerThread = 4;
   auto schedule = std::make_shared<AttentionSchedule>(AttentionProblem::name(), platform);
   double total_cost = 0;
   p.for_each_history([&](const History& history) {
     total_cost += cost_of(p, history.kv_heads.size(), rows_per_head(p, history), history.keys.size());
   });
   schedule->choose_threads(total_cost);
-  const double largest_cost = total_cost / (schedule->threads > 1 ? kItemsPerThread * schedule->threads : 1);
+  const double thread_cost = total_cost / schedule->threads;
 
   int64_t states = 0;
   p.for_each_history([&](const History& history) {
@@ -117,7 +118,7 @@ std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& p, cons
                               .parts = count_parts(rows, history.keys.size()),
                               .first_state = states,
                               .packed = rows > kMaxStreamedRows};
-    add_items(p, whole, choose_blocking(p, whole, platform.fast_memory_bytes, largest_cost), *schedule);
+    add_items(p, whole, choose_blocking(p, whole, platform.fast_memory_bytes, thread_cost, schedule->threads), *schedule);
     if (whole.parts > 1) states += history.kv_heads.size() * rows * whole.parts;
     schedule->any_packed |= whole.packed;
   });

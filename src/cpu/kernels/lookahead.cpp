@@ -45,14 +45,11 @@ void Lookahead::before_tile(const Tile& following) {
 }
 
 void Lookahead::before_piece(const Tile& tile, int step, const Tile& following) {
-  constexpr int kDistance = 2;
   if (!by_piece_) return;
-  step += kDistance;
-  const bool beyond = step >= 2 * tile.pieces();
-  if (beyond) step -= 2 * tile.pieces();
-  const Tile& target = beyond ? following : tile;
-  const bool of_keys = step < target.pieces();
-  const int lane = target.piece_lane(of_keys ? step : step - target.pieces());
+  const int next = step + 1 < 2 * tile.pieces() ? step + 1 : 0;
+  const Tile& target = next == 0 ? following : tile;
+  const bool of_keys = next < tile.pieces();
+  const int lane = target.piece_lane(of_keys ? next : next - tile.pieces());
   prefetcher_.drain();
   prefetcher_ = {spans_, list(of_keys ? keys_ : values_, target, {lane, lane + kPieceKeys}, spans_), rate_};
 }

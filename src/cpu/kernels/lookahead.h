@@ -25,7 +25,7 @@ class Lookahead {
 
   // As in MLA, where the values are the keys' leading channels.
   bool values_lie_in_keys_;
-  // Streamed rows use memory as fast as it comes, so they look just two pieces ahead, which still fit the
+  // Streamed rows use memory as fast as it comes, so they look just one piece ahead, which still fits the
   // cache with any number of heads. Otherwise the whole of the following tile is fetched.
   bool by_piece_;
   int rate_;

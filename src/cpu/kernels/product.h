@@ -48,6 +48,7 @@ template <class Dot, int Rows, int Vectors, class Right>
                                                  Prefetcher& ahead) {
   typename Dot::Sum sums[Rows][Vectors] = {};
   int64_t word = 0;
+#pragma GCC unroll 2
   do {
     ahead.step<Right::template kPrefetchBytes<Vectors>>();
     unroll<kDepthStep>([&](auto step) {
