@@ -58,13 +58,13 @@ class ItemRun {
         lookahead_(problem, item) {}
 
   void run(float* states) {
-    load_queries<Dot>(p_, item_, key_format_.keys_even_odd, all_);
+    load_queries<Dot>(p_, item_, key_format_.key_order, all_);
     attend(nullptr);
     if (!all_finite(all_.outputs.data, output_floats())) {
-      Quarantine quarantine(p_.values.rows.dtype, value_format_.values_even_odd);
+      Quarantine quarantine(p_.values.rows.dtype, value_format_.value_order);
       attend(&quarantine);
     }
-    finish_rows(p_, item_, value_format_.values_even_odd, all_, states);
+    finish_rows(p_, item_, value_format_.value_order, all_, states);
   }
 
  private:

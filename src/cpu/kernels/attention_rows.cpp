@@ -31,12 +31,12 @@ void multiply_channels(float* row, const float* factors, int channels) {
   for (int c = 0; c < channels; c += kLanes) store(row + c, load(row + c) * load(factors + c));
 }
 
-// To whole numbers as large as the integer product can take. Returns what 1 stands for.
+// Scales a row for rounding to whole numbers as large as the integer product can take. Returns what 1 stands for.
 float to_fixed_point(float* row, int channels) {
   const float levels = channels <= 512 ? IntegerDot::kMaxOperand : (IntegerDot::kMaxOperand - 1) / 2;
   const float top = largest_magnitude(row, channels);
   const float factor = IntegerDot::factor_to(levels, top);
-  for (int c = 0; c < channels; c += kLanes) store(row + c, round_even(load(row + c) * factor));
+  for (int c = 0; c < channels; c += kLanes) store(row + c, load(row + c) * factor);
   return top / levels;
 }
 
@@ -67,18 +67,10 @@ void write_result(const AttentionProblem& p, const RowPlace& place, SoftmaxState
 
 }  // namespace
 
-void to_even_odd(float* row, int channels) {
-  for (int c = 0; c < channels; c += kBlock) store(row + c, deinterleave(load(row + c), load(row + c + kLanes)));
-}
-
-void from_even_odd(float* row, int channels) {
-  for (int c = 0; c < channels; c += kBlock) store(row + c, interleave(load(row + c), load(row + c + kLanes)));
-}
-
 // q . ((code - zero) * scale) = (q * scale) . code - (q * scale) . zero, so the loops over the keys see
 // nothing but codes.
 template <class Dot>
-void load_queries(const AttentionProblem& p, const AttentionItem& item, bool even_odd, const ItemRows& rows) {
+void load_queries(const AttentionProblem& p, const AttentionItem& item, const ChannelOrder& order, const ItemRows& rows) {
   const Cache& keys = p.keys;
   const int channels = keys.channels;
   const bool scale_per_head = keys.scale.per_channel() && keys.scale.values.strides[1] == 0;
@@ -106,7 +98,7 @@ void load_queries(const AttentionProblem& p, const AttentionItem& item, bool eve
         }
         row.key_offset = reduce_sum(offset);
       }
-      if (even_odd) to_even_odd(query, channels);
+      order.apply(query, channels);
       for (int c = 0; c < channels; c += kBlock) {
         Dot::store_block(rows.queries.row(place.index) + c / Dot::kDepth, load(query + c),
                          load(query + c + kLanes));
@@ -121,7 +113,7 @@ template decltype(load_queries<IntegerDot>) load_queries<IntegerDot>;
 template decltype(load_queries<Bf16Dot>) load_queries<Bf16Dot>;
 #endif
 
-void finish_rows(const AttentionProblem& p, const AttentionItem& item, bool even_odd, const ItemRows& rows,
+void finish_rows(const AttentionProblem& p, const AttentionItem& item, const ChannelOrder& order, const ItemRows& rows,
                  float* states) {
   const Cache& values = p.values;
   const int channels = values.channels;
@@ -130,7 +122,7 @@ void finish_rows(const AttentionProblem& p, const AttentionItem& item, bool even
     for_each_row(p, item, kv_head, [&](const RowPlace& place) {
       const Row& row = rows.rows[place.index];
       float* output = rows.outputs.row(place.index);
-      if (even_odd) from_even_odd(output, channels);
+      order.undo(output, channels);
       if (values.zero.values) {
         const Vec share = splat(-reduce_sum(row.zero_sum));
         const float* zeros =

@@ -13,16 +13,12 @@ struct ItemRows {
   Matrix outputs;
 };
 
-// Reorders each block between channel order and its even channels followed by its odd ones.
-void to_even_odd(float* row, int channels);
-void from_even_odd(float* row, int channels);
-
 template <class Dot>
-void load_queries(const AttentionProblem& problem, const AttentionItem& item, bool even_odd,
+void load_queries(const AttentionProblem& problem, const AttentionItem& item, const ChannelOrder& order,
                   const ItemRows& rows);
 
 // Writes the results, or if the history was cut, this part's `states`.
-void finish_rows(const AttentionProblem& problem, const AttentionItem& item, bool even_odd,
+void finish_rows(const AttentionProblem& problem, const AttentionItem& item, const ChannelOrder& order,
                  const ItemRows& rows, float* states);
 
 // Merges the parts in order and writes the results.

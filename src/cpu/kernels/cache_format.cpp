@@ -45,9 +45,9 @@ struct StreamedValues {
       } else {
         Vec keys[2];
         unroll<2>([&](auto key) { C::load_block(rows[2 * word + key] + place, keys + key); });
-        const auto [even, odd] = interleave_pairs(keys[0], keys[1]);
-        operands[2 * block] = even;
-        operands[2 * block + 1] = odd;
+        const auto [first, second] = interleave_pairs(keys[0], keys[1]);
+        operands[2 * block] = first;
+        operands[2 * block + 1] = second;
       }
     });
   }
@@ -126,8 +126,10 @@ template <class C, int Rows>
 
 template <class C>
 void score(Matrix queries, int rows, const TileRows& keys, float* scores, Prefetcher& prefetcher) {
-  for_each_row_tile<kStreamRows>(rows, [&](int64_t row, auto length) {
-    score_rows<C, length>(queries.at(row, 0), rows, keys, scores + row * kTileKeys, prefetcher);
+  for_row_tiles<kStreamRows>(rows, [&](int64_t row, auto length, int tiles) {
+    for (; tiles > 0; --tiles, row += length) {
+      score_rows<C, length>(queries.at(row, 0), rows, keys, scores + row * kTileKeys, prefetcher);
+    }
   });
 }
 
@@ -160,8 +162,10 @@ template <class C, int Rows>
 template <class C>
 void weigh(float* weights, const float* gains, int rows, const TileRows& values, Matrix outputs,
            Prefetcher& prefetcher) {
-  for_each_row_tile<kStreamRows>(rows, [&](int64_t row, auto length) {
-    weigh_rows<C, length>(weights + row * kTileKeys, gains + row, rows, values, outputs.at(row, 0), prefetcher);
+  for_row_tiles<kStreamRows>(rows, [&](int64_t row, auto length, int tiles) {
+    for (; tiles > 0; --tiles, row += length) {
+      weigh_rows<C, length>(weights + row * kTileKeys, gains + row, rows, values, outputs.at(row, 0), prefetcher);
+    }
   });
 }
 
@@ -201,9 +205,17 @@ template <class C>
   }
 }
 
-template <class Dot, DType Type, class C = Codec<Dot, Type>>
-constexpr CacheFormat kFormat{C::kEvenOdd, C::kEvenOdd || Dot::kDepth == 2, score<C>, weigh<C>, pack_keys<C>,
-                              pack_values<C>};
+template <VecPair (*Shuffle)(Vec, Vec)>
+void shuffle_blocks(float* row, int channels) {
+  for (int c = 0; c < channels; c += kBlock) store(row + c, Shuffle(load(row + c), load(row + c + kLanes)));
+}
+
+template <int Run>
+constexpr ChannelOrder kDealtOrder{shuffle_blocks<deal<Run>>, shuffle_blocks<undeal<Run>>};
+
+template <class Dot, DType Type, class C = Codec<Dot, Type>, int KeyRun = C::kEvenOdd ? 1 : kLanes>
+constexpr CacheFormat kFormat{kDealtOrder<KeyRun>, kDealtOrder<Dot::kDepth == 2 ? 4 : KeyRun>, score<C>, weigh<C>,
+                              pack_keys<C>, pack_values<C>};
 
 }  // namespace
 

@@ -36,11 +36,16 @@ constexpr int key_words(int keys) {
   return static_cast<int>(round_up(ceil_div(keys, Dot::kDepth), kDepthStep));
 }
 
+// Some formats convert cheapest to a block's channels in another order, such as the even ones in one vector
+// and the odd ones in the next. The query, or the output, is then kept in that order.
+struct ChannelOrder {
+  void (*apply)(float* row, int channels);
+  void (*undo)(float* row, int channels);
+};
+
 struct CacheFormat {
-  // Some formats convert cheapest to a block's even channels in one vector and its odd ones in the
-  // next. The query, or the output, is then kept in that order.
-  bool keys_even_odd;
-  bool values_even_odd;
+  ChannelOrder key_order;
+  ChannelOrder value_order;
 
   // These two take a piece. Each head has `rows` rows, and rows of scores or weights lie kTileKeys apart.
   // scores[row][key] = queries[row] . key

@@ -36,11 +36,9 @@ struct IntegerDot {
 
   static Sum multiply_add(Vec a, Vec b, Sum sums) { return in_register(dot_i16(a, b, sums)); }
   static Vec as_float(Sum sums) { return to_float(sums); }
-  static Vec rounded(Vec operands) { return operands; }
+  static Vec rounded(Vec operands) { return round_even(operands); }
   static void store_block(float* words, Vec first, Vec second) {
-    // The addition leaves a whole number's two's complement in the low bits.
-    store_u16(words, as<Bits>(first + 0x1.8p23F));
-    store_u16(words + kLanes / 2, as<Bits>(second + 0x1.8p23F));
+    store(words, pack_i16(round_to_ints(first), round_to_ints(second)));
   }
   static float operand(const float* words, int index) {
     return load<int16_t>(reinterpret_cast<const int16_t*>(words) + index);

@@ -19,11 +19,14 @@ struct Panel {
 // The stretch of a panel that stays in level 1 while the rows pass over it: 16 KiB.
 constexpr int kResidentWords = 16 * 1024 / (kPanelVectors * kVectorBytes);
 
+// `tiles` tiles, one below the other.
 template <class Dot, int Rows, int Vectors>
-[[gnu::flatten, gnu::noinline]] void multiply_panel(Matrix left, Panel panel, int depth, const Target& target,
-                                                    Prefetcher& prefetcher) {
+[[gnu::flatten, gnu::noinline]] void multiply_panel(Matrix left, int tiles, Panel panel, int depth,
+                                                    const Target& first_target, Prefetcher& prefetcher) {
   Prefetcher ahead = prefetcher;
-  multiply_tile<Dot, Rows, Vectors>(left, panel, depth, target, ahead);
+  for (Target target = first_target; tiles > 0; --tiles, left = left.at(Rows, 0), target = target.at(Rows, 0)) {
+    multiply_tile<Dot, Rows, Vectors>(left, panel, depth, target, ahead);
+  }
   prefetcher = ahead;
 }
 
@@ -36,14 +39,12 @@ void multiply_packed(Matrix left, int rows, const float* packed, int words, int 
     for (int word = 0; word < depth; word += kResidentWords) {
       const Panel panel{packed + packed_offset(vector, word, words)};
       const int stretch = std::min(+kResidentWords, depth - word);
-      for_each_row_tile<kTileRows>(rows, [&](int row, auto length) {
-        Target tile = target.at(row, int64_t{vector} * kLanes);
-        tile.accumulate |= word > 0;
-        if (vectors - vector >= kPanelVectors) {
-          multiply_panel<Dot, length, kPanelVectors>(left.at(row, word), panel, stretch, tile, prefetcher);
-        } else {
-          multiply_panel<Dot, length, 2>(left.at(row, word), panel, stretch, tile, prefetcher);
-        }
+      for_row_tiles<kTileRows>(rows, [&](int row, auto length, int tiles) {
+        Target part = target.at(row, int64_t{vector} * kLanes);
+        part.accumulate |= word > 0;
+        const auto multiply = vectors - vector >= kPanelVectors ? multiply_panel<Dot, length, kPanelVectors>
+                                                                : multiply_panel<Dot, length, 2>;
+        multiply(left.at(row, word), tiles, panel, stretch, part, prefetcher);
       });
     }
   }

@@ -75,19 +75,20 @@ template <class Dot, int Rows, int Vectors, class Right>
   });
 }
 
-// Cuts `rows` into even runs of at most MaxRows, and calls body(first row, its length as a constant).
+// Cuts `rows` into the fewest tiles of at most MaxRows, as even as can be. Calls body(first row, a tile's
+// rows as a constant, tiles) for the longer tiles and then for the shorter.
 template <int MaxRows, class Body>
-[[gnu::always_inline]] inline void for_each_row_tile(int rows, Body body) {
+[[gnu::always_inline]] inline void for_row_tiles(int rows, Body body) {
   int tiles = (rows + MaxRows - 1) / MaxRows;
-  for (int first = 0; first < rows; --tiles) {
-    const int left = rows - first;
-    int length = MaxRows;
-    while ((length - 1) * tiles >= left) --length;
-    unroll<MaxRows>([&](auto i) {
-      if (length == i + 1) body(first, std::integral_constant<int, i + 1>{});
-    });
-    first += length;
-  }
+  int first = 0;
+  unroll<MaxRows>([&](auto i) {
+    constexpr int kLength = MaxRows - i;
+    const int count = rows - first - (kLength - 1) * tiles;
+    if (count <= 0) return;
+    body(first, std::integral_constant<int, kLength>{}, count);
+    first += count * kLength;
+    tiles -= count;
+  });
 }
 
 // The product with a right-hand side of `words` words a panel, of which `depth` are used. `vectors` is

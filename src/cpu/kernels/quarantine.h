@@ -9,7 +9,7 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 // added only to the rows that give it weight. The other rows get the bits they would get without it.
 class Quarantine {
  public:
-  Quarantine(DType dtype, bool even_odd) : dtype_(dtype), even_odd_(even_odd) {}
+  Quarantine(DType dtype, const ChannelOrder& order) : dtype_(dtype), order_(order) {}
 
   // `values` are one head's, of a tile or a piece that is `width` lanes wide.
   TileRows set_aside(TileRows values, int width) {
@@ -31,7 +31,7 @@ class Quarantine {
   void add_back(Matrix weights, int rows, Matrix outputs) {
     for (const Held* held = held_; held != held_ + count_; ++held) {
       float* value = convert(held->row);
-      if (even_odd_) to_even_odd(value, channels_);
+      order_.apply(value, channels_);
       for (int r = 0; r < rows; ++r) {
         const float weight = Dot::operand(weights.row(r), held->lane);
         for (int c = 0; weight != 0 && c < channels_; c += kLanes) {
@@ -58,7 +58,7 @@ class Quarantine {
   int count_ = 0;
   int channels_ = 0;
   DType dtype_;
-  bool even_odd_;
+  ChannelOrder order_;
 };
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -20,7 +20,7 @@ void store_from_float(Vec values, std::byte* target) {
   if constexpr (Type == DType::kBFloat16) store_u16(target, as<Bits>(round_to_bf16(values)) >> 16);
   if constexpr (Type == DType::kInt8) {
     const Vec clamped = min(splat(127), max(splat(-128), values));
-    store_i8(target, to_ints(round_even(clamped <= 127 ? clamped : Vec{})));
+    store_i8(target, round_to_ints(clamped <= 127 ? clamped : Vec{}));
   }
 }
 

@@ -74,6 +74,7 @@ class ScoreStep {
 
  private:
   static constexpr int kVectors = kTileKeys / kLanes;
+  static constexpr int kTogether = 4;
   using Lanes = Vec[kVectors];
 
   template <class Body>
@@ -94,7 +95,9 @@ class ScoreStep {
     if (p_.slot_bias) each([&](int v) { x[v] = fma(term(terms_.slot_bias, v), splat(row.bias_scale), x[v]); });
     if (p_.softcap != 0) {
       const float inverse = 1 / p_.softcap;
-      each([&](int v) { x[v] = tanh(x[v] * inverse) * p_.softcap; });
+      each([&](int v) { x[v] *= inverse; });
+      unroll<kVectors / kTogether>([&](auto group) { tanh_each<kTogether>(x + group * kTogether); });
+      each([&](int v) { x[v] *= p_.softcap; });
     }
     if (p_.alibi_slopes) {
       const auto distance = static_cast<float>(row.position - tile_.first_key);
@@ -144,12 +147,16 @@ class ScoreStep {
       row.max = top[0];
       row.sum *= decay;
       row.zero_sum *= decay;
-      for (int c = 0; c < output.stride; c += kLanes) store(output.data + c, load(output.data + c) * decay);
+      for (float* block = output.data; block != output.row(1); block += kBlock) {
+        store(block, VecPair{load(block) * decay, load(block + kLanes) * decay});
+      }
     }
     Vec sum{};
-    each([&](int v) {
-      x[v] = exp(x[v] - top);
-      sum = v == 0 ? x[v] : sum + x[v];
+    unroll<kVectors / kTogether>([&](auto group) {
+      Vec* some = x + group * kTogether;
+      unroll<kTogether>([&](auto i) { some[i] -= top; });
+      exp_each<kTogether>(some);
+      sum += (some[0] + some[1]) + (some[2] + some[3]);
     });
     row.sum += sum;
   }
@@ -180,8 +187,8 @@ class ScoreStep {
     return gain;
   }
 
-  // To whole numbers: beside an int8 query at most 127, through fp16 as the Ascend kernels do. Returns
-  // what 1 stands for, which also carries any NaN.
+  // Scales the weights for rounding to whole numbers: beside an int8 query at most 127, and through fp16 as
+  // the Ascend kernels do. Returns what 1 stands for, which also carries any NaN.
   float quantize(const Row& row, Lanes& x, Vec top_scale) const {
     const bool narrow = p_.query.dtype == DType::kInt8;
     Vec tops = top_scale;
@@ -194,7 +201,6 @@ class ScoreStep {
     const float factor = Dot::factor_to(levels, top);
     each([&](int v) { x[v] *= factor; });
     if (narrow) each([&](int v) { x[v] = round_to_f16(x[v]); });
-    each([&](int v) { x[v] = round_even(x[v]); });
     return top / levels;
   }
 

@@ -14,8 +14,10 @@ inline Vec splat(float value) { return _mm256_set1_ps(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 inline Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+inline Vec max_magnitude(Vec a, Vec b) { return as<Vec>(_mm256_max_epi32(as<__m256i>(a), as<__m256i>(b))); }
 inline bool any_greater(Vec a, Vec b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)) != 0; }
 inline Vec round_even(Vec x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+inline Ints round_to_ints(Vec x) { return as<Ints>(_mm256_cvtps_epi32(x)); }
 
 inline Vec clamped_floor(Vec t) { return _mm256_floor_ps(max(splat(-127), t)); }
 inline Vec fraction(Vec t) { return max(splat(-127), t) - clamped_floor(t); }
@@ -50,8 +52,11 @@ inline void store_f16(void* target, Vec values) {
 
 inline Vec load_i8_pairs(const void* source) { return as<Vec>(_mm256_cvtepi8_epi16(load<__m128i>(source))); }
 inline VecPair interleave_pairs(Vec a, Vec b) {
-  return {as<Vec>(_mm256_blend_epi16(as<__m256i>(a), as<__m256i>(as<Bits>(b) << 16), 0xaa)),
-          as<Vec>(_mm256_blend_epi16(as<__m256i>(as<Bits>(a) >> 16), as<__m256i>(b), 0xaa))};
+  return {as<Vec>(_mm256_unpacklo_epi16(as<__m256i>(a), as<__m256i>(b))),
+          as<Vec>(_mm256_unpackhi_epi16(as<__m256i>(a), as<__m256i>(b)))};
+}
+inline Vec pack_i16(Ints first, Ints second) {
+  return as<Vec>(_mm256_permute4x64_epi64(_mm256_packs_epi32(as<__m256i>(first), as<__m256i>(second)), 0xd8));
 }
 inline Ints dot_i16(Vec a, Vec b, Ints sums) {
   return sums + as<Ints>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b)));

@@ -15,8 +15,10 @@ inline Vec splat(float value) { return _mm512_set1_ps(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 inline Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+inline Vec max_magnitude(Vec a, Vec b) { return as<Vec>(_mm512_max_epi32(as<__m512i>(a), as<__m512i>(b))); }
 inline bool any_greater(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ) != 0; }
 inline Vec round_even(Vec x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT); }
+inline Ints round_to_ints(Vec x) { return as<Ints>(_mm512_cvtps_epi32(x)); }
 
 inline Vec fraction(Vec t) { return _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF); }
 inline Vec scale_by_floor(Vec x, Vec t) { return _mm512_scalef_ps(x, t); }
@@ -39,10 +41,13 @@ inline void store_f16(void* target, Vec values) {
 inline Vec load_i8_pairs(const void* source) { return as<Vec>(_mm512_cvtepi8_epi16(load<__m256i>(source))); }
 
 inline VecPair interleave_pairs(Vec a, Vec b) {
-  const __m512i swap = _mm512_set4_epi32(0x0d0c0f0e, 0x09080b0a, 0x05040706, 0x01000302);
-  constexpr __mmask64 kSeconds = 0xcccccccccccccccc;
-  return {as<Vec>(_mm512_mask_shuffle_epi8(as<__m512i>(a), kSeconds, as<__m512i>(b), swap)),
-          as<Vec>(_mm512_mask_shuffle_epi8(as<__m512i>(b), ~kSeconds, as<__m512i>(a), swap))};
+  return {as<Vec>(_mm512_unpacklo_epi16(as<__m512i>(a), as<__m512i>(b))),
+          as<Vec>(_mm512_unpackhi_epi16(as<__m512i>(a), as<__m512i>(b)))};
+}
+
+inline Vec pack_i16(Ints first, Ints second) {
+  const auto packed = as<Vec>(_mm512_packs_epi32(as<__m512i>(first), as<__m512i>(second)));
+  return __builtin_shufflevector(packed, packed, 0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
 }
 
 #ifdef ATTNKIT_DOT_INSTRUCTIONS

@@ -10,6 +10,7 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 inline constexpr int kRegisters = 16;
 
 using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 using Codes = int8_t __attribute__((vector_size(kLanes)));
 
 inline Vec splat(float value) { return Vec{value, value, value, value}; }
@@ -19,6 +20,9 @@ inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
+// The larger of two magnitudes. They compare as their bits do, and by its bits a NaN is the largest.
+inline Vec max_magnitude(Vec a, Vec b) { return as<Ints>(a) > as<Ints>(b) ? a : b; }
+
 inline bool any_greater(Vec a, Vec b) {
   const Ints greater = a > b;
   return (greater[0] | greater[1] | greater[2] | greater[3]) != 0;
@@ -26,6 +30,7 @@ inline bool any_greater(Vec a, Vec b) {
 
 // Half to even, for magnitudes below 2^22.
 inline Vec round_even(Vec x) { return (x + 0x1.8p23F) - 0x1.8p23F; }
+inline Ints round_to_ints(Vec x) { return as<Ints>(as<Bits>(x + 0x1.8p23F) - as<uint32_t>(0x1.8p23F)); }
 
 // 2^t = scale_by_floor(2^fraction(t), t) for t below 128, and exactly 0 for t below -127.
 inline Vec clamped_floor(Vec t) {
@@ -75,14 +80,22 @@ inline void store_f16(void* target, Vec values) {
 
 inline Vec load_i8_pairs(const void* source) {
   using Narrow = int8_t __attribute__((vector_size(kLanes * 2)));
-  using Wide = int16_t __attribute__((vector_size(kVectorBytes)));
-  return as<Vec>(__builtin_convertvector(load<Narrow>(source), Wide));
+  return as<Vec>(__builtin_convertvector(load<Narrow>(source), Shorts));
 }
 
-// a's first values paired with b's, then a's second values paired with b's.
+// Value i of `a` paired with value i of `b`, dealt out to two vectors four pairs at a time.
 inline VecPair interleave_pairs(Vec a, Vec b) {
-  return {as<Vec>((as<Bits>(a) & 0xffff) | (as<Bits>(b) << 16)),
-          as<Vec>((as<Bits>(a) >> 16) | (as<Bits>(b) & 0xffff0000))};
+  const auto x = as<Shorts>(a);
+  const auto y = as<Shorts>(b);
+  return {as<Vec>(__builtin_shufflevector(x, y, 0, 8, 1, 9, 2, 10, 3, 11)),
+          as<Vec>(__builtin_shufflevector(x, y, 4, 12, 5, 13, 6, 14, 7, 15))};
+}
+
+// The low halves of all of `first` and then of all of `second`, whose values fit in them.
+inline Vec pack_i16(Ints first, Ints second) {
+  using Narrow = int16_t __attribute__((vector_size(kLanes * 2)));
+  return as<Vec>(__builtin_shufflevector(__builtin_convertvector(first, Narrow),
+                                         __builtin_convertvector(second, Narrow), 0, 1, 2, 3, 4, 5, 6, 7));
 }
 
 inline Ints dot_i16(Vec a, Vec b, Ints sums) {

@@ -36,18 +36,22 @@ template <class Vector>
   return x;
 }
 
-// The even lanes of `a` and then of `b`; and the odd ones.
-inline VecPair deinterleave(Vec a, Vec b) {
+// Deals the lanes of `a` and then of `b` out to two vectors in turn, `Run` lanes at a time.
+template <int Run>
+inline VecPair deal(Vec a, Vec b) {
   return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
-    return VecPair{__builtin_shufflevector(a, b, (2 * Lane)...), __builtin_shufflevector(a, b, (2 * Lane + 1)...)};
+    return VecPair{__builtin_shufflevector(a, b, (Lane + Lane / Run * Run)...),
+                   __builtin_shufflevector(a, b, (Lane + Lane / Run * Run + Run)...)};
   }(std::make_integer_sequence<int, kLanes>{});
 }
 
 // The inverse.
-inline VecPair interleave(Vec even, Vec odd) {
+template <int Run>
+inline VecPair undeal(Vec first, Vec second) {
+  constexpr auto kSource = [](int i) { return i / (2 * Run) * Run + i % Run + i / Run % 2 * kLanes; };
   return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
-    return VecPair{__builtin_shufflevector(even, odd, (Lane / 2 + Lane % 2 * kLanes)...),
-                   __builtin_shufflevector(even, odd, ((kLanes + Lane) / 2 + Lane % 2 * kLanes)...)};
+    return VecPair{__builtin_shufflevector(first, second, kSource(Lane)...),
+                   __builtin_shufflevector(first, second, kSource(kLanes + Lane)...)};
   }(std::make_integer_sequence<int, kLanes>{});
 }
 
@@ -59,7 +63,6 @@ inline Vec lane_numbers() {
 }
 
 inline Vec abs(Vec x) { return as<Vec>(as<Bits>(x) & 0x7fffffff); }
-inline Ints to_ints(Vec whole_numbers) { return __builtin_convertvector(whole_numbers, Ints); }
 
 // The float whose upper half is x rounded to bf16, half to even.
 inline Vec round_to_bf16(Vec x) {
@@ -86,8 +89,6 @@ inline Vec reduce(Vec x, Combine combine) {
 inline Vec reduce_max(Vec x) {
   return reduce(x, [](Vec a, Vec b) { return max(a, b); });
 }
-// The larger of two magnitudes. They compare as their bits do, and by its bits a NaN is the largest.
-inline Vec max_magnitude(Vec a, Vec b) { return as<Vec>(as<Ints>(a) > as<Ints>(b) ? as<Ints>(a) : as<Ints>(b)); }
 inline float reduce_max_magnitude(Vec x) { return reduce(x, max_magnitude)[0]; }
 inline float reduce_sum(Vec x) {
   return reduce(x, [](Vec a, Vec b) { return a + b; })[0];
@@ -118,31 +119,54 @@ template <int Count, int Level = 0, class Sum>
   });
 }
 
+// The functions below take several vectors through each step together. One alone is a chain of some fifty
+// cycles, and a core cannot hold enough waiting instructions to overlap many such chains by itself.
+
 // (2^f - 1) / f on [0, 1]: a minimax fit with relative error 1.3e-8.
-inline Vec exp2_slope(Vec f) {
-  Vec p = fma(splat(0.000207455785F), f, splat(0.00127100574F));
-  p = fma(p, f, splat(0.00965065091F));
-  p = fma(p, f, splat(0.0554965651F));
-  p = fma(p, f, splat(0.240227138F));
-  return fma(p, f, splat(0.693147172F));
+template <int Count>
+[[gnu::always_inline]] inline void exp2_slopes(const Vec (&f)[Count], Vec (&slopes)[Count]) {
+  constexpr float kTerms[] = {0.000207455785F, 0.00127100574F, 0.00965065091F,
+                              0.0554965651F,   0.240227138F,   0.693147172F};
+  unroll<Count>([&](auto i) { slopes[i] = splat(kTerms[0]); });
+  unroll<5>([&](auto step) {
+    unroll<Count>([&](auto i) { slopes[i] = in_register(fma(slopes[i], f[i], splat(kTerms[step + 1]))); });
+  });
 }
 
 inline constexpr float kLog2E = 1.44269504F;
 
-// For x <= 0. Exactly 1 at 0, and exactly 0 on underflow and at -inf. NaN stays NaN.
-inline Vec exp(Vec x) {
-  const Vec t = x * kLog2E;
-  const Vec f = fraction(t);
-  return scale_by_floor(fma(exp2_slope(f), f, splat(1)), t);
+// In place, for x <= 0. Exactly 1 at 0, and exactly 0 on underflow and at -inf. NaN stays NaN.
+template <int Count>
+[[gnu::always_inline]] inline void exp_each(Vec* x) {
+  Vec f[Count];
+  Vec slopes[Count];
+  unroll<Count>([&](auto i) { x[i] = in_register(x[i] * kLog2E); });
+  unroll<Count>([&](auto i) { f[i] = in_register(fraction(x[i])); });
+  exp2_slopes(f, slopes);
+  unroll<Count>([&](auto i) { x[i] = scale_by_floor(fma(slopes[i], f[i], splat(1)), x[i]); });
 }
 
-// Through e^(2|x|) - 1, which keeps the relative error small near 0, where a softcap spends its time.
-inline Vec tanh(Vec x) {
-  const Vec t = min(splat(30), abs(x) * (2 * kLog2E));
-  const Vec f = fraction(t);
-  const Vec power = scale_by_floor(splat(1), t);
-  const Vec grown = fma(exp2_slope(f), f * power, power - 1);
-  return as<Vec>(as<Bits>(grown / (grown + 2)) | (as<Bits>(x) & 0x80000000));
+inline Vec exp(Vec x) {
+  exp_each<1>(&x);
+  return x;
+}
+
+// In place, through e^(2|x|) - 1, which keeps the relative error small near 0, where a softcap works.
+template <int Count>
+[[gnu::always_inline]] inline void tanh_each(Vec* x) {
+  Vec f[Count];
+  Vec powers[Count];
+  Vec slopes[Count];
+  unroll<Count>([&](auto i) {
+    const Vec t = min(splat(30), abs(x[i]) * (2 * kLog2E));
+    f[i] = fraction(t);
+    powers[i] = scale_by_floor(splat(1), t);
+  });
+  exp2_slopes(f, slopes);
+  unroll<Count>([&](auto i) {
+    const Vec grown = fma(slopes[i], f[i] * powers[i], powers[i] - 1);
+    x[i] = as<Vec>(as<Bits>(grown / (grown + 2)) | (as<Bits>(x[i]) & 0x80000000));
+  });
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA
