@@ -19,7 +19,7 @@ ATTNKIT_API std::vector<Isa> supported_isas();
 // What a plan is made for. Only `isa` has any effect on the bits of a result.
 struct ATTNKIT_API Platform {
   // This machine: its best instruction set, capped by the environment variable ATTNKIT_ISA, and
-  // `threads` threads (0 for OpenMP's default), but no more than the cores this process may run on.
+  // `threads` threads (0 for OpenMP's default). A run starts no more than the cores that it may use.
   static Platform host(int threads = 0);
 
   Isa isa = Isa::kPortable;

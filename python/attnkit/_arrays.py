@@ -25,12 +25,14 @@ def empty(like: AnyArray, shape: Sequence[int], dtype: DType = None) -> AnyArray
     """A new dense array of the same kind as ``like``, and by default of its dtype."""
     if isinstance(like, np.ndarray):
         return np.empty(shape, like.dtype if dtype is None else dtype)
-    return like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
+    if dtype is None and shape:
+        return like.new_empty(*shape)  # PyTorch parses this form fastest
+    return like.new_empty(shape, dtype=dtype)
 
 
 def as_array(like: AnyArray, value: Any) -> AnyArray:
     """Turns a plain number into an fp32 array with no axes. Anything else is returned as it is."""
-    if not isinstance(value, (float, int, np.number)):
+    if value is None or not isinstance(value, (float, int, np.number)):
         return value
     if isinstance(like, np.ndarray):
         return np.full((), value, np.float32)

@@ -30,8 +30,9 @@ class Operator:
     def __init__(
         self, name: str, parameters: str, returns: str, run: Callable[..., Any], allocate: Callable[..., Any]
     ) -> None:
-        self._name = name.removesuffix("_out")
+        self._name = name.split(".")[0].removesuffix("_out")
         self._parameters = [parameter.split("=")[0].split() for parameter in parameters.split(",")]
+        self._returns_several = returns != "Tensor"
         self._run = self._torch_op = run
         if HAVE_TORCH:
             written = [index for index, (kind, _) in enumerate(self._parameters) if "!" in kind]
@@ -46,7 +47,7 @@ class Operator:
         except (AttributeError, ImportError, RuntimeError, TypeError, BufferError):
             self._check_kinds(arguments)
             raise
-        if isinstance(results, (list, tuple)) and results[0].requires_grad:
+        if results is not None and (results[0] if self._returns_several else results).requires_grad:
             return _torch_library.without_gradient(self._name, results, arguments)
         return results
 

@@ -8,8 +8,8 @@ from attnkit._arrays import AnyArray, DType, empty, library_of
 from attnkit._dispatch import Operator
 
 _HISTORY = "Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_tables, Tensor context_lens"
-_ATTENTION_OPTIONS = """
-    Tensor? query_lens=None, float? scale=None, bool causal=True, SymInt? window=None, float? softcap=None,
+_PLAIN_OPTIONS = "Tensor? query_lens=None, float? scale=None, bool causal=True"
+_ATTENTION_OPTIONS = f"""{_PLAIN_OPTIONS}, SymInt? window=None, float? softcap=None,
     Tensor? query_positions=None, Tensor? mask=None, Tensor? alibi_slopes=None, Tensor? sinks=None,
     Tensor? sequence_scale=None, Tensor? slot_bias=None, Tensor? key_scale=None, Tensor? key_zero=None,
     Tensor? value_scale=None, Tensor? value_zero=None, Tensor? query_scale=None, Tensor? probability_scale=None"""
@@ -28,6 +28,17 @@ def empty_lse(query: AnyArray) -> AnyArray:
     return empty(query, query.shape[:2], library_of(query).float32)
 
 
+def _empty_out(query: AnyArray, value_cache: AnyArray, dtype: DType = None) -> AnyArray:
+    """Any ranks give some array, and the kernel's checks then say what is wrong with them."""
+    return empty(query, (*query.shape[:2], math.prod(value_cache.shape[3:])), dtype)
+
+
+def _attend_plain(*arguments: Any) -> AnyArray:
+    out = _empty_out(arguments[0], arguments[2])
+    _core.paged_attention(*arguments[:5], out, None, *arguments[5:])
+    return out
+
+
 def _attention_results(
     query: AnyArray,
     key_cache: AnyArray,
@@ -40,7 +51,7 @@ def _attention_results(
 ) -> list[AnyArray]:
     if out_dtype is None and query.itemsize == 1:
         out_dtype = library_of(query).float32
-    out = empty(query, (*query.shape[:2], math.prod(value_cache.shape[3:])), out_dtype)
+    out = _empty_out(query, value_cache, out_dtype)
     return [out, empty_lse(query)] if return_lse else [out]
 
 
@@ -77,6 +88,14 @@ paged_attention = Operator(
     "Tensor[]",
     _attend,
     _attention_results,
+)
+# PyTorch's dispatcher takes time over each parameter, given or not, so the commonest calls have a short schema.
+paged_attention_plain = Operator(
+    "paged_attention.plain",
+    f"{_HISTORY}, {_PLAIN_OPTIONS}",
+    "Tensor",
+    _attend_plain,
+    lambda query, key_cache, value_cache, *others: _empty_out(query, value_cache),
 )
 paged_attention_out = Operator(
     "paged_attention_out",

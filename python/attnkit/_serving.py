@@ -65,14 +65,22 @@ def paged_attention(
     Returns:
         out [T, Hq, Dv], or with ``return_lse`` that and the fp32 log-sum-exp [T, Hq].
     """
-    scales: Any = (key_scale, key_zero, value_scale, value_zero, query_scale, probability_scale)
-    if key_scale is not None or value_scale is not None:
-        scales = [as_array(query, value) for value in scales]
+    if (
+        not return_lse
+        and None is out is out_dtype is window is softcap is query_positions is mask is alibi_slopes is sinks
+        and None is sequence_scale is slot_bias is key_scale is key_zero is value_scale is value_zero
+        and None is query_scale is probability_scale
+    ):
+        return _operators.paged_attention_plain(
+            query, key_cache, value_cache, block_tables, context_lens, query_lens, scale, causal
+        )
+
     history = (query, key_cache, value_cache, block_tables, context_lens)
-    options = (query_lens, scale, causal, window, softcap, query_positions, mask, alibi_slopes, sinks)
-    others = (*options, sequence_scale, slot_bias, *scales)
+    score_options = (window, softcap, query_positions, mask, alibi_slopes, sinks, sequence_scale, slot_bias)
+    scales = (key_scale, key_zero, value_scale, value_zero, query_scale, probability_scale)
+    options = (query_lens, scale, causal, *score_options, *[as_array(query, value) for value in scales])
     if out is None:
-        results = _operators.paged_attention(*history, return_lse, out_dtype, *others)
+        results = _operators.paged_attention(*history, return_lse, out_dtype, *options)
         return tuple(results) if return_lse else results[0]
 
     if out_dtype is not None:
@@ -80,7 +88,7 @@ def paged_attention(
     if any(getattr(x, "requires_grad", False) for x in (query, out)) and library_of(out).is_grad_enabled():
         raise ValueError("paged_attention: out is given, but needs torch.no_grad() as a tensor requires grad")
     lse = _operators.empty_lse(query) if return_lse and hasattr(query, "shape") else None
-    _operators.paged_attention_out(*history, out, lse, *others)
+    _operators.paged_attention_out(*history, out, lse, *options)
     return (out, lse) if return_lse else out
 
 

@@ -22,13 +22,14 @@ def register(
     def trace(*arguments: Any) -> Any:
         devices = {str(argument.device) for argument in arguments if isinstance(argument, torch.Tensor)}
         if len(devices) > 1:
-            raise ValueError(f"{name}: the tensors are on {sorted(devices)}, but need to be on one device")
+            raise ValueError(f"attnkit::{name}: the tensors are on {sorted(devices)}, but need to be on one device")
         return allocate(*arguments)
 
     _LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, run_and_mark if written else run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnkit::{name}", trace, lib=_LIBRARY)
-    return getattr(torch.ops.attnkit, name).default
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.attnkit, packet), overload or "default")
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
@@ -61,7 +62,9 @@ class _NoGradient(torch.autograd.Function):
         return None, None, _refuse_gradient(gradient, ctx.source, ctx.operator)
 
 
-def without_gradient(name: str, results: Sequence[torch.Tensor], arguments: Sequence[Any]) -> list[Any]:
+def without_gradient(name: str, results: Any, arguments: Sequence[Any]) -> Any:
     """Makes a backward pass through the results raise. PyTorch would only warn, and drop the gradient."""
+    if not isinstance(results, torch.Tensor):
+        return [without_gradient(name, result, arguments) for result in results]
     source = next(a for a in arguments if isinstance(a, torch.Tensor) and a.requires_grad)
-    return [_NoGradient.apply(name, result.detach(), source) for result in results]
+    return _NoGradient.apply(name, results.detach(), source)

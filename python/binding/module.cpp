@@ -10,6 +10,7 @@
 
 #include "arguments.h"
 #include "attnkit/attnkit.h"
+#include "cpu/executor.h"
 #include "cpu/machine_limits.h"
 #include "ops/cache_check.h"
 
@@ -157,7 +158,7 @@ NB_MODULE(_core, m) {
   m.def("isa", [] { return name_of(platform_with(1).isa); });
   m.def("supported_isas", supported_isa_names);
   m.def("force_isa", force_isa, nb::arg("name").none());
-  m.def("threads", [](int requested) { return platform_with(requested).threads; });
+  m.def("threads", [](int requested) { return cpu::usable_threads(platform_with(requested).threads); });
   m.def("release_threads", [] { omp_pause_resource_all(omp_pause_soft); });
   m.def("bytes_per_second", bytes_per_second);
   m.def("operations_per_second", operations_per_second);

@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include <algorithm>
 #include <memory>
 
 #ifdef __x86_64__
@@ -37,12 +38,15 @@ thread_local KeptMemory kept;
 
 }  // namespace
 
+int usable_threads(int wanted) { return wanted > 1 ? std::min(wanted, omp_get_num_procs()) : 1; }
+
 void execute(const detail::Schedule& schedule, std::span<std::byte> workspace, TaskFunction function,
              const void* context) {
   std::byte* shared = workspace.data() + (-reinterpret_cast<uintptr_t>(workspace.data()) % detail::kCacheLine);
   std::byte* scratch = shared + schedule.shared_bytes;
   const auto phases = static_cast<int>(schedule.phases.size());
-  if (schedule.threads == 1) {
+  const int threads = usable_threads(schedule.threads);
+  if (threads == 1) {
     [[maybe_unused]] const FloatMode mode;
     for (int phase = 0; phase < phases; ++phase) {
       for (int64_t item = 0; item < schedule.phases[phase].items; ++item) {
@@ -51,7 +55,7 @@ void execute(const detail::Schedule& schedule, std::span<std::byte> workspace, T
     }
     return;
   }
-#pragma omp parallel num_threads(schedule.threads)
+#pragma omp parallel num_threads(threads)
   {
     [[maybe_unused]] const FloatMode mode;
     std::byte* own = scratch + omp_get_thread_num() * schedule.scratch_bytes;

@@ -8,6 +8,10 @@
 
 namespace attnkit::cpu {
 
+// No more than the cores that this thread may run on: any beyond them would spin at each barrier while the
+// one that they wait for cannot run. It makes a system call.
+int usable_threads(int wanted);
+
 using TaskFunction = void (*)(const void* context, const Task& task);
 
 // `workspace` has the plan's workspace_bytes.

@@ -3,7 +3,6 @@
 #include <omp.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstdlib>
 #include <string>
 
@@ -74,8 +73,6 @@ Platform Platform::host(int threads) {
   static const Platform detected = detect();
   Platform platform = detected;
   platform.threads = threads > 0 ? threads : omp_get_max_threads();
-  // Threads beyond the cores would spin at each barrier while the one that they wait for cannot run.
-  if (platform.threads > 1) platform.threads = std::min(platform.threads, omp_get_num_procs());
   return platform;
 }
 

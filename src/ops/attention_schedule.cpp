@@ -52,13 +52,8 @@ Blocking choose_blocking(const AttentionProblem& p, const AttentionItem& whole, 
   const double largest_cost = whole.packed && threads > 1 ? thread_cost / 4 : thread_cost;
   const int64_t row_bytes = int64_t{p.keys.channels + p.values.channels} * 4;
   const int64_t row_budget = std::clamp<int64_t>(fast_memory / row_bytes, 128, 512);
-  const int64_t key_bytes =
-      p.keys.channels * size_of(p.keys.rows.dtype) + p.values.channels * size_of(p.values.rows.dtype);
   int64_t rows = std::min(whole.rows.size(), row_budget);
-  int64_t heads = row_budget / rows;
-  // The tile in use and the one being prefetched take a quarter of the cache.
-  if (whole.packed) heads = std::min(heads, fast_memory / 8 / (key_bytes * kTileKeys));
-  heads = std::clamp<int64_t>(heads, 1, whole.kv_heads.size());
+  int64_t heads = std::min(row_budget / rows, whole.kv_heads.size());
   while (cost_of(p, heads, rows, whole.keys.size() / whole.parts) > largest_cost) {
     if (heads > 1) {
       heads = ceil_div(heads, 2);

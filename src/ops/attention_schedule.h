@@ -11,7 +11,7 @@ namespace attnkit::detail {
 // A row is one query head of one token. A history has tokens * group of them to each KV head, ordered
 // token by token. Up to this many are streamed: they take their keys straight from the cache. More
 // than that repay packing each tile of keys first.
-inline constexpr int64_t kMaxStreamedRows = 8;
+inline constexpr int64_t kMaxStreamedRows = 16;
 // The keys that go through the softmax together.
 inline constexpr int kTileKeys = 64;
 

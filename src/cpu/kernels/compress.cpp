@@ -1,8 +1,17 @@
 #include "cpu/kernels/cache_writer.h"
 #include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/prefetch.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
+
+// One head's rows lie too far apart for the hardware to fetch ahead.
+const std::byte* row_and_prefetch(const View& rows, int64_t token, int64_t head, int channels) {
+  constexpr int kTokensAhead = 8;
+  const std::byte* ahead = rows.at(token + kTokensAhead, head);
+  for (int byte = 0; byte < channels * size_of(rows.dtype); byte += kCacheLine) prefetch(ahead + byte);
+  return rows.at(token, head);
+}
 
 // Compensated, so that the mean of a long window is as exact as that of a short one.
 void mean_of_rows(const View& rows, Range tokens, int64_t head, int channels, float* mean) {
@@ -13,7 +22,7 @@ void mean_of_rows(const View& rows, Range tokens, int64_t head, int channels, fl
     store(lost.values + c, Vec{});
   }
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-    load_row(rows.at(token, head), rows.dtype, rows.strides[2], channels, row.values);
+    load_row(row_and_prefetch(rows, token, head, channels), rows.dtype, rows.strides[2], channels, row.values);
     for (int c = 0; c < channels; c += kLanes) {
       const Vec term = load(row.values + c) + load(lost.values + c);
       const Vec sum = load(mean + c) + term;
@@ -35,7 +44,7 @@ void compress_rows(const detail::CacheWrite& write, const detail::CompressItem& 
       writer.write(item.head, reinterpret_cast<const std::byte*>(mean.values), DType::kFloat32, sizeof(float));
       token = item.merged.end;
     } else {
-      writer.write(item.head, rows.at(token++, item.head), rows.dtype, rows.strides[2]);
+      writer.write(item.head, row_and_prefetch(rows, token++, item.head, write.cache.channels), rows.dtype, rows.strides[2]);
     }
   }
 }

@@ -14,17 +14,6 @@ void copy_each(const std::byte* source, int64_t source_stride, std::byte* target
 }
 
 template <DType Type>
-void store_from_float(Vec values, std::byte* target) {
-  if constexpr (Type == DType::kFloat32) store(target, values);
-  if constexpr (Type == DType::kFloat16) store_f16(target, values);
-  if constexpr (Type == DType::kBFloat16) store_u16(target, as<Bits>(round_to_bf16(values)) >> 16);
-  if constexpr (Type == DType::kInt8) {
-    const Vec clamped = min(splat(127), max(splat(-128), values));
-    store_i8(target, round_to_ints(clamped <= 127 ? clamped : Vec{}));
-  }
-}
-
-template <DType Type>
 void load_typed(const std::byte* source, int64_t stride, int count, float* target) {
   constexpr int kSize = size_of(Type);
   int done = 0;
@@ -42,13 +31,18 @@ template <DType Type>
 void store_typed(const float* source, int count, std::byte* target, int64_t stride) {
   constexpr int kSize = size_of(Type);
   int done = 0;
-  for (; stride == kSize && done + kLanes <= count; done += kLanes) {
-    store_from_float<Type>(load(source + done), target + done * stride);
+  for (; stride == kSize && done + kBlock <= count; done += kBlock) {
+    std::byte* block = target + done * stride;
+    store_from_float<Type>({load(source + done), load(source + done + kLanes)}, block, block + kLanes * stride);
   }
   for (; done < count; done += kLanes) {
     std::byte dense[kLanes * kSize];
-    store_from_float<Type>(load(source + done), dense);
-    copy_each<kSize>(dense, kSize, target + done * stride, stride, std::min(+kLanes, count - done));
+    store_from_float<Type>({load(source + done), load(source + done)}, dense, dense);
+    if (stride == kSize) {
+      copy_bytes(dense, target + done * stride, std::min(+kLanes, count - done) * stride);
+    } else {
+      copy_each<kSize>(dense, kSize, target + done * stride, stride, std::min(+kLanes, count - done));
+    }
   }
 }
 

@@ -20,6 +20,24 @@ inline Vec load_as_float(const std::byte* source) {
   return values;
 }
 
+// Two vectors, to two places that may be apart. Rounds half to even; int8 saturates, and takes NaN as 0.
+template <DType Type>
+inline void store_from_float(VecPair values, std::byte* first, std::byte* second) {
+  const auto store_each = [&](auto store_one) {
+    store_one(first, values.first);
+    store_one(second, values.second);
+  };
+  if constexpr (Type == DType::kFloat32) store_each(store<Vec>);
+  if constexpr (Type == DType::kFloat16) store_each(store_f16);
+  if constexpr (Type == DType::kBFloat16) store_halves(first, second, pack_bf16(values.first, values.second));
+  if constexpr (Type == DType::kInt8) {
+    store_each([](std::byte* target, Vec x) {
+      const Vec clamped = min(splat(127), max(splat(-128), x));
+      store_i8(target, round_to_ints(clamped <= 127 ? clamped : Vec{}));
+    });
+  }
+}
+
 // Room for any head, and for a vector that runs over its end.
 struct alignas(kCacheLine) FloatRow {
   float values[detail::kMaxHeadSize + kBlock];
@@ -28,7 +46,6 @@ struct alignas(kCacheLine) FloatRow {
 // Fills `target` with zeros up to a whole number of vectors. `stride` is in bytes.
 void load_row(const std::byte* source, DType dtype, int64_t stride, int count, float* target);
 
-// Rounds half to even. For int8 it saturates, and NaN becomes 0.
 void store_row(const float* source, int count, std::byte* target, DType dtype, int64_t stride);
 
 // Copies elements of `size` bytes unchanged.
@@ -36,11 +53,11 @@ void copy_strided(const std::byte* source, int64_t source_stride, std::byte* tar
                   int size, int count);
 
 // For short runs, where calling memcpy would take longer than the copy.
-inline void copy_bytes(const std::byte* source, std::byte* target, int64_t bytes) {
+[[gnu::always_inline]] inline void copy_bytes(const std::byte* source, std::byte* target, int64_t bytes) {
   for (; bytes >= kVectorBytes; bytes -= kVectorBytes, source += kVectorBytes, target += kVectorBytes) {
     store(target, load(source));
   }
-  unroll<kLevels + 2>([&](auto step) {
+  unroll<kLevels + 2>([&](auto step) __attribute__((always_inline)) {
     constexpr int kPiece = kVectorBytes / 2 >> step;
     if ((bytes & kPiece) == 0) return;
     __builtin_memcpy(target, source, kPiece);

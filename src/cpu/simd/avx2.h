@@ -36,10 +36,6 @@ inline Bits load_u16(const void* source) { return as<Bits>(_mm256_cvtepu16_epi32
 inline Ints load_i8(const void* source) {
   return as<Ints>(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i_u*>(source))));
 }
-inline void store_u16(void* target, Bits values) {
-  const auto low = as<__m256i>(values & 0xffff);
-  store(target, _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
-}
 inline void store_i8(void* target, Ints values) {
   const auto all = as<__m256i>(values);
   const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));

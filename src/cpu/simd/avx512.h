@@ -31,7 +31,6 @@ inline VecPair unzip(Vec a, Vec b) {
 
 inline Bits load_u16(const void* source) { return as<Bits>(_mm512_cvtepu16_epi32(load<__m256i>(source))); }
 inline Ints load_i8(const void* source) { return as<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(source))); }
-inline void store_u16(void* target, Bits values) { store(target, _mm512_cvtepi32_epi16(as<__m512i>(values))); }
 inline void store_i8(void* target, Ints values) { store(target, _mm512_cvtepi32_epi8(as<__m512i>(values))); }
 inline Vec load_f16(const void* source) { return _mm512_cvtph_ps(load<__m256i>(source)); }
 inline void store_f16(void* target, Vec values) {

@@ -53,7 +53,6 @@ inline VecPair unzip(Vec a, Vec b) {
 // Each moves kLanes elements.
 inline Bits load_u16(const void* source) { return __builtin_convertvector(load<Halves>(source), Bits); }
 inline Ints load_i8(const void* source) { return __builtin_convertvector(load<Codes>(source), Ints); }
-inline void store_u16(void* target, Bits values) { store(target, __builtin_convertvector(values, Halves)); }
 inline void store_i8(void* target, Ints values) { store(target, __builtin_convertvector(values, Codes)); }
 
 inline Vec load_f16(const void* source) {
@@ -73,7 +72,7 @@ inline void store_f16(void* target, Vec values) {
   Ints half = magnitude < (113 << 23) ? subnormal : normal;
   half = half > 0x7c00 ? Ints{} + 0x7c00 : half;
   half = magnitude > 0x7f800000 ? Ints{} + 0x7e00 : half;
-  store_u16(target, as<Bits>(half) | ((as<Bits>(values) >> 16) & 0x8000));
+  store(target, __builtin_convertvector(as<Bits>(half) | ((as<Bits>(values) >> 16) & 0x8000), Halves));
 }
 
 // The rest work on vectors whose lanes each hold two 16-bit values.

@@ -55,6 +55,12 @@ inline VecPair undeal(Vec first, Vec second) {
   }(std::make_integer_sequence<int, kLanes>{});
 }
 
+inline Vec swap_neighbours(Vec x) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return __builtin_shufflevector(x, x, (Lane ^ 1)...);
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
 // 0, 1, 2, ...
 inline Vec lane_numbers() {
   Vec numbers{};
@@ -64,11 +70,23 @@ inline Vec lane_numbers() {
 
 inline Vec abs(Vec x) { return as<Vec>(as<Bits>(x) & 0x7fffffff); }
 
-// The float whose upper half is x rounded to bf16, half to even.
-inline Vec round_to_bf16(Vec x) {
+// x rounded to bf16, half to even, in the upper half of each lane.
+inline Ints bf16_above(Vec x) {
   const auto bits = as<Bits>(x);
-  const auto rounded = as<Vec>((bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000);
-  return abs(x) <= kInfinity ? rounded : splat(__builtin_nanf(""));
+  return as<Ints>(abs(x) <= kInfinity ? bits + 0x7fff + ((bits >> 16) & 1) : Bits{} + 0x7fc00000);
+}
+inline Vec round_to_bf16(Vec x) { return as<Vec>(bf16_above(x) & ~0xffff); }
+
+#ifndef ATTNKIT_DOT_INSTRUCTIONS
+// All of `first` and then all of `second`, rounded to bf16.
+inline Vec pack_bf16(Vec first, Vec second) { return pack_i16(bf16_above(first) >> 16, bf16_above(second) >> 16); }
+#endif
+
+inline void store_halves(void* first, void* second, Vec x) {
+  [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    store(first, __builtin_shufflevector(x, x, Lane...));
+    store(second, __builtin_shufflevector(x, x, (kLanes / 2 + Lane)...));
+  }(std::make_integer_sequence<int, kLanes / 2>{});
 }
 
 inline Vec round_to_f16(Vec x) {
