@@ -3,6 +3,7 @@ project(attnkit VERSION 0.1.0 LANGUAGES CXX)
 
 option(ATTNKIT_BUILD_PYTHON "Build the Python module" OFF)
 option(ATTNKIT_BUILD_TESTS "Build the C++ tests" OFF)
+option(ATTNKIT_EMULATE_AVX512 "For tests: run the AVX-512 kernels, slowly, on AVX2" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -17,6 +18,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 find_package(OpenMP REQUIRED)
 include(cmake/kernels.cmake)
+if(ATTNKIT_EMULATE_AVX512)
+  include(tests/emulation/avx512.cmake)
+endif()
 
 add_library(attnkit_common OBJECT
   src/core/plan.cpp
@@ -40,7 +44,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   attnkit_add_kernels(attnkit_avx2 avx2 32 ${ATTNKIT_AVX2_FLAGS})
   attnkit_add_kernels(attnkit_avx512 avx512 64 ${ATTNKIT_AVX512_FLAGS})
   attnkit_add_kernels(attnkit_avx512bf16 avx512bf16 64
-    ${ATTNKIT_AVX512_FLAGS} -mavx512bf16 -mavx512vnni -DATTNKIT_DOT_INSTRUCTIONS)
+    ${ATTNKIT_AVX512_FLAGS} ${ATTNKIT_DOT_FLAGS} -DATTNKIT_DOT_INSTRUCTIONS)
   set(ATTNKIT_KERNELS attnkit_portable attnkit_avx2 attnkit_avx512 attnkit_avx512bf16)
 else()
   set(ATTNKIT_KERNELS attnkit_portable)

@@ -1,26 +1,52 @@
 PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
 BUILD := build/dev
-export PATH := $(CURDIR)/.venv/bin:$(PATH)
+export PATH := $(BIN):$(PATH)
 
 SOURCES := CMakeLists.txt $(shell find cmake include src python/binding -type f)
-INSTALL := .venv/bin/pip install --no-build-isolation --config-settings=build-dir=$(BUILD)
+CXX_FILES := $(shell find examples include python src tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: install demo test release-check
+.PHONY: install demo test test-emulated lint release-check
 
 install: .venv/installed
 
-# The first install brings the development extras; later ones only rebuild.
+# Python sources are used where they lie; a change to the C++ rebuilds what it touches.
 .venv/installed: pyproject.toml $(SOURCES)
-	test -d .venv || $(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet cmake ninja nanobind scikit-build-core
-	$(INSTALL) --config-settings=cmake.define.ATTNKIT_BUILD_TESTS=OFF --editable '.[dev]' $(if $(wildcard $@),--quiet)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet cmake ninja nanobind scikit-build-core
+	$(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=$(BUILD) \
+	  --config-settings=cmake.define.ATTNKIT_BUILD_TESTS=OFF --editable '.[dev]'
 	touch $@
 
 demo: install
-	.venv/bin/attnkit bench --quick
+	$(BIN)/attnkit bench --quick
 
 test: install
-	.venv/bin/cmake -S . -B $(BUILD) -DATTNKIT_BUILD_TESTS=ON
-	.venv/bin/cmake --build $(BUILD)
-	.venv/bin/ctest --test-dir $(BUILD) --output-on-failure
-	.venv/bin/pytest
+	$(BIN)/cmake -S . -B $(BUILD) -DATTNKIT_BUILD_TESTS=ON
+	$(BIN)/cmake --build $(BUILD)
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
+	$(BIN)/pytest
+
+# The AVX-512 kernels' tests, for an x86 CPU that cannot run those instructions.
+test-emulated: install
+	$(BIN)/cmake -S . -B build/emulated -G Ninja -DATTNKIT_EMULATE_AVX512=ON -DATTNKIT_BUILD_TESTS=ON \
+	  -DATTNKIT_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+	$(BIN)/cmake --build build/emulated
+	build/emulated/tests/cpp/attnkit_tests --gtest_brief=1
+	ATTNKIT_TEST_CORE="$$(echo build/emulated/python/binding/_core*.so)" $(BIN)/pytest -k avx512
+
+lint: install
+	clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/cmake -S . -B $(BUILD) -DATTNKIT_BUILD_TESTS=ON
+	$(BIN)/python .ci/tidy.py $(BUILD)
+
+release-check: export ATTNKIT_SEED_FACTOR = 10
+release-check: test test-emulated
+	$(BIN)/cmake -S . -B build/sanitized -G Ninja -DATTNKIT_BUILD_TESTS=ON \
+	  -DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all'
+	$(BIN)/cmake --build build/sanitized
+	build/sanitized/tests/cpp/attnkit_tests --gtest_brief=1
+	$(BIN)/attnkit bench

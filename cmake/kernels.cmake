@@ -3,6 +3,7 @@
 set(ATTNKIT_AVX2_FLAGS -mavx2 -mfma -mf16c)
 set(ATTNKIT_AVX512_FLAGS
   ${ATTNKIT_AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+set(ATTNKIT_DOT_FLAGS -mavx512bf16 -mavx512vnni)
 
 function(attnkit_use_internals target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)

@@ -21,6 +21,10 @@ def library_of(array: AnyArray) -> Any:
     return np if isinstance(array, np.ndarray) else torch
 
 
+def library_of_dtype(dtype: DType) -> Any:
+    return torch if HAVE_TORCH and isinstance(dtype, torch.dtype) else np
+
+
 def empty(like: AnyArray, shape: Sequence[int], dtype: DType = None) -> AnyArray:
     """A new dense array of the same kind as ``like``, and by default of its dtype."""
     if isinstance(like, np.ndarray):

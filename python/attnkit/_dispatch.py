@@ -36,7 +36,9 @@ class Operator:
         self._run = self._torch_op = run
         if HAVE_TORCH:
             written = [index for index, (kind, _) in enumerate(self._parameters) if "!" in kind]
-            self._torch_op = _torch_library.register(name, f"({parameters}) -> {returns}", written, run, allocate)
+            self._torch_op = _torch_library.register(
+                name, f"({parameters}) -> {returns}", written, run, allocate
+            )
 
     def __call__(self, *arguments: Any) -> Any:
         # Kinds are examined only once a call has failed, which keeps them off the path of every good call.
@@ -59,7 +61,10 @@ class Operator:
             kinds["ScalarType"] = (torch.dtype, "a torch dtype")
         else:
             known = isinstance(arguments[0], np.ndarray)
-            kinds["Tensor"] = (np.ndarray, f"a NumPy array, as {first} is" if known else "a tensor or an array")
+            kinds["Tensor"] = (
+                np.ndarray,
+                f"a NumPy array, as {first} is" if known else "a tensor or an array",
+            )
             kinds["ScalarType"] = ((np.dtype, type, str), "a NumPy dtype")
         for (kind, name), value in zip(self._parameters, arguments, strict=False):
             if value is None and kind.endswith("?"):
@@ -67,7 +72,9 @@ class Operator:
             types, need = kinds[kind.rstrip("?").split("(")[0]]
             subject = f"{self._name}: {name.replace('_token_', '_')}"
             if not isinstance(value, types):
-                raise TypeError(f"{subject} has type {type(value).__name__}, but needs to be {need}") from None
+                raise TypeError(
+                    f"{subject} has type {type(value).__name__}, but needs to be {need}"
+                ) from None
             if isinstance(value, int) and value.bit_length() > 63:
                 raise ValueError(f"{subject} is {value}, but needs to fit in 64 bits") from None
             if HAVE_TORCH and isinstance(value, torch.Tensor) and not _torch_library.is_strided(value):

@@ -57,7 +57,9 @@ def _attention_results(
 
 def _attend(*arguments: Any) -> list[AnyArray]:
     results = _attention_results(*arguments)
-    _core.paged_attention(*arguments[:5], results[0], results[1] if len(results) > 1 else None, *arguments[7:])
+    _core.paged_attention(
+        *arguments[:5], results[0], results[1] if len(results) > 1 else None, *arguments[7:]
+    )
     return results
 
 

@@ -8,6 +8,18 @@ import torch
 _LIBRARY = torch.library.Library("attnkit", "DEF")
 
 
+def _fix_offset(written: torch.Tensor | None) -> None:
+    """Specialises the graph on the sizes from which a written view's offset is computed.
+
+    Inductor (seen in PyTorch 2.16) takes such an offset for 0, so a write to ``caches[1]`` lands in
+    ``caches[0]``.
+    """
+    offset: Any = None if written is None else written.storage_offset()
+    if isinstance(offset, torch.SymInt) and not offset.node.expr.is_Symbol:
+        for size in offset.node.expr.free_symbols:
+            offset.node.shape_env.evaluate_expr(size)
+
+
 def register(
     name: str, signature: str, written: list[int], run: Callable[..., Any], allocate: Callable[..., Any]
 ) -> Any:
@@ -22,7 +34,11 @@ def register(
     def trace(*arguments: Any) -> Any:
         devices = {str(argument.device) for argument in arguments if isinstance(argument, torch.Tensor)}
         if len(devices) > 1:
-            raise ValueError(f"attnkit::{name}: the tensors are on {sorted(devices)}, but need to be on one device")
+            raise ValueError(
+                f"attnkit::{name}: the tensors are on {sorted(devices)}, but need to be on one device"
+            )
+        for index in written:
+            _fix_offset(arguments[index])
         return allocate(*arguments)
 
     _LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))

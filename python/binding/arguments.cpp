@@ -1,5 +1,7 @@
 #include "arguments.h"
 
+#include <string>
+
 namespace attnkit::python {
 namespace {
 
@@ -13,6 +15,10 @@ nb::handle lookup(nb::handle& cached, const char* module, const char* name) {
 bool is_numpy(nb::handle object) {
   static nb::handle ndarray;
   return nb::isinstance(object, lookup(ndarray, "numpy", "ndarray"));
+}
+
+std::string attribute_text(nb::handle object, const char* name) {
+  return nb::str(nb::handle(nb::object(object.attr(name)))).c_str();
 }
 
 std::optional<DType> from_numpy(nb::handle dtype) {
@@ -105,7 +111,7 @@ MutableTensor Arguments::torch_view(std::string_view name, nb::handle tensor) {
   nb::ndarray<>& array = tensors_.at(held_++);
   array = nb::cast<nb::ndarray<>>(lookup(to_dlpack, "torch.utils.dlpack", "to_dlpack")(tensor), false);
   if (array.device_type() != nb::device::cpu::value) {
-    checker_.fail(name, " is on ", nb::str(tensor.attr("device")).c_str(), ", but needs to be on the CPU");
+    checker_.fail(name, " is on ", attribute_text(tensor, "device"), ", but needs to be on the CPU");
   }
   const std::optional<DType> dtype = from_dlpack(array.dtype());
   if (!dtype) refuse_dtype(name, tensor);
@@ -119,7 +125,7 @@ MutableTensor Arguments::torch_view(std::string_view name, nb::handle tensor) {
 }
 
 void Arguments::refuse_dtype(std::string_view name, nb::handle array) const {
-  checker_.fail(name, " has dtype ", nb::str(array.attr("dtype")).c_str(),
+  checker_.fail(name, " has dtype ", attribute_text(array, "dtype"),
                 ", but needs float32, float16, bfloat16 or int8 for data, int32 or int64 for indices, ",
                 "or bool for a mask");
 }

@@ -138,7 +138,8 @@ double bytes_per_second(const nb::args& objects) {
   Arguments a("bytes_per_second", objects);
   const Tensor bytes = a.input("bytes");
   return cpu::measure_bytes_per_second(
-      {static_cast<const std::byte*>(bytes.data), static_cast<size_t>(bytes.shape[0])}, platform_with(a.threads()));
+      {static_cast<const std::byte*>(bytes.data), static_cast<size_t>(bytes.shape[0])},
+      platform_with(a.threads()));
 }
 
 double operations_per_second(const nb::args& objects) {

@@ -42,7 +42,8 @@ int usable_threads(int wanted) { return wanted > 1 ? std::min(wanted, omp_get_nu
 
 void execute(const detail::Schedule& schedule, std::span<std::byte> workspace, TaskFunction function,
              const void* context) {
-  std::byte* shared = workspace.data() + (-reinterpret_cast<uintptr_t>(workspace.data()) % detail::kCacheLine);
+  std::byte* shared =
+      workspace.data() + (-reinterpret_cast<uintptr_t>(workspace.data()) % detail::kCacheLine);
   std::byte* scratch = shared + schedule.shared_bytes;
   const auto phases = static_cast<int>(schedule.phases.size());
   const int threads = usable_threads(schedule.threads);

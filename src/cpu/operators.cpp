@@ -44,7 +44,8 @@ void run_call(const Op& op, const Plan& plan, std::span<std::byte> workspace) {
   const auto problem = detail::make_problem(op);
   const detail::Checker checker(problem.name());
   const detail::Schedule& schedule = plan.schedule();
-  if (schedule.op != problem.name()) checker.fail("plan was made for ", schedule.op, ", but needs to be its own");
+  if (schedule.op != problem.name())
+    checker.fail("plan was made for ", schedule.op, ", but needs to be its own");
   size_t count = 0;
   bool same = true;
   problem.for_each_fact([&](int64_t fact) {

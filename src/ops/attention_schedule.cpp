@@ -28,14 +28,14 @@ int64_t count_parts(int64_t rows, int64_t keys) {
   constexpr int64_t kMostParts = 64;
   constexpr int64_t kMostStates = 2048;
   const int64_t wanted = std::max(keys / kUsualKeys, std::min(keys / kShortKeys, kMostShortParts));
-  return std::max<int64_t>(std::min({wanted, keys / (kLeastKeysPerRow * rows), kMostParts, kMostStates / rows}), 1);
+  return std::max<int64_t>(
+      std::min({wanted, keys / (kLeastKeysPerRow * rows), kMostParts, kMostStates / rows}), 1);
 }
 
 Range part_keys(Range keys, int64_t parts, int64_t part) {
   const int64_t first_tile = keys.begin / kTileKeys;
   const Range tiles = even_piece(ceil_div(keys.end, kTileKeys) - first_tile, parts, part);
-  return keys.intersect(
-      {(first_tile + tiles.begin) * kTileKeys, (first_tile + tiles.end) * kTileKeys});
+  return keys.intersect({(first_tile + tiles.begin) * kTileKeys, (first_tile + tiles.end) * kTileKeys});
 }
 
 struct Blocking {
@@ -113,7 +113,8 @@ std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& p, cons
                               .parts = count_parts(rows, history.keys.size()),
                               .first_state = states,
                               .packed = rows > kMaxStreamedRows};
-    add_items(p, whole, choose_blocking(p, whole, platform.fast_memory_bytes, thread_cost, schedule->threads), *schedule);
+    add_items(p, whole, choose_blocking(p, whole, platform.fast_memory_bytes, thread_cost, schedule->threads),
+              *schedule);
     if (whole.parts > 1) states += history.kv_heads.size() * rows * whole.parts;
     schedule->any_packed |= whole.packed;
   });
@@ -122,7 +123,8 @@ std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& p, cons
                      [](const AttentionItem& a, const AttentionItem& b) { return a.cost > b.cost; });
   }
 
-  schedule->threads = static_cast<int>(std::clamp<int64_t>(std::ssize(schedule->attend), 1, schedule->threads));
+  schedule->threads =
+      static_cast<int>(std::clamp<int64_t>(std::ssize(schedule->attend), 1, schedule->threads));
   schedule->shared_bytes = states * partial_state_floats(p.values.channels) * sizeof(float);
   schedule->phases = {{"attend", std::ssize(schedule->attend)}};
   if (states > 0) schedule->phases.push_back({"merge", std::ssize(schedule->merge)});

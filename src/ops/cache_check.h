@@ -20,7 +20,8 @@ Cache check_cache(Checker& checker, const CacheNames& names, const Tensor& cache
 // The value cache must be paged as the key cache is.
 void check_same_pages(const Checker& checker, const Cache& keys, const Cache& values);
 
-// Fills in the cache's scale and zero point; either may be null. `heads` is the head axis of per-channel ones.
+// Fills in the cache's scale and zero point; either may be null. `heads` is the head axis of per-channel
+// ones.
 void check_quantization(Checker& checker, const CacheNames& names, Cache& cache, const Tensor* scale,
                         const Tensor* zero, Axis heads);
 

@@ -11,19 +11,21 @@ void check_scales(Checker& checker, const CacheNames& names, const CacheTarget& 
       target.token_scale ? tensor_or_null(target.token_scale) : tensor_or_null(target.channel_scale);
   if (write.rows.dtype == DType::kInt8) {
     if (scale == nullptr && !target.zero) return;
-    checker.fail(scale != nullptr ? names.scale : names.zero, " is given, but needs float rows to quantise, and ",
-                 names.rows, " has dtype int8");
+    checker.fail(scale != nullptr ? names.scale : names.zero,
+                 " is given, but needs float rows to quantise, and ", names.rows, " has dtype int8");
   }
   if (target.token_scale && target.channel_scale) {
     checker.fail(names.scale, " is given both per token and per channel, but needs to be one of them");
   }
   check_quantization(checker, names, write.cache, scale, tensor_or_null(target.zero), {"Hkv", heads});
   if (write.cache.scale.per_token() != target.token_scale.has_value()) {
-    checker.fail(names.scale, " has shape ", scale->shape, ", but needs ",
-                 target.token_scale ? "[P, S, Hkv, 1] as a token_scale" : "at most 2 axes as a channel_scale");
+    checker.fail(
+        names.scale, " has shape ", scale->shape, ", but needs ",
+        target.token_scale ? "[P, S, Hkv, 1] as a token_scale" : "at most 2 axes as a channel_scale");
   }
   if (write.cache.zero.per_token() || (target.token_scale && target.zero)) {
-    checker.fail(names.zero, " is given, but a write takes a zero point only per channel, with a per-channel ",
+    checker.fail(names.zero,
+                 " is given, but a write takes a zero point only per channel, with a per-channel ",
                  names.scale);
   }
 }
@@ -36,7 +38,8 @@ CacheWrite check_rows(Checker& checker, const CacheNames& names, const Tensor& r
   checker.check_count(names.rows, "heads", rows.shape[1], 1, kMaxHeads);
   write.cache = check_cache(checker, names, target.pages, kDataTypes);
   if (target.pages.dtype != rows.dtype && target.pages.dtype != DType::kInt8) {
-    checker.fail(names.rows, " has dtype ", rows.dtype, ", but needs ", names.cache, "'s ", target.pages.dtype);
+    checker.fail(names.rows, " has dtype ", rows.dtype, ", but needs ", names.cache, "'s ",
+                 target.pages.dtype);
   }
   const bool any_heads = cache_heads == CacheHeads::kAllOrOne && write.cache.heads == 1;
   checker.check_shape(
@@ -55,7 +58,8 @@ void check_target_outputs(const Checker& checker, const CacheTarget& target) {
 
 KvWrite check_kv_write(Checker& checker, const KvArguments& arguments, CacheHeads cache_heads) {
   KvWrite write;
-  write.keys = check_rows(checker, kKeyNames, arguments.key, {"T"}, {"Hkv"}, arguments.key_cache, cache_heads);
+  write.keys =
+      check_rows(checker, kKeyNames, arguments.key, {"T"}, {"Hkv"}, arguments.key_cache, cache_heads);
   write.tokens = arguments.key.shape[0];
   write.heads = arguments.key.shape[1];
   if (arguments.value && arguments.value_cache) {

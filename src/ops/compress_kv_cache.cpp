@@ -7,7 +7,8 @@ namespace attnkit {
 namespace detail {
 namespace {
 
-void check_head(const Checker& checker, const CompressProblem& p, int64_t sequence, int64_t head, Range rows) {
+void check_head(const Checker& checker, const CompressProblem& p, int64_t sequence, int64_t head,
+                Range rows) {
   const int64_t first_slot = p.first_slots.integer(sequence, head);
   if (first_slot < 0) return;
   const Dims index{sequence, head};
@@ -83,7 +84,8 @@ std::shared_ptr<CompressSchedule> make_schedule(const CompressProblem& p, const 
   auto schedule = std::make_shared<CompressSchedule>(CompressProblem::name(), platform);
   double rows_read = 0;
   p.for_each_head([&](int64_t sequence, int64_t head, Range rows) {
-    rows_read += static_cast<double>(schedule->items.emplace_back(p.item(sequence, head, rows)).tokens.size());
+    rows_read +=
+        static_cast<double>(schedule->items.emplace_back(p.item(sequence, head, rows)).tokens.size());
   });
   check_slots_are_apart(p, schedule->items);
   schedule->choose_threads(rows_read * p.cost_per_row());

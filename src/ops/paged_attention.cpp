@@ -24,16 +24,15 @@ void check_query_and_caches(Checker& checker, const PagedAttention& op, Attentio
   checker.check_count("query", "tokens", p.tokens, 0, kMaxLength);
   checker.check_count("query", "heads", p.query_heads, 1, kMaxHeads);
 
-  p.keys = check_cache(checker, kKeyNames, op.key_cache, kDataTypes);
-  if (p.keys.rows.dtype != p.query.dtype && p.keys.rows.dtype != DType::kInt8) {
-    checker.fail("key_cache has dtype ", p.keys.rows.dtype, ", but needs ",
-                 p.query.dtype == DType::kInt8 ? "" : "int8 or ", "the query's ", p.query.dtype);
-  }
-  p.values = check_cache(checker, kValueNames, op.value_cache, kDataTypes);
-  if (p.values.rows.dtype != p.query.dtype && p.values.rows.dtype != DType::kInt8) {
-    checker.fail("value_cache has dtype ", p.values.rows.dtype, ", but needs ",
-                 p.query.dtype == DType::kInt8 ? "" : "int8 or ", "the query's ", p.query.dtype);
-  }
+  const auto check_one = [&](const CacheNames& names, const Tensor& cache) {
+    if (cache.dtype != p.query.dtype && cache.dtype != DType::kInt8) {
+      checker.fail(names.cache, " has dtype ", cache.dtype, ", but needs ",
+                   p.query.dtype == DType::kInt8 ? "" : "int8 or ", "the query's ", p.query.dtype);
+    }
+    return check_cache(checker, names, cache, kDataTypes);
+  };
+  p.keys = check_one(kKeyNames, op.key_cache);
+  p.values = check_one(kValueNames, op.value_cache);
   check_same_pages(checker, p.keys, p.values);
   if (p.keys.channels != op.query.shape[2]) {
     checker.fail("key_cache has head size ", p.keys.channels, ", but needs the query's ", op.query.shape[2]);

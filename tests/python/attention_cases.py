@@ -56,7 +56,9 @@ def draw_call(seed, options=True, integer_query=False):
         if cache.dtype == torch.int8:
             draw_quantization(draw, call, name, used, (kv_heads, size))
     if integer_query:
-        call["query_scale"] = draw.view((torch.rand(draw.choice([shape[:2], shape[1:2], ()])) + 1) * spread / 100)
+        call["query_scale"] = draw.view(
+            (torch.rand(draw.choice([shape[:2], shape[1:2], ()])) + 1) * spread / 100
+        )
     if options:
         draw_options(draw, call, used, longest)
     return call
@@ -119,7 +121,9 @@ def draw_options(draw, call, used, longest):
         call["query_positions"] = draw.indices(torch.randint(-3, longest + 20, (tokens,)))
     if draw.sometimes(0.4):
         width = longest + draw.choice((0, 5))
-        shape = draw.choice([(tokens, heads, width), (tokens, 1, width), (heads, width), (width,), (tokens, 1, 1)])
+        shape = draw.choice(
+            [(tokens, heads, width), (tokens, 1, width), (heads, width), (width,), (tokens, 1, 1)]
+        )
         keep = torch.rand(shape) < draw.choice((0.05, 0.7, 1))
         additive = draw.parameter(torch.where(keep, torch.randn(shape), -math.inf), dtype)
         call["mask"] = draw.view(keep) if draw.sometimes(0.5) else additive
@@ -168,7 +172,11 @@ def unfused(call, dtype):
                 scores = scores * float(call["sequence_scale"][b])
             if "softcap" in call:
                 scores = torch.tanh(scores / call["softcap"]) * call["softcap"]
-            at = call["query_positions"][rows] if "query_positions" in call else torch.arange(-len(rows), 0) + length
+            at = (
+                call["query_positions"][rows]
+                if "query_positions" in call
+                else torch.arange(-len(rows), 0) + length
+            )
             behind = at[:, None, None] - torch.arange(length)
             if "alibi_slopes" in call:
                 scores = scores - (call["alibi_slopes"][members, None].double() * behind.abs()).to(dtype)
@@ -185,7 +193,9 @@ def unfused(call, dtype):
 
 
 def largest_error(result, exact):
-    return float(torch.where(result == exact, 0, result.double() - exact).abs().max()) if exact.numel() else 0.0
+    return (
+        float(torch.where(result == exact, 0, result.double() - exact).abs().max()) if exact.numel() else 0.0
+    )
 
 
 def allowed_error(baseline, exact):

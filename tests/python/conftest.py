@@ -1,7 +1,15 @@
+import importlib.util
 import os
+import sys
 
 import pytest
 import torch
+
+# `make test-emulated` puts another build of the kernels in place of the installed one.
+if other_core := os.environ.get("ATTNKIT_TEST_CORE"):
+    spec = importlib.util.spec_from_file_location("attnkit._core", other_core)
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
 
 from attnkit import _core
 

@@ -36,7 +36,9 @@ def assert_rows(call, outs, lses=None, **options):
     for result, wanted in zip(results, (outs, lses), strict=True):
         if wanted is not None:
             rows = result.flatten(1).float()
-            torch.testing.assert_close(rows, torch.tensor(wanted).float()[:, None].expand_as(rows), rtol=0, atol=1e-4)
+            torch.testing.assert_close(
+                rows, torch.tensor(wanted).float()[:, None].expand_as(rows), rtol=0, atol=1e-4
+            )
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -62,7 +64,9 @@ def test_a_row_with_no_visible_key_gives_zero():
 
 
 def test_a_sink_takes_weight_and_gives_no_value():
-    assert_rows(ramp([3, 0], [1, 1]), [0.5, 0], [math.log(6), math.log(3)], sinks=torch.full((2,), math.log(3)))
+    assert_rows(
+        ramp([3, 0], [1, 1]), [0.5, 0], [math.log(6), math.log(3)], sinks=torch.full((2,), math.log(3))
+    )
 
 
 def test_very_low_logits_are_not_taken_for_hidden():
@@ -73,7 +77,9 @@ def test_very_low_logits_are_not_taken_for_hidden():
     assert_rows(call, [0.7311], scale=1.0)
 
 
-@pytest.mark.parametrize("bias", [torch.finfo(torch.float32).min, -1e30, 1e30, torch.finfo(torch.float32).max])
+@pytest.mark.parametrize(
+    "bias", [torch.finfo(torch.float32).min, -1e30, 1e30, torch.finfo(torch.float32).max]
+)
 def test_a_huge_finite_mask_keeps_the_mean(bias):
     assert_rows(ramp([1500], [1]), [749.5], mask=torch.tensor(bias))
 
@@ -98,12 +104,16 @@ def test_a_tree_of_draft_tokens():
 
 def test_offsets_past_32_bits():
     shape = (131073, 16, 8, 128)
-    keys, values = (torch.frombuffer(mmap.mmap(-1, 2 * math.prod(shape)), dtype=torch.float16) for _ in range(2))
+    keys, values = (
+        torch.frombuffer(mmap.mmap(-1, 2 * math.prod(shape)), dtype=torch.float16) for _ in range(2)
+    )
     caches = keys.view(shape), values.view(shape)
     row = torch.full((1, 8, 128), 7.0).half()
     attnkit.write_kv_cache(row, row, *caches, torch.tensor([131072 * 16], dtype=torch.int32))
     assert (caches[1][131072, 0] == 7).all()
-    out = attnkit.paged_attention(row, *caches, torch.tensor([[131072]], dtype=torch.int32), torch.tensor([1]))
+    out = attnkit.paged_attention(
+        row, *caches, torch.tensor([[131072]], dtype=torch.int32), torch.tensor([1])
+    )
     assert (out == 7).all()
 
 
@@ -134,7 +144,9 @@ def test_results_do_not_depend_on_the_batch(queries):
     lengths, query_lens = torch.randint(0, 4800, (32,)), torch.randint(0, 9, (32,))
     lengths[0], query_lens[0] = 4097, queries
     query = torch.randn(int(query_lens.sum()), 2, 32).bfloat16()
-    alone = attnkit.paged_attention(query[:queries], keys, values, tables[:1], lengths[:1], query_lens=query_lens[:1])
+    alone = attnkit.paged_attention(
+        query[:queries], keys, values, tables[:1], lengths[:1], query_lens=query_lens[:1]
+    )
     for threads in 1, 2, 3:
         torch.set_num_threads(threads)
         among = attnkit.paged_attention(query, keys, values, tables, lengths, query_lens=query_lens)

@@ -21,7 +21,9 @@ def test_the_reference_agrees_with_pytorch_in_fp64(seeds):
     for seed in seeds(150):
         call = draw_call(seed, integer_query=seed % 5 == 0)
         exact = reference.paged_attention(**call, return_lse=True)
-        torch.testing.assert_close(exact, unfused(call, torch.float64), rtol=1e-9, atol=1e-9, msg=f"seed {seed}")
+        torch.testing.assert_close(
+            exact, unfused(call, torch.float64), rtol=1e-9, atol=1e-9, msg=f"seed {seed}"
+        )
 
 
 def test_any_sizes_dtypes_and_layouts(isa, seeds):
@@ -70,7 +72,14 @@ def test_int8_probabilities_are_rounded_as_defined(isa, offline, group):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "key_size", "value_size"),
-    [(28, 4, 40, 40), (10, 2, 72, 72), (6, 1, 80, 80), (64, 1, 128, 128), (128, 1, 576, 512), (2, 2, 1024, 1023)],
+    [
+        (28, 4, 40, 40),
+        (10, 2, 72, 72),
+        (6, 1, 80, 80),
+        (64, 1, 128, 128),
+        (128, 1, 576, 512),
+        (2, 2, 1024, 1023),
+    ],
 )
 def test_sizes_that_closed_lists_leave_out(isa, dtype, heads, kv_heads, key_size, value_size):
     call = {
@@ -130,7 +139,9 @@ def test_a_sequence_has_the_same_bits_alone_in_other_pages_on_other_threads(isa,
 def test_a_hidden_key_changes_no_bit_whatever_it_holds(isa, dtype, queries, poison, hidden_by):
     length = 1200
     query = torch.randn(queries, 2, 40).to(torch.float16 if dtype == torch.int8 else dtype)
-    caches = list(codes((2, 1, length, 1, 40)) if dtype == torch.int8 else torch.randn(2, 1, length, 1, 40).to(dtype))
+    caches = list(
+        codes((2, 1, length, 1, 40)) if dtype == torch.int8 else torch.randn(2, 1, length, 1, 40).to(dtype)
+    )
     options = {"query_lens": torch.tensor([queries])}
     poisoned = caches
     if dtype == torch.int8:

@@ -82,7 +82,9 @@ def run(arguments: Namespace) -> int:
         "torch_isa": torch.backends.cpu.get_cpu_capability(),
     }
     if arguments.json:
-        print(json.dumps({**machine, "results": [dataclasses.asdict(result) for result in results]}, indent=2))
+        print(
+            json.dumps({**machine, "results": [dataclasses.asdict(result) for result in results]}, indent=2)
+        )
     else:
         caption = ", ".join(f"{name} {value}" for name, value in machine.items())
         changed = [f"\n{w.name}: {w.shape}" for w in workloads if w not in WORKLOADS]

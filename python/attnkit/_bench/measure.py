@@ -57,7 +57,10 @@ def measure(workload: Workload, seconds: float, least_rounds: int, memory: torch
     error = trial.error()
     samplers = [_sampler(trial.ours), _sampler(trial.peer)]
     if trial.operand is not None:
-        samplers += [lambda: _core.operations_per_second(trial.operand), lambda: _core.bytes_per_second(memory)]
+        samplers += [
+            lambda: _core.operations_per_second(trial.operand),
+            lambda: _core.bytes_per_second(memory),
+        ]
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds
     while len(rounds) < least_rounds or time.perf_counter() < deadline:

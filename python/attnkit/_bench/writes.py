@@ -87,7 +87,11 @@ def compress(s: Shape) -> Trial:
     stored = 2 * kept + 1
     caches = torch.zeros(2, s.batch * s.kv_heads, stored, 1, s.head_size, dtype=key.dtype)
     first_slots = torch.arange(s.batch * s.kv_heads).view(s.batch, -1) * stored
-    indices = (first_slots, torch.full((s.batch,), s.length), torch.full_like(first_slots, s.length - 2 * kept))
+    indices = (
+        first_slots,
+        torch.full((s.batch,), s.length),
+        torch.full_like(first_slots, s.length - 2 * kept),
+    )
     starts = torch.full_like(first_slots, kept)
     ours = functools.partial(
         attnkit.compress_kv_cache, key, value, caches[0], caches[1], *indices, merge_starts=starts

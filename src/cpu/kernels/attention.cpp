@@ -85,7 +85,8 @@ class ItemRun {
       values_.locate(*tile);
       lookahead_.before_tile(walk.following());
       if (item_.packed) {
-        for (int64_t head = item_.kv_heads.begin; head < item_.kv_heads.end; ++head) attend_packed(*tile, head);
+        for (int64_t head = item_.kv_heads.begin; head < item_.kv_heads.end; ++head)
+          attend_packed(*tile, head);
       } else {
         attend_streamed(*tile, walk.following());
       }
@@ -120,7 +121,8 @@ class ItemRun {
     for_heads(false, [&](Range heads, int64_t row) {
       terms_.load(p_, tile, heads.begin);
       ScoreStep<Dot>(p_, tile, terms_)
-          .apply(all_.rows + row, head_rows_, scores.at(row, 0), all_.outputs.at(row, 0), scratch_.gains + row);
+          .apply(all_.rows + row, head_rows_, scores.at(row, 0), all_.outputs.at(row, 0),
+                 scratch_.gains + row);
     });
     for (int piece = 0; piece < tile.pieces(); ++piece) {
       const int lane = tile.piece_lane(piece);
@@ -128,8 +130,8 @@ class ItemRun {
       for_heads(values_.in_place() && quarantine_ == nullptr, [&](Range heads, int64_t row) {
         const Matrix weights = scores.at(row, lane / Dot::kDepth);
         const Matrix outputs = all_.outputs.at(row, 0);
-        value_format_.weigh(weights.data, scratch_.gains + row, head_rows_, value_rows(heads, lane, kPieceKeys),
-                            outputs, prefetcher);
+        value_format_.weigh(weights.data, scratch_.gains + row, head_rows_,
+                            value_rows(heads, lane, kPieceKeys), outputs, prefetcher);
         if (quarantine_ != nullptr) quarantine_->add_back<Dot>(weights, head_rows_, outputs);
       });
     }
@@ -163,7 +165,8 @@ class ItemRun {
   static int keys_needed(const Tile& tile, const Row* rows, int count) {
     const Range keys{tile.first_key, tile.first_key + tile.end};
     int64_t end = keys.begin;
-    for (int r = count - 1; r >= 0 && end < keys.end; --r) end = std::max(+end, rows[r].keys.intersect(keys).end);
+    for (int r = count - 1; r >= 0 && end < keys.end; --r)
+      end = std::max(+end, rows[r].keys.intersect(keys).end);
     return static_cast<int>(end - keys.begin);
   }
 

@@ -31,7 +31,8 @@ void multiply_channels(float* row, const float* factors, int channels) {
   for (int c = 0; c < channels; c += kLanes) store(row + c, load(row + c) * load(factors + c));
 }
 
-// Scales a row for rounding to whole numbers as large as the integer product can take. Returns what 1 stands for.
+// Scales a row for rounding to whole numbers as large as the integer product can take. Returns what 1 stands
+// for.
 float to_fixed_point(float* row, int channels) {
   const float levels = channels <= 512 ? IntegerDot::kMaxOperand : (IntegerDot::kMaxOperand - 1) / 2;
   const float top = largest_magnitude(row, channels);
@@ -70,7 +71,8 @@ void write_result(const AttentionProblem& p, const RowPlace& place, SoftmaxState
 // q . ((code - zero) * scale) = (q * scale) . code - (q * scale) . zero, so the loops over the keys see
 // nothing but codes.
 template <class Dot>
-void load_queries(const AttentionProblem& p, const AttentionItem& item, const ChannelOrder& order, const ItemRows& rows) {
+void load_queries(const AttentionProblem& p, const AttentionItem& item, const ChannelOrder& order,
+                  const ItemRows& rows) {
   const Cache& keys = p.keys;
   const int channels = keys.channels;
   const bool scale_per_head = keys.scale.per_channel() && keys.scale.values.strides[1] == 0;
@@ -113,8 +115,8 @@ template decltype(load_queries<IntegerDot>) load_queries<IntegerDot>;
 template decltype(load_queries<Bf16Dot>) load_queries<Bf16Dot>;
 #endif
 
-void finish_rows(const AttentionProblem& p, const AttentionItem& item, const ChannelOrder& order, const ItemRows& rows,
-                 float* states) {
+void finish_rows(const AttentionProblem& p, const AttentionItem& item, const ChannelOrder& order,
+                 const ItemRows& rows, float* states) {
   const Cache& values = p.values;
   const int channels = values.channels;
   FloatRow buffer;
@@ -125,8 +127,9 @@ void finish_rows(const AttentionProblem& p, const AttentionItem& item, const Cha
       order.undo(output, channels);
       if (values.zero.values) {
         const Vec share = splat(-reduce_sum(row.zero_sum));
-        const float* zeros =
-            values.zero.per_channel() ? channel_values(values.zero.values, kv_head, channels, buffer) : nullptr;
+        const float* zeros = values.zero.per_channel()
+                                 ? channel_values(values.zero.values, kv_head, channels, buffer)
+                                 : nullptr;
         for (int c = 0; c < channels; c += kLanes) {
           store(output + c, fma(share, zeros != nullptr ? load(zeros + c) : splat(1), load(output + c)));
         }

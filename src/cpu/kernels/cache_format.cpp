@@ -34,7 +34,7 @@ struct Codec {
 template <class C>
 struct StreamedValues {
   template <int Vectors>
-  static constexpr int kPrefetchBytes = Vectors / 2 * C::kBlockBytes * C::Dot::kDepth * kDepthStep;
+  static constexpr int kPrefetchBytes = Vectors / 2 * C::kBlockBytes* C::Dot::kDepth* kDepthStep;
 
   template <int Vectors>
   void load_word(int64_t word, Vec (&operands)[Vectors]) const {
@@ -74,7 +74,8 @@ void score_keys(Matrix queries, const std::byte* const* rows, int64_t offset, in
       unroll<Keys>([&](auto key) { C::load_block(keys[key] + offset, operands[key]); });
       unroll<Rows>([&](auto row) {
         const Vec query = in_register(load(queries.row(row) + v * kLanes));
-        unroll<Keys>([&](auto key) { sums[row][key] = Dot::multiply_add(query, operands[key][v], sums[row][key]); });
+        unroll<Keys>(
+            [&](auto key) { sums[row][key] = Dot::multiply_add(query, operands[key][v], sums[row][key]); });
       });
     });
     offset += C::kBlockBytes;
@@ -135,7 +136,8 @@ void score(Matrix queries, int rows, const TileRows& keys, float* scores, Prefet
 
 template <class C, int Rows>
 [[gnu::flatten, gnu::noinline]] void weigh_rows(float* weights, const float* gains, int64_t head_rows,
-                                                const TileRows& piece, Matrix outputs, Prefetcher& prefetcher) {
+                                                const TileRows& piece, Matrix outputs,
+                                                Prefetcher& prefetcher) {
   using Dot = typename C::Dot;
   constexpr int kWide = 4 * Rows + 7 <= kRegisters ? 4 : 2;
   constexpr int kWords = kStripKeys<Dot> / Dot::kDepth;
@@ -164,7 +166,8 @@ void weigh(float* weights, const float* gains, int rows, const TileRows& values,
            Prefetcher& prefetcher) {
   for_row_tiles<kStreamRows>(rows, [&](int64_t row, auto length, int tiles) {
     for (; tiles > 0; --tiles, row += length) {
-      weigh_rows<C, length>(weights + row * kTileKeys, gains + row, rows, values, outputs.at(row, 0), prefetcher);
+      weigh_rows<C, length>(weights + row * kTileKeys, gains + row, rows, values, outputs.at(row, 0),
+                            prefetcher);
     }
   });
 }
@@ -214,8 +217,9 @@ template <int Run>
 constexpr ChannelOrder kDealtOrder{shuffle_blocks<deal<Run>>, shuffle_blocks<undeal<Run>>};
 
 template <class Dot, DType Type, class C = Codec<Dot, Type>, int KeyRun = C::kEvenOdd ? 1 : kLanes>
-constexpr CacheFormat kFormat{kDealtOrder<KeyRun>, kDealtOrder<Dot::kDepth == 2 ? 4 : KeyRun>, score<C>, weigh<C>,
-                              pack_keys<C>, pack_values<C>};
+constexpr CacheFormat kFormat{
+    kDealtOrder<KeyRun>, kDealtOrder<Dot::kDepth == 2 ? 4 : KeyRun>, score<C>, weigh<C>, pack_keys<C>,
+    pack_values<C>};
 
 }  // namespace
 
@@ -226,7 +230,7 @@ const CacheFormat& cache_format(DType dtype) {
     if (dtype == DType::kFloat16) return kFormat<Dot, DType::kFloat16>;
     if (dtype == DType::kInt8) return kFormat<Dot, DType::kInt8>;
   }
-  return kFormat<Dot, Dot::kIsInteger ? DType::kInt8 : DType::kBFloat16>;
+  return kFormat < Dot, Dot::kIsInteger ? DType::kInt8 : DType::kBFloat16 > ;
 }
 
 template const CacheFormat& cache_format<FloatDot>(DType);

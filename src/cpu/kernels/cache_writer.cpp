@@ -11,7 +11,8 @@ void SlotWriter::quantize(int64_t head, float* row) const {
     float scale[kLanes] = {largest_magnitude(row, channels) / 127};
     store_row(scale, 1, scales.at(page_, offset_, head), scales.dtype, 0);
     load_row(scales.at(page_, offset_, head), scales.dtype, 0, 1, scale);
-    for (int c = 0; c < channels; c += kLanes) store(row + c, scale[0] != 0 ? load(row + c) / scale[0] : Vec{});
+    for (int c = 0; c < channels; c += kLanes)
+      store(row + c, scale[0] != 0 ? load(row + c) / scale[0] : Vec{});
     return;
   }
   FloatRow buffer;

@@ -22,7 +22,8 @@ void mean_of_rows(const View& rows, Range tokens, int64_t head, int channels, fl
     store(lost.values + c, Vec{});
   }
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-    load_row(row_and_prefetch(rows, token, head, channels), rows.dtype, rows.strides[2], channels, row.values);
+    load_row(row_and_prefetch(rows, token, head, channels), rows.dtype, rows.strides[2], channels,
+             row.values);
     for (int c = 0; c < channels; c += kLanes) {
       const Vec term = load(row.values + c) + load(lost.values + c);
       const Vec sum = load(mean + c) + term;
@@ -30,7 +31,8 @@ void mean_of_rows(const View& rows, Range tokens, int64_t head, int channels, fl
       store(mean + c, sum);
     }
   }
-  for (int c = 0; c < channels; c += kLanes) store(mean + c, load(mean + c) / static_cast<float>(tokens.size()));
+  for (int c = 0; c < channels; c += kLanes)
+    store(mean + c, load(mean + c) / static_cast<float>(tokens.size()));
 }
 
 void compress_rows(const detail::CacheWrite& write, const detail::CompressItem& item) {
@@ -41,10 +43,12 @@ void compress_rows(const detail::CacheWrite& write, const detail::CompressItem& 
     if (!item.merged.empty() && token == item.merged.begin) {
       FloatRow mean;
       mean_of_rows(rows, item.merged, item.head, write.cache.channels, mean.values);
-      writer.write(item.head, reinterpret_cast<const std::byte*>(mean.values), DType::kFloat32, sizeof(float));
+      writer.write(item.head, reinterpret_cast<const std::byte*>(mean.values), DType::kFloat32,
+                   sizeof(float));
       token = item.merged.end;
     } else {
-      writer.write(item.head, row_and_prefetch(rows, token++, item.head, write.cache.channels), rows.dtype, rows.strides[2]);
+      writer.write(item.head, row_and_prefetch(rows, token++, item.head, write.cache.channels), rows.dtype,
+                   rows.strides[2]);
     }
   }
 }

@@ -11,7 +11,8 @@ Lookahead::Lookahead(const AttentionProblem& p, const AttentionItem& item)
   if (item.packed) {
     // A tile takes long enough for its successor to arrive, even at a fraction of the rate.
     constexpr int64_t kRowsAtFullRate = 24;
-    rate_ = static_cast<int>(std::clamp<int64_t>(rate_ * kRowsAtFullRate / item.rows.size(), rate_ / 4, rate_));
+    rate_ =
+        static_cast<int>(std::clamp<int64_t>(rate_ * kRowsAtFullRate / item.rows.size(), rate_ / 4, rate_));
   } else {
     rate_ /= static_cast<int>(ceil_div(item.rows.size(), kStreamRows));
     if (values_lie_in_keys_) rate_ = rate_ * p.keys.channels / (p.keys.channels + p.values.channels) + 1;

@@ -83,7 +83,8 @@ void TileSource::gather(const std::byte* const* rows, int64_t offset, int count)
   }
 }
 
-TileWalk::TileWalk(const AttentionProblem& problem, const AttentionItem& item) : problem_(problem), item_(item) {
+TileWalk::TileWalk(const AttentionProblem& problem, const AttentionItem& item)
+    : problem_(problem), item_(item) {
   locate(item.keys.begin / kTileKeys * kTileKeys, tiles_[1]);
 }
 

@@ -22,7 +22,7 @@ struct Tile {
   };
 
   int64_t first_key;  // the position of lane 0
-  int begin;  // the lanes that hold keys
+  int begin;          // the lanes that hold keys
   int end;
   int run_count;
   Run runs[kTileKeys];

@@ -6,7 +6,7 @@ namespace {
 struct Panel {
   // Enough for the fewest rows that are packed; with more, the prefetcher finishes early.
   template <int Vectors>
-  static constexpr int kPrefetchBytes = std::max<int>(Vectors * kVectorBytes, 2 * kCacheLine);
+  static constexpr int kPrefetchBytes = std::max<int>(Vectors* kVectorBytes, 2 * kCacheLine);
 
   template <int Vectors>
   void load_word(int64_t word, Vec (&operands)[Vectors]) const {
@@ -24,7 +24,8 @@ template <class Dot, int Rows, int Vectors>
 [[gnu::flatten, gnu::noinline]] void multiply_panel(Matrix left, int tiles, Panel panel, int depth,
                                                     const Target& first_target, Prefetcher& prefetcher) {
   Prefetcher ahead = prefetcher;
-  for (Target target = first_target; tiles > 0; --tiles, left = left.at(Rows, 0), target = target.at(Rows, 0)) {
+  for (Target target = first_target; tiles > 0;
+       --tiles, left = left.at(Rows, 0), target = target.at(Rows, 0)) {
     multiply_tile<Dot, Rows, Vectors>(left, panel, depth, target, ahead);
   }
   prefetcher = ahead;

@@ -33,7 +33,8 @@ void store_typed(const float* source, int count, std::byte* target, int64_t stri
   int done = 0;
   for (; stride == kSize && done + kBlock <= count; done += kBlock) {
     std::byte* block = target + done * stride;
-    store_from_float<Type>({load(source + done), load(source + done + kLanes)}, block, block + kLanes * stride);
+    store_from_float<Type>({load(source + done), load(source + done + kLanes)}, block,
+                           block + kLanes * stride);
   }
   for (; done < count; done += kLanes) {
     std::byte dense[kLanes * kSize];

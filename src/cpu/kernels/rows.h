@@ -16,7 +16,8 @@ inline Vec load_as_float(const std::byte* source) {
   if constexpr (Type == DType::kInt8 || Type == DType::kBool) return to_float(load_i8(source));
   if constexpr (Type == DType::kInt32) return to_float(load<Ints>(source));
   Vec values{};
-  for (int lane = 0; lane < kLanes; ++lane) values[lane] = static_cast<float>(load<int64_t>(source + 8 * lane));
+  for (int lane = 0; lane < kLanes; ++lane)
+    values[lane] = static_cast<float>(load<int64_t>(source + 8 * lane));
   return values;
 }
 

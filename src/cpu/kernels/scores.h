@@ -92,7 +92,8 @@ class ScoreStep {
     }
     if (p_.keys.scale.per_token()) each([&](int v) { x[v] *= term(terms_.key_scale, v); });
     each([&](int v) { x[v] *= row.dot_scale; });
-    if (p_.slot_bias) each([&](int v) { x[v] = fma(term(terms_.slot_bias, v), splat(row.bias_scale), x[v]); });
+    if (p_.slot_bias)
+      each([&](int v) { x[v] = fma(term(terms_.slot_bias, v), splat(row.bias_scale), x[v]); });
     if (p_.softcap != 0) {
       const float inverse = 1 / p_.softcap;
       each([&](int v) { x[v] *= inverse; });
@@ -110,9 +111,8 @@ class ScoreStep {
   void apply_mask(const Row& row, Lanes& x) const {
     const int64_t stride = p_.mask.strides[2];
     const std::byte* source = row.mask + tile_.first_key * stride;
-    unroll<kTileKeys * 4 / kCacheLine>([&](auto line) {
-      prefetch(source + (kTileKeys + line * kCacheLine / 4) * stride);
-    });
+    unroll<kTileKeys * 4 / kCacheLine>(
+        [&](auto line) { prefetch(source + (kTileKeys + line * kCacheLine / 4) * stride); });
     alignas(kCacheLine) float mask[kTileKeys];
     load_row(source, p_.mask.dtype, stride, tile_.end, mask);
     if (p_.mask.dtype == DType::kBool) {

@@ -33,7 +33,8 @@ class Rotor {
         FloatRow row;
         FloatRow turned;
         load_row(source, from.dtype, from.strides[2], rotated_, row.values);
-        rotate<DType::kFloat32>(reinterpret_cast<std::byte*>(row.values), reinterpret_cast<std::byte*>(turned.values));
+        rotate<DType::kFloat32>(reinterpret_cast<std::byte*>(row.values),
+                                reinterpret_cast<std::byte*>(turned.values));
         store_row(turned.values, rotated_, target, to.dtype, to.strides[2]);
       } else if (to.dtype == DType::kBFloat16) {
         rotate<DType::kBFloat16>(source, target);
@@ -54,16 +55,20 @@ class Rotor {
   [[gnu::flatten]] void rotate(const std::byte* source, std::byte* target) const {
     constexpr int64_t kSize = size_of(Type);
     const auto turn = [&](int64_t first, int64_t second, auto partners_of) {
-      const VecPair x{load_as_float<Type>(source + first * kSize), load_as_float<Type>(source + second * kSize)};
+      const VecPair x{load_as_float<Type>(source + first * kSize),
+                      load_as_float<Type>(source + second * kSize)};
       const VecPair partners = partners_of(x);
-      const VecPair turned{fma(x.first, load(cos_.values + first), partners.first * load(sin_.values + first)),
-                           fma(x.second, load(cos_.values + second), partners.second * load(sin_.values + second))};
+      const VecPair turned{
+          fma(x.first, load(cos_.values + first), partners.first * load(sin_.values + first)),
+          fma(x.second, load(cos_.values + second), partners.second * load(sin_.values + second))};
       store_from_float<Type>(turned, target + first * kSize, target + second * kSize);
     };
     const int half = rotated_ / 2;
     if (interleaved_) {
       for (int c = 0; c < 2 * half; c += kBlock) {
-        turn(c, c + kLanes, [](VecPair x) { return VecPair{swap_neighbours(x.first), swap_neighbours(x.second)}; });
+        turn(c, c + kLanes, [](VecPair x) {
+          return VecPair{swap_neighbours(x.first), swap_neighbours(x.second)};
+        });
       }
       return;
     }

@@ -56,7 +56,9 @@ inline Ints dot_i16(Vec a, Vec b, Ints sums) {
 }
 
 // Adds to each lane the products of its two bf16 values in `a` and in `b`.
-inline Vec dot_bf16(Vec a, Vec b, Vec sums) { return _mm512_dpbf16_ps(sums, as<__m512bh>(a), as<__m512bh>(b)); }
+inline Vec dot_bf16(Vec a, Vec b, Vec sums) {
+  return _mm512_dpbf16_ps(sums, as<__m512bh>(a), as<__m512bh>(b));
+}
 
 // All of `first` and then all of `second`, rounded to bf16.
 inline Vec pack_bf16(Vec first, Vec second) { return as<Vec>(_mm512_cvtne2ps_pbh(second, first)); }

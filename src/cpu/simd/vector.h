@@ -42,7 +42,8 @@ inline VecPair deal(Vec a, Vec b) {
   return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
     return VecPair{__builtin_shufflevector(a, b, (Lane + Lane / Run * Run)...),
                    __builtin_shufflevector(a, b, (Lane + Lane / Run * Run + Run)...)};
-  }(std::make_integer_sequence<int, kLanes>{});
+  }
+  (std::make_integer_sequence<int, kLanes>{});
 }
 
 // The inverse.
@@ -52,13 +53,15 @@ inline VecPair undeal(Vec first, Vec second) {
   return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
     return VecPair{__builtin_shufflevector(first, second, kSource(Lane)...),
                    __builtin_shufflevector(first, second, kSource(kLanes + Lane)...)};
-  }(std::make_integer_sequence<int, kLanes>{});
+  }
+  (std::make_integer_sequence<int, kLanes>{});
 }
 
 inline Vec swap_neighbours(Vec x) {
   return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
     return __builtin_shufflevector(x, x, (Lane ^ 1)...);
-  }(std::make_integer_sequence<int, kLanes>{});
+  }
+  (std::make_integer_sequence<int, kLanes>{});
 }
 
 // 0, 1, 2, ...
@@ -79,14 +82,17 @@ inline Vec round_to_bf16(Vec x) { return as<Vec>(bf16_above(x) & ~0xffff); }
 
 #ifndef ATTNKIT_DOT_INSTRUCTIONS
 // All of `first` and then all of `second`, rounded to bf16.
-inline Vec pack_bf16(Vec first, Vec second) { return pack_i16(bf16_above(first) >> 16, bf16_above(second) >> 16); }
+inline Vec pack_bf16(Vec first, Vec second) {
+  return pack_i16(bf16_above(first) >> 16, bf16_above(second) >> 16);
+}
 #endif
 
 inline void store_halves(void* first, void* second, Vec x) {
   [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
     store(first, __builtin_shufflevector(x, x, Lane...));
     store(second, __builtin_shufflevector(x, x, (kLanes / 2 + Lane)...));
-  }(std::make_integer_sequence<int, kLanes / 2>{});
+  }
+  (std::make_integer_sequence<int, kLanes / 2>{});
 }
 
 inline Vec round_to_f16(Vec x) {
@@ -119,8 +125,9 @@ template <int Count, int Level = 0, class Sum>
   if constexpr (Count == 1) {
     return vectors[0];
   } else {
-    const auto [even, odd] = unzip<Level + __builtin_ctz(Count) - 1>(
-        as<Vec>(fold_sums<Count / 2, Level>(vectors)), as<Vec>(fold_sums<Count / 2, Level>(vectors + Count / 2)));
+    const auto [even, odd] =
+        unzip<Level + __builtin_ctz(Count) - 1>(as<Vec>(fold_sums<Count / 2, Level>(vectors)),
+                                                as<Vec>(fold_sums<Count / 2, Level>(vectors + Count / 2)));
     return as<Sum>(even) + as<Sum>(odd);
   }
 }

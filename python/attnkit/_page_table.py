@@ -1,0 +1,114 @@
+"""Which pages each sequence owns. It knows nothing of what they hold."""
+
+import array
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+class OutOfPagesError(RuntimeError):
+    """The cache has too few free pages. It is as it was before the call."""
+
+    def __init__(self, needed: int, free: int) -> None:
+        super().__init__(needed, free)
+        self.needed = needed
+        self.free = free
+
+    def __str__(self) -> str:
+        return f"PagedKVCache: out of pages: this needs {self.needed} more, and {self.free} are free"
+
+
+def whole_number(name: str, value: int, least: int, most: int = 2**31 - 1) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"PagedKVCache: {name} has type {type(value).__name__}, but needs to be an integer")
+    if not least <= value <= most:
+        raise ValueError(f"PagedKVCache: {name} is {value}, but needs to be from {least} to {most}")
+    return operator.index(value)
+
+
+@dataclass
+class History:
+    pages: "array.array[int]"
+    length: int
+    revision: int = 0  # counts the changes after which slots handed out earlier may not be used
+
+
+class PageTable:
+    def __init__(self, page_size: int) -> None:
+        self.page_size = page_size
+        self.owners: list[int] = []  # how many sequences share each page
+        self.free: list[int] = []  # the next to be used comes last
+        self._histories: dict[int, History] = {}
+        self._next_id = 0
+
+    def __getitem__(self, sequence: int) -> History:
+        if sequence not in self._histories:
+            raise ValueError(
+                f"PagedKVCache: sequence is {sequence!r}, but needs to be allocated and not freed"
+            )
+        return self._histories[sequence]
+
+    def add_pages(self, count: int) -> None:
+        self.free[:0] = reversed(range(len(self.owners), len(self.owners) + count))
+        self.owners += [0] * count
+
+    def add_sequence(self, parent: int | None = None) -> int:
+        history = History(array.array("i"), 0)
+        if parent is not None:
+            self[parent].revision += 1
+            history = History(self[parent].pages[:], self[parent].length)
+        for page in history.pages:
+            self.owners[page] += 1
+        self._histories[self._next_id] = history
+        self._next_id += 1
+        return self._next_id - 1
+
+    def remove_sequence(self, sequence: int) -> None:
+        self.truncate(sequence, 0)
+        del self._histories[sequence]
+
+    def truncate(self, sequence: int, length: int) -> None:
+        history = self[sequence]
+        history.length = whole_number("length", length, 0, history.length)
+        history.revision += 1
+        while len(history.pages) > self._pages_for(history.length):
+            page = history.pages.pop()
+            self.owners[page] -= 1
+            if self.owners[page] == 0:
+                self.free.append(page)
+
+    def extend(self, histories: Sequence[History], counts: Sequence[int]) -> list[tuple[int, int]]:
+        """Lengthens all the histories or none. Returns the (source, target) pages that need copying."""
+        # A shared page that is only partly full is copied before it is written. Its last owner keeps it.
+        leaving: Counter[int] = Counter()
+        copying = []
+        needed = 0
+        for history, count in zip(histories, counts, strict=True):
+            needed += self._pages_for(history.length + count) - len(history.pages)
+            if count and history.length % self.page_size:
+                last = history.pages[-1]
+                if self.owners[last] - leaving[last] > 1:
+                    leaving[last] += 1
+                    copying.append(history)
+        if needed + len(copying) > len(self.free):
+            raise OutOfPagesError(needed + len(copying), len(self.free))
+
+        copies = []
+        for history in copying:
+            source, history.pages[-1] = history.pages[-1], self._take_page()
+            self.owners[source] -= 1
+            copies.append((source, history.pages[-1]))
+        for history, count in zip(histories, counts, strict=True):
+            history.length += count
+            while len(history.pages) < self._pages_for(history.length):
+                history.pages.append(self._take_page())
+        return copies
+
+    def _pages_for(self, length: int) -> int:
+        return -(-length // self.page_size)
+
+    def _take_page(self) -> int:
+        page = self.free.pop()
+        self.owners[page] = 1
+        return page

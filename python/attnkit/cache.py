@@ -1,0 +1,176 @@
+"""A pool of KV pages, shared by the layers of a model and by any number of sequences."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from attnkit._arrays import AnyArray, DType, library_of_dtype
+from attnkit._page_table import History, OutOfPagesError, PageTable, whole_number
+from attnkit._serving import paged_attention, write_kv_cache
+
+__all__ = ["OutOfPagesError", "PagedKVCache", "Step"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Where a batch's new tokens go and what they attend to, as the operators take it."""
+
+    slots: AnyArray
+    block_tables: AnyArray
+    context_lens: AnyArray
+    query_lens: AnyArray
+    _table: PageTable = field(repr=False)
+    _revisions: list[tuple[History, int]] = field(repr=False)
+
+
+class PagedKVCache:
+    """Keys and values in ``pages`` pages of ``page_size`` tokens, for each of ``layers`` layers.
+
+    ``dtype`` is PyTorch's or NumPy's, and decides which kind of array the cache holds. An int8 cache keeps a
+    scale for each token and head. With ``values_in_keys`` the values are the keys' first ``value_size``
+    channels, as in MLA, and only keys are written. One thread at a time may change a cache.
+    """
+
+    def __init__(
+        self,
+        pages: int,
+        *,
+        kv_heads: int,
+        head_size: int,
+        dtype: DType,
+        layers: int = 1,
+        page_size: int = 16,
+        value_size: int | None = None,
+        values_in_keys: bool = False,
+    ) -> None:
+        library = library_of_dtype(dtype)
+        name = np.dtype(dtype).name if library is np else str(dtype).removeprefix("torch.")
+        if name not in ("float32", "float16", "bfloat16", "int8"):
+            raise ValueError(f"PagedKVCache: dtype is {name}, but needs float32, float16, bfloat16 or int8")
+        self._dtype = dtype
+        self._table = PageTable(whole_number("page_size", page_size, 1))
+        heads = whole_number("kv_heads", kv_heads, 1, 65536)
+        key_size = whole_number("head_size", head_size, 1, 1024)
+        widest = key_size if values_in_keys else 1024
+        self._value_size = whole_number(
+            "value_size", key_size if value_size is None else value_size, 1, widest
+        )
+        sizes = {"key": key_size} if values_in_keys else {"key": key_size, "value": self._value_size}
+        kinds = {f"{part}_cache": (size, dtype) for part, size in sizes.items()}
+        if name == "int8":
+            kinds |= {f"{part}_scale": (1, library.float32) for part in sizes}
+        self._layers = [
+            {
+                key: library.empty((0, page_size, heads, size), dtype=kind)
+                for key, (size, kind) in kinds.items()
+            }
+            for _ in range(whole_number("layers", layers, 1, 65536))
+        ]
+        self.grow(pages)
+
+    @property
+    def pages(self) -> int:
+        return len(self._table.owners)
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._table.free)
+
+    @property
+    def page_bytes(self) -> int:
+        """One page over all the layers, with its scales."""
+        return sum(x.itemsize * int(np.prod(x.shape[1:])) for layer in self._layers for x in layer.values())
+
+    def length(self, sequence: int) -> int:
+        return self._table[sequence].length
+
+    def allocate(self) -> int:
+        """Starts an empty sequence and returns its number. Numbers are never used twice."""
+        return self._table.add_sequence()
+
+    def fork(self, sequence: int) -> int:
+        """Starts a sequence that shares all of this one's pages. A page is copied only if it is written."""
+        return self._table.add_sequence(sequence)
+
+    def truncate(self, sequence: int, length: int) -> None:
+        """Keeps the first ``length`` tokens, as after a rejected draft."""
+        self._table.truncate(sequence, length)
+
+    def free(self, sequence: int) -> None:
+        self._table.remove_sequence(sequence)
+
+    def grow(self, pages: int) -> None:
+        """Adds pages. The layers move to new arrays, one after another."""
+        old = self.pages
+        total = old + whole_number("pages", pages, 0, (2**31 - 1) // self._table.page_size - old)
+        for layer in self._layers:
+            for name, x in layer.items():
+                larger = library_of_dtype(self._dtype).empty((total, *x.shape[1:]), dtype=x.dtype)
+                larger[:old] = x[:old]
+                layer[name] = larger
+        self._table.add_pages(total - old)
+
+    def append(self, sequences: Iterable[int], counts: Iterable[int] | int = 1) -> Step:
+        """Makes room for ``counts`` new tokens in each sequence, in every layer; :meth:`write` fills it.
+
+        Raises :class:`OutOfPagesError` if they do not all fit, and then changes nothing.
+        """
+        ids = list(sequences)
+        histories = [self._table[sequence] for sequence in ids]
+        each = counts if isinstance(counts, Iterable) else [counts] * len(ids)
+        lengths = [whole_number("a count", count, 0) for count in each]
+        if len(set(ids)) != len(ids):
+            raise ValueError("PagedKVCache: sequences has one twice, but needs each at most once")
+        if len(lengths) != len(ids):
+            raise ValueError(f"PagedKVCache: counts has {len(lengths)} entries, but needs {len(ids)}")
+        if copies := self._table.extend(histories, lengths):
+            sources, targets = map(list, zip(*copies, strict=True))
+            for layer in self._layers:
+                for x in layer.values():
+                    x[targets] = x[sources]
+        return self._step(histories, np.array(lengths, np.int64))
+
+    def layer(self, index: int) -> dict[str, AnyArray]:
+        """A layer's arrays, under the names that the operators give them. :meth:`grow` outdates them."""
+        return dict(self._layers[whole_number("layer", index, 0, len(self._layers) - 1)])
+
+    def write(self, layer: int, step: Step, key: AnyArray, value: AnyArray = None) -> None:
+        """Stores the step's keys and values [T, Hkv, D], packed in the order of its sequences."""
+        self._check_current(step)
+        write_kv_cache(key, value, slots=step.slots, **({"value_cache": None} | self.layer(layer)))
+
+    def attend(self, layer: int, step: Step, query: AnyArray, **options: Any) -> Any:
+        """:func:`attnkit.paged_attention` of the step's queries [T, Hq, D], with any of its options."""
+        self._check_current(step)
+        arrays = self.layer(layer)
+        if "value_cache" not in arrays:
+            arrays["value_cache"] = arrays["key_cache"][..., : self._value_size]
+            arrays["value_scale"] = arrays.get("key_scale")
+        arrays |= {"block_tables": step.block_tables, "context_lens": step.context_lens}
+        return paged_attention(query, query_lens=step.query_lens, **arrays, **options)
+
+    def _step(self, histories: list[History], counts: Any) -> Step:
+        tables = np.full((len(histories), max((len(h.pages) for h in histories), default=0)), -1, np.int32)
+        for row, history in zip(tables, histories, strict=True):
+            row[: len(history.pages)] = history.pages
+        lengths = np.array([history.length for history in histories], np.int64)
+        owners = np.repeat(np.arange(len(histories)), counts)
+        positions = np.arange(len(owners)) + (lengths - counts.cumsum())[owners]
+        entries, offsets = np.divmod(positions, self._table.page_size)
+        slots = tables[owners, entries] * self._table.page_size + offsets
+        slots, tables, lengths, counts = map(
+            library_of_dtype(self._dtype).asarray, (slots, tables, lengths, counts)
+        )
+        return Step(slots, tables, lengths, counts, self._table, [(h, h.revision) for h in histories])
+
+    def _check_current(self, step: Step) -> None:
+        if not isinstance(step, Step):
+            raise TypeError(f"PagedKVCache: step has type {type(step).__name__}, but needs to be a Step")
+        if step._table is not self._table:
+            raise ValueError("PagedKVCache: step is another cache's, but needs to be this one's")
+        if any(history.revision != revision for history, revision in step._revisions):
+            raise ValueError(
+                "PagedKVCache: step is outdated: one of its sequences was forked, truncated or freed"
+            )

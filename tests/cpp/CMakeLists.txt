@@ -1,0 +1,25 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+add_executable(attnkit_tests attention_test.cpp overlap_test.cpp plan_test.cpp write_test.cpp)
+attnkit_use_internals(attnkit_tests)
+target_link_libraries(attnkit_tests PRIVATE attnkit GTest::gtest_main)
+add_test(NAME cpp COMMAND attnkit_tests)
+
+add_executable(attnkit_example ${PROJECT_SOURCE_DIR}/examples/decode.cpp)
+target_link_libraries(attnkit_example PRIVATE attnkit::attnkit)
+add_test(NAME example COMMAND attnkit_example)
+set_tests_properties(example PROPERTIES PASS_REGULAR_EXPRESSION "layer 1: 49.5\n")
+
+foreach(kernels IN LISTS ATTNKIT_KERNELS)
+  string(REPLACE attnkit_ "" isa ${kernels})
+  if(NOT isa STREQUAL portable)
+    add_test(NAME ${isa}_code_stays_in_its_namespace COMMAND_EXPAND_LISTS
+      COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.sh ${isa} $<TARGET_OBJECTS:${kernels}>)
+  endif()
+endforeach()

@@ -1,0 +1,95 @@
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <cstdlib>
+
+#include "buffer.h"
+
+namespace {
+std::atomic<int> allocations;
+}
+
+// Never inlined, or GCC would see free() called on the result of a new.
+[[gnu::noinline]] void* operator new(size_t bytes) {
+  ++allocations;
+  return std::malloc(bytes);
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
+
+namespace attnkit::testing {
+namespace {
+
+template <class Action>
+std::string error_of(Action action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+TEST(Plan, ServesEveryLayerWithoutAllocating) {
+  const AttentionCall first({.length = 3000});
+  const AttentionCall second({.length = 3000});
+  second.randomize();
+  paged_attention(second.op);
+  const std::vector wanted = second.out.copy();
+  std::ranges::fill(second.out.values(), std::byte{});
+
+  const Plan schedule = plan(first.op);
+  std::vector<std::byte> workspace(schedule.workspace_bytes());
+  const int before = allocations;
+  run(second.op, schedule, workspace);
+  EXPECT_EQ(allocations, before);
+  EXPECT_GT(before, 0);
+  EXPECT_TRUE(second.out.copy() == wanted);
+}
+
+TEST(Plan, IsRefusedForAnotherCallOrASmallWorkspace) {
+  AttentionCall call({});
+  const Plan schedule = plan(call.op);
+  std::vector<std::byte> workspace(schedule.workspace_bytes());
+  const auto attempt = [&](std::span<std::byte> memory) {
+    return error_of([&] { run(call.op, schedule, memory); });
+  };
+  EXPECT_TRUE(attempt(std::span(workspace).subspan(1)).starts_with("paged_attention: workspace has"));
+  --call.length;
+  EXPECT_TRUE(attempt(workspace).starts_with("paged_attention: plan was made for other"));
+  ++call.length;
+  call.table.values<int32_t>()[5] = 64;
+  EXPECT_TRUE(attempt(workspace).starts_with("paged_attention: block_tables[0, 5] is 64"));
+  EXPECT_TRUE(
+      error_of([&] { plan(AttentionCall({}).op, {.threads = 0}); }).starts_with("paged_attention: platform"));
+}
+
+TEST(Plan, CutsOneLongHistoryForAllThreads) {
+  const AttentionCall call({.length = 65536, .kv_heads = 1});
+  const Plan schedule = plan(call.op, {.threads = 16});
+  EXPECT_EQ(schedule.threads(), 16);
+  EXPECT_TRUE(schedule.describe().ends_with("  attend, items: 32\n  merge, items: 1\n"))
+      << schedule.describe();
+}
+
+TEST(Plan, WorkspaceDoesNotGrowWithQueriesTimesKeys) {
+  for (const int64_t queries : {1, 16, 256, 4096, 65536}) {
+    for (const int64_t length : {1 << 16, 1 << 20}) {
+      const AttentionCall call(
+          {.dtype = DType::kBFloat16, .queries = queries, .length = length, .group = 4, .channels = 128});
+      EXPECT_LT(plan(call.op, {.threads = 2}).workspace_bytes(), 4 << 20) << queries << " x " << length;
+    }
+  }
+}
+
+TEST(Check, SaysWhatTheOutputMustBe) {
+  AttentionCall call({.dtype = DType::kFloat16, .queries = 3, .group = 2});
+  call.op.out = {};
+  call.op.value_cache.shape[3] = 20;
+  EXPECT_EQ(output_spec(call.op).dtype, DType::kFloat16);
+  EXPECT_TRUE(output_spec(call.op).shape == Dims({3, 4, 20}));
+  EXPECT_EQ(error_of([&] { check(call.op); }), "paged_attention: out has no data, but needs some");
+}
+
+}  // namespace
+}  // namespace attnkit::testing

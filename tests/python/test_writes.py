@@ -1,0 +1,194 @@
+"""write_kv_cache, rope_quant_kvcache and compress_kv_cache."""
+
+import math
+
+import pytest
+import torch
+from attention_cases import HEAD_SIZES, allowed_error, codes, largest_error
+from drawing import FLOATS, Draw, junk, same_bits
+
+import attnkit
+from attnkit import reference
+
+pytestmark = pytest.mark.usefixtures("isa")
+WRITTEN = ("key_cache", "value_cache", "key_scale", "value_scale")
+
+
+def draw_rows_and_caches(draw, tokens, heads, pool):
+    """Rows to write, and caches [*pool, D] of junk with their scales."""
+    dtype = draw.choice(FLOATS)
+    call = {"value": None, "value_cache": None}
+    for name in ("key",) if draw.sometimes(0.15) else ("key", "value"):
+        size = draw.choice((*HEAD_SIZES, 576))
+        call[name] = draw.view(torch.randn(tokens, heads, size).to(dtype))
+        quantized = draw.sometimes(0.6)
+        call[f"{name}_cache"] = draw.cache(*pool, size, torch.int8 if quantized else dtype)
+        if quantized and draw.sometimes(0.4):
+            call[f"{name}_scale"] = draw.parameter(junk((*pool, 1), dtype), dtype)
+        elif quantized:
+            call[f"{name}_scale"] = draw.parameter(
+                (torch.rand(draw.channel_shape(heads, size)) + 0.3) / 50, dtype
+            )
+            if draw.sometimes(0.5):
+                call[f"{name}_zero"] = draw.view(
+                    (torch.randn(draw.channel_shape(heads, size)) * 9).to(draw.choice((dtype, torch.int32)))
+                )
+    return call
+
+
+def draw_write(draw):
+    tokens, heads = draw.choice((0, 1, 5, 70)), draw.choice((1, 3))
+    pages, page_size = draw.randint(1, 9), draw.choice((1, 5, 16))
+    call = draw_rows_and_caches(draw, tokens, heads, (pages, page_size, heads))
+    return call | {"slots": draw.indices(torch.randint(-2, pages * page_size, (tokens,)))}
+
+
+def with_own_caches(call):
+    return {name: x.clone() if name in WRITTEN and x is not None else x for name, x in call.items()}
+
+
+def assert_same_caches(call, wanted, label, rtol=0.0):
+    for name in WRITTEN:
+        if (cache := call.get(name)) is None:
+            continue
+        if cache.dtype == torch.int8:
+            # In fp32 a quotient may land on a tie that it just misses in fp64.
+            differences = (cache.int() - wanted[name]).abs()
+            assert differences.max() <= 1, label
+            assert differences.sum() <= 2 + cache.numel() * max(1e-3, rtol), label
+        else:
+            torch.testing.assert_close(
+                cache, wanted[name], rtol=rtol, atol=rtol / 9, equal_nan=True, msg=label
+            )
+
+
+def test_write_with_any_layouts_and_scales(seeds):
+    for seed in seeds(150):
+        call = draw_write(Draw(seed))
+        wanted = with_own_caches(call)
+        attnkit.write_kv_cache(**call)
+        reference.write_kv_cache(**wanted)
+        assert_same_caches(call, wanted, f"seed {seed}")
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.int8])
+def test_rows_of_the_caches_dtype_keep_their_bits(dtype):
+    key = codes((3, 2, 40 * dtype.itemsize)).view(dtype)
+    cache = junk((1, 3, 2, 40), dtype)
+    attnkit.write_kv_cache(key, None, cache, None, torch.arange(3))
+    assert same_bits(cache[0], key)
+
+
+def test_codes_round_half_to_even_and_saturate():
+    key = torch.tensor([[[0.25, 0.75, 1.25, -0.25, -0.75, 63.75, 1e30, -1e30, math.inf, math.nan]]])
+    cache = junk((1, 1, 1, 10), torch.int8)
+    attnkit.write_kv_cache(key, None, cache, None, torch.tensor([0]), key_scale=0.5)
+    assert cache.flatten().tolist() == [0, 2, 2, 0, -2, 127, 127, -128, 127, 0]
+    attnkit.write_kv_cache(key, None, cache, None, torch.tensor([0]), key_scale=0.5, key_zero=1)
+    assert cache.flatten()[:5].tolist() == [2, 2, 4, 0, 0]
+
+
+def test_a_row_of_zeros_reads_back_as_zeros_and_a_nan_as_nan():
+    key = torch.tensor([[[0.0, 0.0]], [[-254.0, 100.0]], [[1.0, math.nan]]])
+    cache, scale = junk((1, 3, 1, 2), torch.int8), junk((1, 3, 1, 1), torch.float32)
+    attnkit.write_kv_cache(key, None, cache, None, torch.arange(3), key_scale=scale)
+    assert (cache * scale)[0, :2].flatten().tolist() == [0, 0, -254, 100]
+    assert scale[0, 2].isnan()
+
+
+def test_the_last_of_equal_slots_wins_on_any_thread():
+    key = torch.arange(4000.0)[:, None, None].expand(-1, 8, 128)
+    cache = torch.zeros(1, 4, 8, 128)
+    attnkit.write_kv_cache(key, None, cache, None, torch.arange(4000) % 4)
+    assert torch.equal(cache[0], key[-4:])
+
+
+def rope_in_pytorch(x, cos, sin, interleaved):
+    turned, rest = x.split([cos.shape[1], x.shape[2] - cos.shape[1]], -1)
+    first, second = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.tensor_split(2, -1)
+    partners = torch.stack([-second, first], -1 if interleaved else -2).flatten(-2)
+    return torch.cat([turned * cos[:, None].to(x.dtype) + partners * sin[:, None].to(x.dtype), rest], -1)
+
+
+def test_rope_with_any_rotation_layouts_and_scales(seeds):
+    for seed in seeds(150):
+        draw = Draw(seed)
+        write = draw_write(draw)
+        (tokens, _, size), dtype = write["key"].shape, write["key"].dtype
+        rotated = 2 * (draw.randint(0, size // 2) if draw.sometimes(0.4) else size // draw.choice((2, 4)))
+        cos, sin = (draw.parameter(torch.randn(tokens, rotated), dtype) for _ in range(2))
+        query = draw.view(torch.randn(tokens, draw.choice((1, 6)), size).to(dtype))
+        rotation = {"cos": cos, "sin": sin, "interleaved": draw.sometimes(0.5)}
+        wanted = with_own_caches(write)
+        exact = reference.rope_quant_kvcache(query, **with_own_caches(write), **rotation)
+        results = attnkit.rope_quant_kvcache(query, **write, **rotation)
+        for x, result, target in zip((query, write["key"]), results, exact, strict=True):
+            torch.testing.assert_close(rope_in_pytorch(x.double(), **rotation), target)
+            assert result.dtype == dtype
+            assert largest_error(result, target) <= allowed_error(rope_in_pytorch(x, **rotation), target), (
+                seed
+            )
+        reference.write_kv_cache(**wanted | {"key": results[1]})
+        assert_same_caches(write, wanted, f"seed {seed}")
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("interleaved", "wanted"), [(False, [-3, -4, 1, 2, 5, 6, 7, 8]), (True, [-2, 1, -4, 3, 5, 6, 7, 8])]
+)
+def test_a_partial_rotation_stays_in_its_head(dtype, interleaved, wanted):
+    query, key, value = torch.arange(1, 9).repeat(1, 12, 1).to(dtype).chunk(3, 1)
+    caches = junk((2, 1, 1, 4, 8), dtype)
+    results = attnkit.rope_quant_kvcache(
+        query,
+        key,
+        value,
+        torch.zeros(1, 4),
+        torch.ones(1, 4),
+        *caches,
+        torch.tensor([0]),
+        interleaved=interleaved,
+    )
+    for rotated in (*results, caches[0, 0]):
+        assert rotated.tolist() == [[wanted] * 4]
+    assert torch.equal(caches[1, 0], value)
+
+
+def test_compress_with_any_windows_layouts_and_scales(seeds):
+    for seed in seeds(80):
+        draw = Draw(seed)
+        batch, heads = draw.randint(1, 3), draw.choice((1, 3))
+        lengths = torch.randint(0, 40, (batch,))
+        call = draw_rows_and_caches(
+            draw, int(lengths.sum()), heads, (batch * heads * 6, 7, draw.choice((1, heads)))
+        )
+        first_slots = torch.randperm(batch * heads).view(batch, heads) * 42 + draw.randint(0, 2)
+        windows = torch.randint(0, 50, (batch, heads))
+        if draw.sometimes(0.6):
+            starts = (torch.rand(batch, heads) * (lengths[:, None] + 2)).long() - 1
+            windows = windows % (lengths[:, None] - starts + 1)
+            call["merge_starts"] = draw.indices(starts)
+        first_slots[torch.rand(batch, heads) < 0.1] = -1
+        call |= {"first_slots": draw.indices(first_slots), "windows": draw.indices(windows)}
+        call["sequence_lens"] = draw.indices(lengths)
+        wanted = with_own_caches(call)
+        assert torch.equal(attnkit.compress_kv_cache(**call), reference.compress_kv_cache(**wanted)), seed
+        assert_same_caches(call, wanted, f"seed {seed}", rtol=4 * torch.finfo(call["key"].dtype).eps)
+
+
+def test_a_merged_token_stands_for_its_window_with_the_razor_offset():
+    value = torch.arange(10.0)[:, None, None].expand(10, 2, 4)
+    keys, values = junk((2, 2, 16, 1, 4), torch.float32)
+    first_slots, windows, starts = torch.tensor([[[0, 16]], [[6, 0]], [[2, -1]]])
+    lengths = attnkit.compress_kv_cache(
+        value * 0, value, keys, values, first_slots, torch.tensor([10]), windows, merge_starts=starts
+    )
+    assert lengths.tolist() == [[5, 10]]
+    assert values[0, :5, 0, 0].tolist() == [0, 1, 4.5, 8, 9]
+    bias = torch.zeros(2, 16)
+    bias[0, 2] = math.log(6)
+    tables = torch.tensor([[[0], [1]]])
+    out = attnkit.paged_attention(
+        torch.zeros(1, 2, 4), keys, values, tables, lengths, slot_bias=bias, scale=1.0
+    )
+    torch.testing.assert_close(out, torch.full((1, 2, 4), 4.5))
