@@ -14,7 +14,7 @@ PROMPTS = (
     "The capital of France is",
     "A lighthouse keeper writes in her diary every night. Tonight she begins:",
     "def fibonacci(n):",
-    "Pages of virtual memory may lie anywhere in physical memory, and a table says where each one is. This helps because",
+    "A page may lie anywhere in memory, and a table says where each one is. This helps because",
 )
 
 

@@ -38,7 +38,7 @@ def as_array(like: AnyArray, value: Any) -> AnyArray:
     """Turns a plain number into an fp32 array with no axes. Anything else is returned as it is."""
     if value is None or not isinstance(value, (float, int, np.number)):
         return value
-    if isinstance(like, np.ndarray):
-        return np.full((), value, np.float32)
-    # The type of `like` is not checked yet, and its error is the one to report.
-    return torch.scalar_tensor(value, dtype=torch.float32, device="cpu") if HAVE_TORCH else value
+    number: Any = value
+    if isinstance(like, np.ndarray) or not HAVE_TORCH:
+        return np.full((), number, np.float32)
+    return torch.scalar_tensor(number, dtype=torch.float32, device="cpu")

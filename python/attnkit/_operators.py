@@ -12,7 +12,8 @@ _PLAIN_OPTIONS = "Tensor? query_lens=None, float? scale=None, bool causal=True"
 _ATTENTION_OPTIONS = f"""{_PLAIN_OPTIONS}, SymInt? window=None, float? softcap=None,
     Tensor? query_positions=None, Tensor? mask=None, Tensor? alibi_slopes=None, Tensor? sinks=None,
     Tensor? sequence_scale=None, Tensor? slot_bias=None, Tensor? key_scale=None, Tensor? key_zero=None,
-    Tensor? value_scale=None, Tensor? value_zero=None, Tensor? query_scale=None, Tensor? probability_scale=None"""
+    Tensor? value_scale=None, Tensor? value_zero=None, Tensor? query_scale=None,
+    Tensor? probability_scale=None"""
 # A per-token scale is written and a per-channel one is not, so a schema needs a parameter for each.
 _ROWS_AND_CACHES = """
     Tensor key, Tensor? value,
@@ -91,7 +92,7 @@ paged_attention = Operator(
     _attend,
     _attention_results,
 )
-# PyTorch's dispatcher takes time over each parameter, given or not, so the commonest calls have a short schema.
+# PyTorch's dispatcher takes time over each parameter, given or not, so common calls have a short schema.
 paged_attention_plain = Operator(
     "paged_attention.plain",
     f"{_HISTORY}, {_PLAIN_OPTIONS}",

@@ -76,8 +76,17 @@ def paged_attention(
         )
 
     history = (query, key_cache, value_cache, block_tables, context_lens)
-    score_options = (window, softcap, query_positions, mask, alibi_slopes, sinks, sequence_scale, slot_bias)
-    scales = (key_scale, key_zero, value_scale, value_zero, query_scale, probability_scale)
+    score_options: Any = (
+        window,
+        softcap,
+        query_positions,
+        mask,
+        alibi_slopes,
+        sinks,
+        sequence_scale,
+        slot_bias,
+    )
+    scales: Any = (key_scale, key_zero, value_scale, value_zero, query_scale, probability_scale)
     options = (query_lens, scale, causal, *score_options, *[as_array(query, value) for value in scales])
     if out is None:
         results = _operators.paged_attention(*history, return_lse, out_dtype, *options)
@@ -142,8 +151,8 @@ def rope_quant_kvcache(
 ) -> tuple[Array, Array]:
     """Rotates the query and the key, and does :func:`write_kv_cache` with the rotated key, in one pass.
 
-    ``cos`` and ``sin`` are [T, R]. The first R channels become ``x * cos + rotate(x) * sin``, where ``rotate``
-    pairs channel d with d + R / 2, or with its neighbour if ``interleaved``.
+    ``cos`` and ``sin`` are [T, R]. The first R channels become ``x * cos + rotate(x) * sin``, where
+    ``rotate`` pairs channel d with d + R / 2, or with its neighbour if ``interleaved``.
 
     Returns:
         The rotated query and key.

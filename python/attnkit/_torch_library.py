@@ -16,8 +16,9 @@ def _fix_offset(written: torch.Tensor | None) -> None:
     """
     offset: Any = None if written is None else written.storage_offset()
     if isinstance(offset, torch.SymInt) and not offset.node.expr.is_Symbol:
-        for size in offset.node.expr.free_symbols:
-            offset.node.shape_env.evaluate_expr(size)
+        node: Any = offset.node
+        for size in node.expr.free_symbols:
+            node.shape_env.evaluate_expr(size)
 
 
 def register(

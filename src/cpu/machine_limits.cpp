@@ -21,10 +21,9 @@ double measure_bytes_per_second(std::span<const std::byte> memory, const Platfor
 double measure_operations_per_second(DType dtype, const Platform& platform) {
   constexpr int64_t kSteps = 1 << 20;
   const Kernels& kernels = kernels_for(platform.isa);
-  const int threads = usable_threads(platform.threads);
   double operations = 0;
   const double start = omp_get_wtime();
-#pragma omp parallel num_threads(threads) reduction(+ : operations)
+#pragma omp parallel num_threads(usable_threads(platform.threads)) reduction(+ : operations)
   operations += kernels.multiply_in_registers(dtype, kSteps);
   return operations / (omp_get_wtime() - start);
 }

@@ -129,7 +129,8 @@ def run_without_torch(code, **environment):
         import attnkit, numpy as np
         cache = np.ones((512, 16, 4, 64), np.float32)
         def attend():
-            return attnkit.paged_attention(cache[0, :1], cache, cache, np.arange(512)[None], np.array([8192])).mean()
+            history = np.arange(512)[None], np.array([8192])
+            return attnkit.paged_attention(cache[0, :1], cache, cache, *history).mean()
     """
     command = [sys.executable, "-c", textwrap.dedent(prelude) + textwrap.dedent(code)]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)

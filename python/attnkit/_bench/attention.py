@@ -93,7 +93,7 @@ def latent(s: Shape) -> Trial:
     keys = _contiguous(s, call, "key_cache")
     query, mask = _folded_query(s, call)
 
-    def peer() -> torch.Tensor:
+    def peer() -> object:
         scores = (query * s.head_size**-0.5) @ keys.mT
         scores = scores if mask is None else scores.masked_fill_(~mask, -torch.inf)
         return scores.softmax(-1) @ keys[..., :value_size]
@@ -144,7 +144,7 @@ def mask(s: Shape, call: Call) -> Call:
 
 
 def nz_layout(s: Shape, call: Call) -> Call:
-    def regroup(cache: torch.Tensor) -> torch.Tensor:
+    def regroup(cache: torch.Tensor) -> object:
         group = 16 if s.head_size % 16 == 0 else s.head_size
         return cache.unflatten(3, (-1, group)).movedim(1, 3).contiguous().movedim(3, 1)
 

@@ -29,7 +29,7 @@ def enable(model: Any, kv_dtype: torch.dtype | None = None) -> Any:
         )
     if model.config.model_type not in _MODEL_TYPES:
         raise ValueError(
-            f"hf.enable: model is a {model.config.model_type}, but needs to be one of {', '.join(_MODEL_TYPES)}"
+            f"hf.enable: model is a {model.config.model_type}, but needs to be one of {_MODEL_TYPES}"
         )
     if getattr(model.config, "add_cross_attention", False):
         raise ValueError("hf.enable: model has cross-attention, but needs to be a decoder alone")
