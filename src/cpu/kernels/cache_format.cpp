@@ -83,7 +83,6 @@ void score_keys(Matrix queries, const std::byte* const* rows, int64_t offset, in
   };
   // A step consumes at least the two lines that the prefetcher asks for.
   constexpr int kBlocksAStep = std::clamp<int>(2 * kCacheLine / (Keys * C::kBlockBytes), 1, 4);
-#pragma GCC unroll 2
   for (; blocks >= kBlocksAStep; blocks -= kBlocksAStep) {
     ahead.step<kBlocksAStep * Keys * C::kBlockBytes>();
     unroll<kBlocksAStep>([&](auto) { add_block(); });
