@@ -28,13 +28,16 @@ add_library(attnkit_common OBJECT
   src/cpu/executor.cpp
   src/cpu/machine_limits.cpp
   src/cpu/operators.cpp
+  src/cpu/shortlist.cpp
   src/ops/attention_schedule.cpp
   src/ops/cache_check.cpp
   src/ops/cache_write.cpp
   src/ops/checker.cpp
   src/ops/compress_kv_cache.cpp
+  src/ops/lightning_indexer.cpp
   src/ops/overlap.cpp
   src/ops/paged_attention.cpp
+  src/ops/sparse_attention.cpp
   src/ops/views.cpp
   src/ops/write_kv_cache.cpp)
 attnkit_use_internals(attnkit_common)

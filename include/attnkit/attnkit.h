@@ -1,6 +1,8 @@
 #pragma once
 
 #include "attnkit/compress_kv_cache.h"
+#include "attnkit/lightning_indexer.h"
 #include "attnkit/paged_attention.h"
 #include "attnkit/rope_quant_kvcache.h"
+#include "attnkit/sparse_attention.h"
 #include "attnkit/write_kv_cache.h"

@@ -9,14 +9,23 @@ from attnkit import _dispatch  # noqa: F401
 
 # isort: split
 from attnkit import _core
-from attnkit._serving import compress_kv_cache, paged_attention, rope_quant_kvcache, write_kv_cache
+from attnkit._serving import (
+    compress_kv_cache,
+    lightning_indexer,
+    paged_attention,
+    rope_quant_kvcache,
+    sparse_attention,
+    write_kv_cache,
+)
 
 __all__ = [
     "check_errors",
     "compress_kv_cache",
     "isa",
+    "lightning_indexer",
     "paged_attention",
     "rope_quant_kvcache",
+    "sparse_attention",
     "write_kv_cache",
 ]
 __version__ = _core.version()

@@ -42,8 +42,10 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("info", help="version, instruction set, threads, back ends").set_defaults(run=_info)
     bench = commands.add_parser("bench", help="check and time the operators beside PyTorch")
     bench.set_defaults(run=_bench)
-    bench.add_argument("filter", nargs="*", help="workloads, by name or part of one (default: all)")
-    bench.add_argument("--quick", action="store_true", help="fewer rounds, and no torch.compile")
+    bench.add_argument(
+        "filter", nargs="*", help="workloads, by name or part of one (default: all but indexer-prefill)"
+    )
+    bench.add_argument("--quick", action="store_true", help="fewer rounds, and none of the slow workloads")
     bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
     bench.add_argument("--threads", type=count, help="default: PyTorch's")
     shape = bench.add_argument_group("your own shape", "Changes the chosen workloads, by default decode-gqa.")

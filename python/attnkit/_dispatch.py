@@ -30,7 +30,7 @@ class Operator:
     def __init__(
         self, name: str, parameters: str, returns: str, run: Callable[..., Any], allocate: Callable[..., Any]
     ) -> None:
-        self._name = name.split(".")[0].removesuffix("_out")
+        self.name = name.split(".")[0].removesuffix("_out")
         self._parameters = [parameter.split("=")[0].split() for parameter in parameters.split(",")]
         self._returns_several = returns != "Tensor"
         self._run = self._torch_op = run
@@ -49,8 +49,8 @@ class Operator:
         except (AttributeError, ImportError, RuntimeError, TypeError, BufferError):
             self._check_kinds(arguments)
             raise
-        if results is not None and (results[0] if self._returns_several else results).requires_grad:
-            return _torch_library.without_gradient(self._name, results, arguments)
+        if results is not None and (results[-1] if self._returns_several else results).requires_grad:
+            return _torch_library.without_gradient(self.name, results, arguments)
         return results
 
     def _check_kinds(self, arguments: tuple[Any, ...]) -> None:
@@ -70,7 +70,7 @@ class Operator:
             if value is None and kind.endswith("?"):
                 continue
             types, need = kinds[kind.rstrip("?").split("(")[0]]
-            subject = f"{self._name}: {name.replace('_token_', '_')}"
+            subject = f"{self.name}: {name.replace('_token_', '_')}"
             if not isinstance(value, types):
                 raise TypeError(
                     f"{subject} has type {type(value).__name__}, but needs to be {need}"

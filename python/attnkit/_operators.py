@@ -1,6 +1,8 @@
 """Each operator's schema, and how its results are allocated. The binding reads arguments in this order."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from attnkit import _core
@@ -14,6 +16,8 @@ _ATTENTION_OPTIONS = f"""{_PLAIN_OPTIONS}, SymInt? window=None, float? softcap=N
     Tensor? sequence_scale=None, Tensor? slot_bias=None, Tensor? key_scale=None, Tensor? key_zero=None,
     Tensor? value_scale=None, Tensor? value_zero=None, Tensor? query_scale=None,
     Tensor? probability_scale=None"""
+_SPARSE_OPTIONS = """Tensor? query_lens, float? scale, Tensor indices,
+    Tensor? key_scale, Tensor? key_zero, Tensor? value_scale, Tensor? value_zero"""
 # A per-token scale is written and a per-channel one is not, so a schema needs a parameter for each.
 _ROWS_AND_CACHES = """
     Tensor key, Tensor? value,
@@ -56,11 +60,27 @@ def _attention_results(
     return [out, empty_lse(query)] if return_lse else [out]
 
 
-def _attend(*arguments: Any) -> list[AnyArray]:
+def _attend(kernel: Callable[..., None], *arguments: Any) -> list[AnyArray]:
     results = _attention_results(*arguments)
-    _core.paged_attention(
-        *arguments[:5], results[0], results[1] if len(results) > 1 else None, *arguments[7:]
-    )
+    kernel(*arguments[:5], results[0], results[1] if len(results) > 1 else None, *arguments[7:])
+    return results
+
+
+def _indexer_results(
+    query: AnyArray, key_cache: AnyArray, weights: AnyArray, block_tables: AnyArray, *others: Any
+) -> list[AnyArray]:
+    top_k, _, _, return_scores = others[2:]
+    heads = block_tables.shape[1:2] if block_tables.ndim == 3 else key_cache.shape[2:3]
+    shape = (*query.shape[:1], *heads, top_k if 1 <= top_k <= 1 << 24 else 0)  # the kernel refuses any other
+    library = library_of(query)
+    return [
+        empty(query, shape, dtype) for dtype in (library.int32, library.float32)[: 2 if return_scores else 1]
+    ]
+
+
+def _index(*arguments: Any) -> list[AnyArray]:
+    results = _indexer_results(*arguments)
+    _core.lightning_indexer(*arguments[:-1], *results)
     return results
 
 
@@ -89,7 +109,7 @@ paged_attention = Operator(
     "paged_attention",
     f"{_HISTORY}, bool return_lse=False, ScalarType? out_dtype=None, {_ATTENTION_OPTIONS}",
     "Tensor[]",
-    _attend,
+    functools.partial(_attend, _core.paged_attention),
     _attention_results,
 )
 # PyTorch's dispatcher takes time over each parameter, given or not, so common calls have a short schema.
@@ -106,6 +126,28 @@ paged_attention_out = Operator(
     "()",
     _core.paged_attention,
     _nothing,
+)
+sparse_attention = Operator(
+    "sparse_attention",
+    f"{_HISTORY}, bool return_lse, ScalarType? out_dtype, {_SPARSE_OPTIONS}",
+    "Tensor[]",
+    functools.partial(_attend, _core.sparse_attention),
+    _attention_results,
+)
+sparse_attention_out = Operator(
+    "sparse_attention_out",
+    f"{_HISTORY}, Tensor(a!) out, Tensor(b!)? lse, {_SPARSE_OPTIONS}",
+    "()",
+    _core.sparse_attention,
+    _nothing,
+)
+lightning_indexer = Operator(
+    "lightning_indexer",
+    """Tensor query, Tensor key_cache, Tensor weights, Tensor block_tables, Tensor context_lens,
+    Tensor? query_lens, SymInt top_k, bool causal, Tensor? key_scale, bool return_scores""",
+    "Tensor[]",
+    _index,
+    _indexer_results,
 )
 write_kv_cache = Operator(
     "write_kv_cache", f"{_ROWS_AND_CACHES}, Tensor slots", "()", _core.write_kv_cache, _nothing

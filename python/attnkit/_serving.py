@@ -4,6 +4,7 @@ from typing import Any
 
 from attnkit import _operators
 from attnkit._arrays import AnyArray, Array, DType, as_array, library_of
+from attnkit._dispatch import Operator
 
 
 def paged_attention(
@@ -94,11 +95,76 @@ def paged_attention(
 
     if out_dtype is not None:
         raise ValueError("paged_attention: out_dtype is given, but needs to be left out, as out has a dtype")
-    if any(getattr(x, "requires_grad", False) for x in (query, out)) and library_of(out).is_grad_enabled():
-        raise ValueError("paged_attention: out is given, but needs torch.no_grad() as a tensor requires grad")
+    return _attend_into(_operators.paged_attention_out, history, out, return_lse, options)
+
+
+def _attend_into(operator: Operator, history: Any, out: AnyArray, return_lse: bool, options: Any) -> Any:
+    query = history[0]
+    tracked = [x for x in (*history[:3], out) if getattr(x, "requires_grad", False)]
+    if tracked and library_of(tracked[0]).is_grad_enabled():
+        raise ValueError(
+            f"{operator.name}: out is given, but needs torch.no_grad() as a tensor requires grad"
+        )
     lse = _operators.empty_lse(query) if return_lse and hasattr(query, "shape") else None
-    _operators.paged_attention_out(*history, out, lse, *options)
+    operator(*history, out, lse, *options)
     return (out, lse) if return_lse else out
+
+
+def lightning_indexer(
+    query: Array,
+    key_cache: Array,
+    weights: Array,
+    block_tables: Array,
+    context_lens: Array,
+    *,
+    query_lens: Array | None = None,
+    top_k: int = 2048,
+    causal: bool = True,
+    key_scale: Array | float | None = None,
+    return_scores: bool = False,
+) -> Any:
+    """Each token's ``top_k`` best visible positions, for :func:`sparse_attention`.
+
+    A key's score is the sum, over the query heads of its group, of ``weight * relu(q . k)``. ``weights`` is
+    [T, Hq], and the other arguments are :func:`paged_attention`'s.
+
+    Returns:
+        int32 [T, Hkv, top_k]: by descending score, the lower position first among equals, NaN last, and
+        then -1. With ``return_scores``, that and the fp32 scores, -inf beside a -1.
+    """
+    options = (query_lens, top_k, causal, as_array(query, key_scale), return_scores)
+    results = _operators.lightning_indexer(query, key_cache, weights, block_tables, context_lens, *options)
+    return tuple(results) if return_scores else results[0]
+
+
+def sparse_attention(
+    query: Array,
+    key_cache: Array,
+    value_cache: Array,
+    indices: Array,
+    block_tables: Array,
+    context_lens: Array,
+    *,
+    query_lens: Array | None = None,
+    scale: float | None = None,
+    key_scale: Array | float | None = None,
+    key_zero: Array | float | None = None,
+    value_scale: Array | float | None = None,
+    value_zero: Array | float | None = None,
+    return_lse: bool = False,
+    out: Array | None = None,
+) -> Any:
+    """:func:`paged_attention` over exactly the positions in ``indices`` [T, Hkv, K].
+
+    A -1 is ignored wherever it stands, and a repeated position counts twice.
+    """
+    history = (query, key_cache, value_cache, block_tables, context_lens)
+    scales: Any = (key_scale, key_zero, value_scale, value_zero)
+    options = (query_lens, scale, indices, *[as_array(query, value) for value in scales])
+    if out is not None:
+        return _attend_into(_operators.sparse_attention_out, history, out, return_lse, options)
+    results = _operators.sparse_attention(*history, return_lse, None, *options)
+    return tuple(results) if return_lse else results[0]
 
 
 def _target(rows: AnyArray, cache: AnyArray, scale: Any, zero: Any) -> tuple[Any, ...]:

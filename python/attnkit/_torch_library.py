@@ -83,5 +83,7 @@ def without_gradient(name: str, results: Any, arguments: Sequence[Any]) -> Any:
     """Makes a backward pass through the results raise. PyTorch would only warn, and drop the gradient."""
     if not isinstance(results, torch.Tensor):
         return [without_gradient(name, result, arguments) for result in results]
+    if not results.requires_grad:
+        return results
     source = next(a for a in arguments if isinstance(a, torch.Tensor) and a.requires_grad)
     return _NoGradient.apply(name, results.detach(), source)

@@ -3,13 +3,21 @@
 The functions take what the operators take, but check nothing, and return fp64 arrays of the same kind.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from attnkit._arrays import AnyArray, DType, library_of
 
-__all__ = ["compress_kv_cache", "paged_attention", "rope_quant_kvcache", "write_kv_cache"]
+__all__ = [
+    "compress_kv_cache",
+    "lightning_indexer",
+    "paged_attention",
+    "rope_quant_kvcache",
+    "sparse_attention",
+    "write_kv_cache",
+]
 
 
 def _numpy(x: Any) -> Any:
@@ -22,6 +30,14 @@ def _f64(x: Any) -> Any:
 
 def _like(model: AnyArray, x: Any, dtype: DType = None) -> AnyArray:
     return library_of(model).asarray(np.array(x), dtype=dtype)
+
+
+def _results(query: AnyArray, result: Any, lse: Any, out: AnyArray) -> Any:
+    if out is None:
+        out = _like(query, result)
+    else:
+        out[...] = _like(out, result, out.dtype)
+    return out if lse is None else (out, _like(query, lse))
 
 
 def _is_per_token(parameter: Any) -> bool:
@@ -132,11 +148,88 @@ def paged_attention(
             _read(value_cache, value_scale, value_zero, slots, kv_head, kv_heads),
             -np.inf if sinks is None else _f64(sinks)[h, None],
         )
-    if out is None:
-        out = _like(query, result * out_scale)
-    else:
-        out[...] = _like(out, result * out_scale, out.dtype)
-    return (out, _like(query, lse)) if return_lse else out
+    return _results(query, result * out_scale, lse if return_lse else None, out)
+
+
+def _token_histories(
+    key_cache: AnyArray, block_tables: AnyArray, context_lens: AnyArray, query_lens: AnyArray
+) -> Iterator[tuple[int, int, int, int, Any]]:
+    """For each token and KV head: those two, the KV heads, the token's position, and its history's slots."""
+    tables, lengths = _numpy(block_tables).astype(np.int64), _numpy(context_lens)
+    counts = np.ones(len(tables), int) if query_lens is None else _numpy(query_lens)
+    kv_heads, page_size = tables.shape[1] if tables.ndim == 3 else key_cache.shape[2], key_cache.shape[1]
+    for b, kv_head in np.ndindex(len(tables), kv_heads):
+        history = (b, kv_head) if tables.ndim == 3 else (b,)
+        j, end = np.arange(lengths[history]), int(counts[: b + 1].sum())
+        for t in range(end - counts[b], end):
+            yield (
+                t,
+                kv_head,
+                kv_heads,
+                len(j) - end + t,
+                tables[history][j // page_size] * page_size + j % page_size,
+            )
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def lightning_indexer(
+    query: AnyArray,
+    key_cache: AnyArray,
+    weights: AnyArray,
+    block_tables: AnyArray,
+    context_lens: AnyArray,
+    *,
+    query_lens: AnyArray = None,
+    top_k: int = 2048,
+    causal: bool = True,
+    key_scale: AnyArray = None,
+    return_scores: bool = False,
+) -> Any:
+    """A score is rounded once, to fp32, and ranked as such."""
+    shape = (len(query), block_tables.shape[1] if block_tables.ndim == 3 else key_cache.shape[2], top_k)
+    indices, scores = np.full(shape, -1, np.int32), np.full(shape, -np.inf)
+    for t, kv_head, kv_heads, position, slots in _token_histories(
+        key_cache, block_tables, context_lens, query_lens
+    ):
+        keys = _read(
+            key_cache, key_scale, None, slots[: max(position + 1, 0)] if causal else slots, kv_head, kv_heads
+        )
+        q, w = (np.split(_f64(x[t]), kv_heads)[kv_head] for x in (query, weights))
+        score = (w[:, None] * np.maximum(q @ keys.T, 0)).sum(0).astype(np.float32)
+        best = np.argsort(-score, kind="stable")[:top_k]  # which puts NaN last
+        indices[t, kv_head, : len(best)], scores[t, kv_head, : len(best)] = best, score[best]
+    return (_like(query, indices), _like(query, scores)) if return_scores else _like(query, indices)
+
+
+@np.errstate(divide="ignore", invalid="ignore", over="ignore")
+def sparse_attention(
+    query: AnyArray,
+    key_cache: AnyArray,
+    value_cache: AnyArray,
+    indices: AnyArray,
+    block_tables: AnyArray,
+    context_lens: AnyArray,
+    *,
+    query_lens: AnyArray = None,
+    scale: float | None = None,
+    key_scale: AnyArray = None,
+    key_zero: AnyArray = None,
+    value_scale: AnyArray = None,
+    value_zero: AnyArray = None,
+    return_lse: bool = False,
+    out: AnyArray = None,
+) -> Any:
+    tokens, heads, head_size = query.shape
+    result, lse = np.zeros((tokens, heads, int(np.prod(value_cache.shape[3:])))), np.zeros((tokens, heads))
+    for t, kv_head, kv_heads, _, slots in _token_histories(key_cache, block_tables, context_lens, query_lens):
+        listed = _numpy(indices[t, kv_head])
+        chosen = (slots[listed[listed >= 0]], kv_head, kv_heads)
+        h = np.split(np.arange(heads), kv_heads)[kv_head]
+        s = _f64(query[t])[h] @ _read(key_cache, key_scale, key_zero, *chosen).T
+        s = s * (head_size**-0.5 if scale is None else scale)
+        values = _read(value_cache, value_scale, value_zero, *chosen)
+        result[t, h], lse[t, h] = _softmax_attention(s, np.ones(s.shape, bool), values, -np.inf)
+    return _results(query, result, lse if return_lse else None, out)
 
 
 @np.errstate(divide="ignore", invalid="ignore")

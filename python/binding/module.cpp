@@ -32,9 +32,9 @@ void launch(void (*function)(const Op&, const Platform&), const Op& op, const Ar
   function(op, platform);
 }
 
-void call_paged_attention(const nb::args& objects) {
-  Arguments a("paged_attention", objects);
-  PagedAttention op;
+// The arguments that both kinds of attention start with.
+template <class Op>
+void read_history_and_outputs(Arguments& a, Op& op) {
   op.query = a.input("query");
   op.key_cache = a.input("key_cache");
   op.value_cache = a.input("value_cache");
@@ -44,6 +44,20 @@ void call_paged_attention(const nb::args& objects) {
   op.lse = a.optional_output("lse");
   op.query_lens = a.optional_input("query_lens");
   op.scale = a.optional_number<double>();
+}
+
+template <class Op>
+void read_scales(Arguments& a, Op& op) {
+  op.key_scale = a.optional_input("key_scale");
+  op.key_zero = a.optional_input("key_zero");
+  op.value_scale = a.optional_input("value_scale");
+  op.value_zero = a.optional_input("value_zero");
+}
+
+void call_paged_attention(const nb::args& objects) {
+  Arguments a("paged_attention", objects);
+  PagedAttention op;
+  read_history_and_outputs(a, op);
   op.causal = a.flag(true);
   op.window = a.optional_number<int64_t>();
   op.softcap = a.optional_number<double>();
@@ -53,13 +67,36 @@ void call_paged_attention(const nb::args& objects) {
   op.sinks = a.optional_input("sinks");
   op.sequence_scale = a.optional_input("sequence_scale");
   op.slot_bias = a.optional_input("slot_bias");
-  op.key_scale = a.optional_input("key_scale");
-  op.key_zero = a.optional_input("key_zero");
-  op.value_scale = a.optional_input("value_scale");
-  op.value_zero = a.optional_input("value_zero");
+  read_scales(a, op);
   op.query_scale = a.optional_input("query_scale");
   op.probability_scale = a.optional_input("probability_scale");
   launch(paged_attention, op, a);
+}
+
+void call_sparse_attention(const nb::args& objects) {
+  Arguments a("sparse_attention", objects);
+  SparseAttention op;
+  read_history_and_outputs(a, op);
+  op.indices = a.input("indices");
+  read_scales(a, op);
+  launch(sparse_attention, op, a);
+}
+
+void call_lightning_indexer(const nb::args& objects) {
+  Arguments a("lightning_indexer", objects);
+  LightningIndexer op;
+  op.query = a.input("query");
+  op.key_cache = a.input("key_cache");
+  op.weights = a.input("weights");
+  op.block_tables = a.input("block_tables");
+  op.context_lens = a.input("context_lens");
+  op.query_lens = a.optional_input("query_lens");
+  op.top_k = a.optional_number<int64_t>().value_or(0);
+  op.causal = a.flag(true);
+  op.key_scale = a.optional_input("key_scale");
+  op.indices = a.output("indices");
+  op.scores = a.optional_output("scores");
+  launch(lightning_indexer, op, a);
 }
 
 std::optional<CacheTarget> read_target(Arguments& a, const detail::CacheNames& names) {
@@ -151,6 +188,8 @@ double operations_per_second(const nb::args& objects) {
 
 NB_MODULE(_core, m) {
   m.def("paged_attention", call_paged_attention);
+  m.def("sparse_attention", call_sparse_attention);
+  m.def("lightning_indexer", call_lightning_indexer);
   m.def("write_kv_cache", call_write_kv_cache);
   m.def("rope_quant_kvcache", call_rope_quant_kvcache);
   m.def("compress_kv_cache", call_compress_kv_cache);

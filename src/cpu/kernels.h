@@ -4,6 +4,7 @@
 
 #include "ops/attention_schedule.h"
 #include "ops/compress_kv_cache.h"
+#include "ops/lightning_indexer.h"
 #include "ops/write_kv_cache.h"
 
 namespace attnkit::cpu {
@@ -19,6 +20,8 @@ struct Task {
 struct Kernels {
   size_t (*attention_scratch_bytes)(const detail::AttentionProblem&, const detail::AttentionSchedule&);
   void (*attention)(const detail::AttentionProblem&, const detail::AttentionSchedule&, const Task&);
+  size_t (*indexer_scratch_bytes)(const detail::IndexerProblem&, const detail::IndexerSchedule&);
+  void (*indexer)(const detail::IndexerProblem&, const detail::IndexerSchedule&, const Task&);
   void (*write)(const detail::WriteProblem&, const detail::WriteSchedule&, const Task&);
   void (*compress)(const detail::CompressProblem&, const detail::CompressSchedule&, const Task&);
 

@@ -10,6 +10,9 @@ namespace {
 auto kernel_of(const cpu::Kernels& kernels, const detail::AttentionProblem& /*problem*/) {
   return kernels.attention;
 }
+auto kernel_of(const cpu::Kernels& kernels, const detail::IndexerProblem& /*problem*/) {
+  return kernels.indexer;
+}
 auto kernel_of(const cpu::Kernels& kernels, const detail::WriteProblem& /*problem*/) { return kernels.write; }
 auto kernel_of(const cpu::Kernels& kernels, const detail::CompressProblem& /*problem*/) {
   return kernels.compress;
@@ -21,6 +24,8 @@ auto schedule_for(const Problem& problem, const Platform& platform) {
   auto schedule = make_schedule(problem, platform);
   if constexpr (std::is_same_v<Problem, detail::AttentionProblem>) {
     schedule->scratch_bytes = kernels.attention_scratch_bytes(problem, *schedule);
+  } else if constexpr (std::is_same_v<Problem, detail::IndexerProblem>) {
+    schedule->scratch_bytes = kernels.indexer_scratch_bytes(problem, *schedule);
   }
   return schedule;
 }
@@ -73,17 +78,23 @@ void whole_call(const Op& op, const Platform& platform) {
 }  // namespace
 
 Plan plan(const PagedAttention& op, const Platform& platform) { return plan_call(op, platform); }
+Plan plan(const SparseAttention& op, const Platform& platform) { return plan_call(op, platform); }
+Plan plan(const LightningIndexer& op, const Platform& platform) { return plan_call(op, platform); }
 Plan plan(const WriteKvCache& op, const Platform& platform) { return plan_call(op, platform); }
 Plan plan(const RopeQuantKvCache& op, const Platform& platform) { return plan_call(op, platform); }
 Plan plan(const CompressKvCache& op, const Platform& platform) { return plan_call(op, platform); }
 
 using Workspace = std::span<std::byte>;
 void run(const PagedAttention& op, const Plan& plan, Workspace workspace) { run_call(op, plan, workspace); }
+void run(const SparseAttention& op, const Plan& plan, Workspace workspace) { run_call(op, plan, workspace); }
+void run(const LightningIndexer& op, const Plan& plan, Workspace workspace) { run_call(op, plan, workspace); }
 void run(const WriteKvCache& op, const Plan& plan, Workspace workspace) { run_call(op, plan, workspace); }
 void run(const RopeQuantKvCache& op, const Plan& plan, Workspace workspace) { run_call(op, plan, workspace); }
 void run(const CompressKvCache& op, const Plan& plan, Workspace workspace) { run_call(op, plan, workspace); }
 
 void paged_attention(const PagedAttention& op, const Platform& platform) { whole_call(op, platform); }
+void sparse_attention(const SparseAttention& op, const Platform& platform) { whole_call(op, platform); }
+void lightning_indexer(const LightningIndexer& op, const Platform& platform) { whole_call(op, platform); }
 void write_kv_cache(const WriteKvCache& op, const Platform& platform) { whole_call(op, platform); }
 void rope_quant_kvcache(const RopeQuantKvCache& op, const Platform& platform) { whole_call(op, platform); }
 void compress_kv_cache(const CompressKvCache& op, const Platform& platform) { whole_call(op, platform); }

@@ -32,12 +32,6 @@ int64_t count_parts(int64_t rows, int64_t keys) {
       std::min({wanted, keys / (kLeastKeysPerRow * rows), kMostParts, kMostStates / rows}), 1);
 }
 
-Range part_keys(Range keys, int64_t parts, int64_t part) {
-  const int64_t first_tile = keys.begin / kTileKeys;
-  const Range tiles = even_piece(ceil_div(keys.end, kTileKeys) - first_tile, parts, part);
-  return keys.intersect({(first_tile + tiles.begin) * kTileKeys, (first_tile + tiles.end) * kTileKeys});
-}
-
 struct Blocking {
   int64_t head_blocks;
   int64_t row_blocks;
@@ -94,8 +88,20 @@ void add_items(const AttentionProblem& p, const AttentionItem& whole, Blocking b
 
 }  // namespace
 
+Range part_keys(Range keys, int64_t parts, int64_t part) {
+  const int64_t first_tile = keys.begin / kTileKeys;
+  const Range tiles = even_piece(ceil_div(keys.end, kTileKeys) - first_tile, parts, part);
+  return keys.intersect({(first_tile + tiles.begin) * kTileKeys, (first_tile + tiles.end) * kTileKeys});
+}
+
+void share_out(std::vector<AttentionItem>& items, Schedule& schedule) {
+  schedule.threads = static_cast<int>(std::clamp<int64_t>(std::ssize(items), 1, schedule.threads));
+  if (schedule.threads == 1) return;
+  std::stable_sort(items.begin(), items.end(), [](const auto& a, const auto& b) { return a.cost > b.cost; });
+}
+
 std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& p, const Platform& platform) {
-  auto schedule = std::make_shared<AttentionSchedule>(AttentionProblem::name(), platform);
+  auto schedule = std::make_shared<AttentionSchedule>(p.name(), platform);
   double total_cost = 0;
   p.for_each_history([&](const History& history) {
     total_cost += cost_of(p, history.kv_heads.size(), rows_per_head(p, history), history.keys.size());
@@ -110,7 +116,7 @@ std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& p, cons
                               .kv_heads = history.kv_heads,
                               .rows = {0, rows},
                               .keys = history.keys,
-                              .parts = count_parts(rows, history.keys.size()),
+                              .parts = count_parts(history.sequence_tokens * p.group, history.keys.size()),
                               .first_state = states,
                               .packed = rows > kMaxStreamedRows};
     add_items(p, whole, choose_blocking(p, whole, platform.fast_memory_bytes, thread_cost, schedule->threads),
@@ -118,13 +124,7 @@ std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& p, cons
     if (whole.parts > 1) states += history.kv_heads.size() * rows * whole.parts;
     schedule->any_packed |= whole.packed;
   });
-  if (schedule->threads > 1) {
-    std::stable_sort(schedule->attend.begin(), schedule->attend.end(),
-                     [](const AttentionItem& a, const AttentionItem& b) { return a.cost > b.cost; });
-  }
-
-  schedule->threads =
-      static_cast<int>(std::clamp<int64_t>(std::ssize(schedule->attend), 1, schedule->threads));
+  share_out(schedule->attend, *schedule);
   schedule->shared_bytes = states * partial_state_floats(p.values.channels) * sizeof(float);
   schedule->phases = {{"attend", std::ssize(schedule->attend)}};
   if (states > 0) schedule->phases.push_back({"merge", std::ssize(schedule->merge)});

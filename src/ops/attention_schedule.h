@@ -42,6 +42,11 @@ struct AttentionSchedule : Schedule {
   bool any_packed = false;
 };
 
+// Part `part` of `keys` cut evenly between tiles.
+Range part_keys(Range keys, int64_t parts, int64_t part);
+// Puts the costliest items first, and keeps no more threads than there are items.
+void share_out(std::vector<AttentionItem>& items, Schedule& schedule);
+
 std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& problem, const Platform& platform);
 
 }  // namespace attnkit::detail

@@ -39,6 +39,8 @@ class Checker {
  public:
   explicit Checker(std::string_view op) : op_(op) {}
 
+  std::string_view op() const { return op_; }
+
   template <class... Parts>
   [[noreturn, gnu::cold]] void fail(const Parts&... parts) const {
     std::ostringstream message;

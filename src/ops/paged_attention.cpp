@@ -11,6 +11,8 @@ namespace attnkit {
 namespace detail {
 namespace {
 
+constexpr std::string_view kName = "paged_attention";
+
 // Spells "name[sequence" or "name[sequence, head", for the caller to close.
 std::string open_index(std::string_view name, const AttentionProblem& p, int64_t sequence, int64_t head) {
   return std::string(name) + '[' + std::to_string(sequence) +
@@ -158,18 +160,6 @@ void check_lengths(const Checker& checker, const AttentionProblem& p, int64_t ta
   }
 }
 
-// Only the pages that will be read: the rest of a table may hold anything.
-void check_block_ids(const Checker& checker, const AttentionProblem& p, const History& history) {
-  const int64_t end = ceil_div(history.keys.end, p.keys.slots);
-  for (int64_t entry = history.keys.begin / p.keys.slots; entry < end; ++entry) {
-    const int64_t page = p.block_tables.integer(history.sequence, history.kv_heads.begin, entry);
-    if (page < 0 || page >= p.keys.pages) {
-      checker.fail(open_index("block_tables", p, history.sequence, history.kv_heads.begin), ", ", entry,
-                   "] is ", page, ", but needs to be one of the cache's ", p.keys.pages, " pages");
-    }
-  }
-}
-
 void check_mask(Checker& checker, const Tensor& mask, AttentionProblem& p, int64_t longest) {
   p.mask = checker.broadcast("mask", mask, {DType::kBool, DType::kFloat32, DType::kFloat16, DType::kBFloat16},
                              {{"T", p.tokens}, {"Hq", p.query_heads}, {"keys"}});
@@ -179,24 +169,42 @@ void check_mask(Checker& checker, const Tensor& mask, AttentionProblem& p, int64
   }
 }
 
-AttentionProblem check_inputs(Checker& checker, const PagedAttention& op) {
+}  // namespace
+
+AttentionProblem check_all_but_histories(Checker& checker, const PagedAttention& op) {
   AttentionProblem p;
+  p.op = checker.op();
   check_query_and_caches(checker, op, p);
   check_tables(checker, op, p);
   check_query_rows(checker, op, p);
   check_score_options(checker, op, p);
   check_scales(checker, op, p);
   check_lengths(checker, p, op.block_tables.shape[op.block_tables.shape.rank() - 1]);
+  return p;
+}
+
+void check_block_ids(const Checker& checker, const AttentionProblem& p, const History& history, Range keys) {
+  for (int64_t key = keys.begin; key < keys.end;) {
+    const auto [page, slot] = p.place_of(history.sequence, history.kv_heads.begin, key);
+    if (page < 0 || page >= p.keys.pages) {
+      checker.fail(open_index("block_tables", p, history.sequence, history.kv_heads.begin), ", ",
+                   key / p.keys.slots, "] is ", page, ", but needs to be one of the cache's ", p.keys.pages,
+                   " pages");
+    }
+    key += p.keys.slots - slot;
+  }
+}
+
+AttentionProblem check_inputs(Checker& checker, const PagedAttention& op) {
+  AttentionProblem p = check_all_but_histories(checker, op);
   int64_t longest = 0;
   p.for_each_history([&](const History& history) {
-    check_block_ids(checker, p, history);
+    check_block_ids(checker, p, history, history.keys);
     longest = std::max(longest, history.length);
   });
   if (op.mask) check_mask(checker, *op.mask, p, longest);
   return p;
 }
-
-}  // namespace
 
 Range AttentionProblem::visible_keys(const History& history, Range rows) const {
   Range keys;
@@ -206,9 +214,7 @@ Range AttentionProblem::visible_keys(const History& history, Range rows) const {
   return keys;
 }
 
-AttentionProblem make_problem(const PagedAttention& op) {
-  Checker checker(AttentionProblem::name());
-  AttentionProblem p = check_inputs(checker, op);
+void check_outputs(Checker& checker, const PagedAttention& op, AttentionProblem& p) {
   const Axis tokens{"T", p.tokens};
   const Axis heads{"Hq", p.query_heads};
   const DTypes query_type = {p.query.dtype};
@@ -219,13 +225,19 @@ AttentionProblem make_problem(const PagedAttention& op) {
     checker.check_output(*op.lse);
   }
   checker.check_output(op.out);
+}
+
+AttentionProblem make_problem(const PagedAttention& op) {
+  Checker checker(kName);
+  AttentionProblem p = check_inputs(checker, op);
+  check_outputs(checker, op, p);
   return p;
 }
 
 }  // namespace detail
 
 TensorSpec output_spec(const PagedAttention& op) {
-  detail::Checker checker(detail::AttentionProblem::name());
+  detail::Checker checker(detail::kName);
   const detail::AttentionProblem p = detail::check_inputs(checker, op);
   return {p.query.dtype == DType::kInt8 ? DType::kFloat32 : p.query.dtype,
           {p.tokens, p.query_heads, p.values.channels}};

@@ -3,15 +3,19 @@
 #include <string_view>
 
 #include "attnkit/paged_attention.h"
+#include "attnkit/sparse_attention.h"
 #include "core/arithmetic.h"
+#include "ops/checker.h"
 #include "ops/views.h"
 
 namespace attnkit::detail {
 
-// One list of keys and the queries that attend to it: a sequence, or one head of a sequence.
+// One list of keys and the queries that attend to it: a sequence, one head of a sequence, or in sparse
+// attention one head of one token, whose keys are the entries of its indices.
 struct History {
   int64_t sequence = 0;
   Range tokens;  // rows of the query
+  int64_t sequence_tokens = 0;
   Range kv_heads;
   int64_t length = 0;
   Range keys;  // holds every key that causality and the window leave visible to any token
@@ -19,8 +23,9 @@ struct History {
 
 // A checked call.
 struct AttentionProblem {
-  static std::string_view name() { return "paged_attention"; }
+  std::string_view name() const { return op; }
 
+  std::string_view op;
   int64_t tokens = 0;
   int64_t sequences = 0;
   int64_t query_heads = 0;
@@ -36,6 +41,8 @@ struct AttentionProblem {
   View context_lens;  // [sequence, KV head]
   View query_lens;
   View query_positions;
+  View indices;  // [token, KV head, entry], for sparse attention
+  int64_t index_count = 0;
 
   float scale = 1;
   bool causal = true;
@@ -52,6 +59,11 @@ struct AttentionProblem {
   View out;
   View lse;
 
+  PagedView::Place place_of(int64_t sequence, int64_t head, int64_t position) const {
+    const uint32_t entry = static_cast<uint32_t>(position) / static_cast<uint32_t>(keys.slots);
+    return {block_tables.integer(sequence, head, entry), position - entry * keys.slots};
+  }
+
   int64_t position(const History& history, int64_t token) const {
     return query_positions ? query_positions.integer(token) : history.length - (history.tokens.end - token);
   }
@@ -67,14 +79,21 @@ struct AttentionProblem {
   // Visits the histories that have queries, in order.
   template <class Visit>
   void for_each_history(Visit visit) const {
-    const int64_t heads_each = history_per_head ? 1 : kv_heads;
+    const int64_t heads_each = history_per_head || indices ? 1 : kv_heads;
     Range rows;
     for (int64_t sequence = 0; sequence < sequences; ++sequence) {
       rows = {rows.end, rows.end + (query_lens ? query_lens.integer(sequence) : 1)};
       for (int64_t head = 0; head < kv_heads && !rows.empty(); head += heads_each) {
-        History history{sequence, rows, {head, head + heads_each}, context_lens.integer(sequence, head), {}};
-        history.keys = visible_keys(history, rows);
-        visit(history);
+        const Range heads{head, head + heads_each};
+        if (indices) {
+          for (int64_t token = rows.begin; token < rows.end; ++token) {
+            visit(History{sequence, {token, token + 1}, rows.size(), heads, index_count, {0, index_count}});
+          }
+        } else {
+          History history{sequence, rows, rows.size(), heads, context_lens.integer(sequence, head), {}};
+          history.keys = visible_keys(history, rows);
+          visit(history);
+        }
       }
     }
   }
@@ -98,5 +117,14 @@ struct AttentionProblem {
 };
 
 AttentionProblem make_problem(const PagedAttention& op);
+AttentionProblem make_problem(const SparseAttention& op);
+
+// The steps of the first, for the operators that walk a history as it does.
+AttentionProblem check_all_but_histories(Checker& checker, const PagedAttention& op);
+AttentionProblem check_inputs(Checker& checker, const PagedAttention& op);
+// Only the pages of these keys: the rest of a table may hold anything.
+void check_block_ids(const Checker& checker, const AttentionProblem& problem, const History& history,
+                     Range keys);
+void check_outputs(Checker& checker, const PagedAttention& op, AttentionProblem& problem);
 
 }  // namespace attnkit::detail

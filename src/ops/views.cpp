@@ -23,8 +23,8 @@ float half_to_float(uint32_t bits) {
 
 }  // namespace
 
-float View::number(int64_t i, int64_t j) const {
-  const std::byte* element = at(i, j);
+float View::number(int64_t i, int64_t j, int64_t k) const {
+  const std::byte* element = at(i, j, k);
   switch (dtype) {
     case DType::kFloat32: return read<float>(element);
     case DType::kFloat16: return half_to_float(read<uint16_t>(element));
@@ -34,7 +34,7 @@ float View::number(int64_t i, int64_t j) const {
     case DType::kInt32:
     case DType::kInt64: break;
   }
-  return static_cast<float>(integer(i, j));
+  return static_cast<float>(integer(i, j, k));
 }
 
 }  // namespace attnkit::detail

@@ -30,12 +30,17 @@ struct View {
   }
 
   // One element of any dtype, as a float.
-  float number(int64_t i, int64_t j = 0) const;
+  float number(int64_t i, int64_t j = 0, int64_t k = 0) const;
 };
 
 // Rows of channels, addressed by (page, slot, head). Channel d of a row lies
 // (d / group) * group_stride + (d % group) * channel_stride bytes from its start.
 struct PagedView {
+  struct Place {
+    int64_t page;
+    int64_t slot;
+  };
+
   View rows;
   int64_t pages = 0;
   int64_t slots = 0;

@@ -12,7 +12,8 @@ INSTANTIATE_TEST_SUITE_P(, Attention, ::testing::ValuesIn(supported_isas()),
                          [](const auto& test) { return std::string(name_of(test.param)); });
 
 // In a workspace of exactly the plan's size, full of NaN.
-void run_in_exact_workspace(const PagedAttention& op, const Platform& platform) {
+template <class Op>
+void run_in_exact_workspace(const Op& op, const Platform& platform) {
   const Plan schedule = plan(op, platform);
   const Buffer workspace(DType::kInt8, {static_cast<int64_t>(schedule.workspace_bytes())});
   std::ranges::fill(workspace.values(), std::byte{0xff});
@@ -54,6 +55,31 @@ TEST_P(Attention, NoPlatformChangesABitOrTouchesMemoryPastATensor) {
           ASSERT_TRUE(call.out.copy() == wanted) << name_of(dtype) << ", " << queries << ", " << threads;
         }
       }
+    }
+  }
+}
+
+TEST_P(Attention, TheIndexerChoosesTheSameOnAnyPlatformWithinItsWorkspace) {
+  for (const int64_t top_k : {1, 100, 7000}) {
+    const AttentionCall call(
+        {.dtype = DType::kBFloat16, .queries = 3, .length = 6001, .group = 5, .channels = 70});
+    call.randomize();
+    const Buffer indices(DType::kInt32, {3, 2, top_k});
+    const PagedAttention& a = call.op;
+    const LightningIndexer op{.query = a.query,
+                              .key_cache = a.key_cache,
+                              .weights = {a.query.data, DType::kBFloat16, {3, 10}},
+                              .block_tables = a.block_tables,
+                              .context_lens = a.context_lens,
+                              .query_lens = a.query_lens,
+                              .top_k = top_k,
+                              .indices = indices.tensor()};
+    lightning_indexer(op, {.isa = Isa::kPortable});
+    const std::vector wanted = indices.copy();
+    for (const int threads : {1, 2, 3, 64}) {
+      std::ranges::fill(indices.values(), std::byte{});
+      run_in_exact_workspace(op, {GetParam(), threads});
+      ASSERT_TRUE(indices.copy() == wanted) << top_k << ", " << threads;
     }
   }
 }

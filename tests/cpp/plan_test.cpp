@@ -82,6 +82,41 @@ TEST(Plan, WorkspaceDoesNotGrowWithQueriesTimesKeys) {
   }
 }
 
+TEST(Plan, TheIndexersAndSparseAttentionsWorkspacesStaySmall) {
+  for (const int64_t queries : {1, 8, 2048}) {
+    for (const int64_t length : {1 << 15, 1 << 20}) {
+      const AttentionCall call({.dtype = DType::kBFloat16,
+                                .queries = queries,
+                                .length = length,
+                                .kv_heads = 1,
+                                .group = 64,
+                                .channels = 128});
+      const Buffer weights(DType::kFloat32, {queries, 64});
+      const Buffer indices(DType::kInt32, {queries, 1, 2048});
+      const PagedAttention& a = call.op;
+      const LightningIndexer indexer{.query = a.query,
+                                     .key_cache = a.key_cache,
+                                     .weights = weights.tensor(),
+                                     .block_tables = a.block_tables,
+                                     .context_lens = a.context_lens,
+                                     .query_lens = a.query_lens,
+                                     .indices = indices.tensor()};
+      const SparseAttention sparse{.query = a.query,
+                                   .key_cache = a.key_cache,
+                                   .value_cache = a.value_cache,
+                                   .indices = indices.tensor(),
+                                   .block_tables = a.block_tables,
+                                   .context_lens = a.context_lens,
+                                   .query_lens = a.query_lens,
+                                   .out = a.out};
+      for (const Plan& schedule : {plan(indexer, {.threads = 2}), plan(sparse, {.threads = 2})}) {
+        EXPECT_LT(schedule.workspace_bytes(), 4 << 20) << schedule.describe();
+        EXPECT_EQ(schedule.threads(), 2);
+      }
+    }
+  }
+}
+
 TEST(Check, SaysWhatTheOutputMustBe) {
   AttentionCall call({.dtype = DType::kFloat16, .queries = 3, .group = 2});
   call.op.out = {};

@@ -9,6 +9,7 @@
 namespace emulated {
 
 using Floats = float __attribute__((vector_size(64)));
+using Doubles = double __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 using Shorts = int16_t __attribute__((vector_size(64)));
 using HalfWords = uint16_t __attribute__((vector_size(32)));
@@ -44,6 +45,9 @@ EMULATED Floats set1_ps(float x) {
 }
 EMULATED Floats fmadd_ps(Floats a, Floats b, Floats c) {
   return lanes<Floats>([&](int i) { return __builtin_fmaf(a[i], b[i], c[i]); });
+}
+EMULATED Doubles fmadd_pd(Doubles a, Doubles b, Doubles c) {
+  return lanes<Doubles>([&](int i) { return __builtin_fma(a[i], b[i], c[i]); });
 }
 EMULATED Floats max_ps(Floats a, Floats b) { return a > b ? a : b; }
 EMULATED Floats min_ps(Floats a, Floats b) { return a < b ? a : b; }
@@ -125,6 +129,7 @@ EMULATED __m512bh cvtne2ps_pbh(Floats high, Floats low) {
 
 #define _mm512_set1_ps emulated::set1_ps
 #define _mm512_fmadd_ps emulated::fmadd_ps
+#define _mm512_fmadd_pd emulated::fmadd_pd
 #define _mm512_max_ps emulated::max_ps
 #define _mm512_min_ps emulated::min_ps
 #define _mm512_max_epi32 emulated::max_epi32

@@ -16,7 +16,7 @@ def test_info(capsys):
 
 
 def test_every_workload_runs_and_is_checked_at_another_shape(capsys):
-    names = [workload.name for workload in WORKLOADS if not workload.slow_to_prepare]
+    names = [workload.name for workload in WORKLOADS if workload.name != "rope-compiled"]
     assert main(["bench", *names, *SMALL, "--queries", "3", "--json"]) == 0
     results = json.loads(capsys.readouterr().out)["results"]
     assert [result["name"] for result in results] == names

@@ -18,16 +18,20 @@ INT8_QUERY = SCALED | {"query": torch.zeros(2, 4, 16, dtype=torch.int8)}
 def good_call(operator):
     call = {"key_cache": torch.randn(4, 8, 2, 16), "value_cache": torch.randn(4, 8, 2, 16)}
     rows = {"key": torch.randn(3, 2, 16), "value": torch.randn(3, 2, 16)}
+    history = {
+        "query": torch.randn(2, 4, 16),
+        "block_tables": T([[0, 1], [2, 3]]),
+        "context_lens": T([5, 16]),
+    }
+    if operator == "lightning_indexer":
+        return history | {"key_cache": call["key_cache"], "weights": torch.randn(2, 4)}
     slots = rows | {"slots": T([0, 9, 31])}
     return (
         call
         | {
-            "paged_attention": {
-                "query": torch.randn(2, 4, 16),
-                "block_tables": T([[0, 1], [2, 3]]),
-                "context_lens": T([5, 16]),
-                "out": torch.randn(2, 4, 16),
-            },
+            "paged_attention": history | {"out": torch.randn(2, 4, 16)},
+            "sparse_attention": history
+            | {"out": torch.randn(2, 4, 16), "indices": T([[[0, -1]] * 2, [[15, 3]] * 2])},
             "write_kv_cache": slots,
             "rope_quant_kvcache": slots
             | {"query": torch.randn(3, 4, 16), "cos": torch.ones(3, 8), "sin": torch.ones(3, 8)},
@@ -37,7 +41,7 @@ def good_call(operator):
     )
 
 
-ATTENTION = [
+HISTORY = [
     ({"block_tables": T([[0, 1], [2, 4]])}, r"block_tables\[1, 1\] is 4, .* 4 pages"),
     ({"block_tables": T([[-1, 1], [2, 3]])}, r"block_tables\[0, 0\] is -1"),
     ({"block_tables": T([[2**32, 1], [2, 3]])}, r"block_tables\[0, 0\] is 4294967296"),
@@ -47,6 +51,8 @@ ATTENTION = [
     ({"context_lens": T([5])}, r"context_lens has shape \[1\], but needs \[B=2\]"),
     ({"query_lens": T([1, 2])}, "query_lens sums to 3, but needs to sum to the 2 tokens"),
     ({"query_lens": T([-1, 3])}, r"query_lens\[0\] is -1"),
+]
+ATTENTION = [
     ({"query": torch.zeros(3, 4, 16)}, "query has 3 tokens"),
     ({"query": torch.zeros(2, 64)}, r"query has shape \[2, 64\], but needs \[T, Hq, D\]"),
     ({"query": T(1.0)}, r"query has shape \[\]"),
@@ -135,8 +141,27 @@ COMPRESS = [
         r"first_slots\[0, 1\] is 0, but needs to lie outside",
     ),
 ]
+INDEXER = [
+    ({"top_k": 0}, "top_k is 0, but needs to be from 1 to"),
+    ({"top_k": -5}, "top_k is -5"),
+    ({"top_k": 2**40}, "top_k is 1099511627776"),
+    ({"weights": torch.ones(2, 2)}, r"weights has shape \[2, 2\], but needs \[T=2, Hq=4\]"),
+    ({"query": INT8_QUERY["query"]}, "query has dtype int8"),
+    ({"key_cache": INT8_CACHES["key_cache"]}, "key_scale is missing"),
+    ({"key_cache": torch.ones(4, 8)}, "key_cache has shape"),
+]
+SPARSE = [
+    (
+        {"indices": torch.full((2, 2, 3), 5)},
+        r"indices\[0, 0, 0\] is 5, but needs to be one of the 5 positions",
+    ),
+    ({"indices": torch.full((2, 2, 3), -2)}, r"indices\[0, 0, 0\] is -2"),
+    ({"indices": torch.ones(2, 1, 3).int()}, r"indices has shape \[2, 1, 3\], but needs \[T=2, Hkv=2, K\]"),
+]
 BAD_VALUES = {
-    "paged_attention": ATTENTION + SCALES,
+    "lightning_indexer": HISTORY + INDEXER,
+    "sparse_attention": HISTORY + SPARSE + SCALES,
+    "paged_attention": HISTORY + ATTENTION + SCALES,
     "write_kv_cache": SCALES + ROWS + SLOTS,
     "rope_quant_kvcache": SCALES + ROWS + SLOTS + ROPE,
     "compress_kv_cache": SCALES + ROWS + COMPRESS,

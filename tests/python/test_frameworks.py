@@ -53,7 +53,15 @@ def per_token_int8():
 @pytest.mark.parametrize(
     ("operator", "changes"),
     [
-        *[(operator, changes) for operator in BAD_VALUES for changes in ({}, per_token_int8())],
+        *[
+            (operator, changes)
+            for operator in BAD_VALUES
+            for changes in ({}, per_token_int8())
+            if operator != "lightning_indexer"
+        ],
+        ("lightning_indexer", {"top_k": 3}),
+        ("lightning_indexer", {"return_scores": True}),
+        ("sparse_attention", {"out": None, "return_lse": True}),
         ("paged_attention", {"out": None}),
         ("paged_attention", {"out": None, "return_lse": True, "window": 3}),
     ],

@@ -15,7 +15,7 @@ from attnkit._bench.workload import Shape, Trial, relative_error, rounding_toler
 Call = dict[str, Any]
 
 
-def _paged_call(s: Shape, latent_size: int = 0) -> Call:
+def paged_call(s: Shape, latent_size: int = 0) -> Call:
     width = -(-s.length // s.page_size)
     keys = s.random(s.batch * width, s.page_size, s.kv_heads, s.head_size)
     call = {
@@ -28,7 +28,7 @@ def _paged_call(s: Shape, latent_size: int = 0) -> Call:
     return call | {"query_lens": torch.full((s.batch,), s.queries)} if s.queries > 1 else call
 
 
-def _contiguous(s: Shape, call: Call, cache: str) -> torch.Tensor:
+def contiguous(s: Shape, call: Call, cache: str) -> torch.Tensor:
     rows: torch.Tensor = call[cache][call["block_tables"]].flatten(1, 2)
     return rows[:, : s.length].transpose(1, 2).contiguous()
 
@@ -42,7 +42,7 @@ def _folded_query(s: Shape, call: Call) -> tuple[torch.Tensor, torch.Tensor | No
 
 
 def _sdpa_peer(s: Shape, call: Call) -> Callable[[], object]:
-    keys, values = _contiguous(s, call, "key_cache"), _contiguous(s, call, "value_cache")
+    keys, values = contiguous(s, call, "key_cache"), contiguous(s, call, "value_cache")
     if s.queries == s.length:
         query = call["query"].unflatten(0, (s.batch, -1)).transpose(1, 2).contiguous()
         return lambda: sdpa(query, keys, values, is_causal=True, enable_gqa=True)
@@ -66,7 +66,6 @@ def _trial(s: Shape, call: Call, peer: Callable[[], object]) -> Trial:
     query, keys, values = call["query"], call["key_cache"], call["value_cache"]
     channels = s.head_size + values.shape[3:].numel()
     stored = s.head_size if values.data_ptr() == keys.data_ptr() else channels
-    visible_pairs = s.queries * s.length - s.queries * (s.queries - 1) // 2
     return Trial(
         ours=functools.partial(attnkit.paged_attention, **call),
         peer=peer,
@@ -74,12 +73,12 @@ def _trial(s: Shape, call: Call, peer: Callable[[], object]) -> Trial:
         tolerance=rounding_tolerance(query.dtype) if query.is_floating_point() else 0.05,
         operand=query,
         bytes_read=s.batch * s.length * s.kv_heads * stored * keys.itemsize,
-        operations=2 * s.batch * s.heads * visible_pairs * channels,
+        operations=2 * s.batch * s.heads * s.visible_pairs * channels,
     )
 
 
 def against_sdpa(s: Shape) -> Trial:
-    call = _paged_call(s)
+    call = paged_call(s)
     return _trial(s, call, _sdpa_peer(s, call))
 
 
@@ -88,15 +87,14 @@ def call_overhead(s: Shape) -> Trial:
 
 
 def latent(s: Shape) -> Trial:
-    value_size = max(s.head_size * 8 // 9, 1)
-    call = _paged_call(s, value_size)
-    keys = _contiguous(s, call, "key_cache")
+    call = paged_call(s, s.latent_size)
+    keys = contiguous(s, call, "key_cache")
     query, mask = _folded_query(s, call)
 
     def peer() -> object:
         scores = (query * s.head_size**-0.5) @ keys.mT
         scores = scores if mask is None else scores.masked_fill_(~mask, -torch.inf)
-        return scores.softmax(-1) @ keys[..., :value_size]
+        return scores.softmax(-1) @ keys[..., : s.latent_size]
 
     return _trial(s, call, peer)
 
@@ -105,7 +103,7 @@ def against_plain(change: Callable[[Shape, Call], Call]) -> Callable[[Shape], Tr
     """Our call with the arguments that `change` gives, beside our call without them."""
 
     def prepare(s: Shape) -> Trial:
-        call = _paged_call(s)
+        call = paged_call(s)
         return _trial(s, call | change(s, call), functools.partial(attnkit.paged_attention, **call))
 
     return prepare

@@ -1,6 +1,8 @@
 """The workloads and their targets, which are for bf16 on 2 threads."""
 
-from attnkit._bench import attention, writes
+from dataclasses import replace
+
+from attnkit._bench import attention, sparse, writes
 from attnkit._bench.attention import against_plain, against_sdpa
 from attnkit._bench.workload import Shape, Workload
 
@@ -8,6 +10,7 @@ _GQA = Shape(batch=16)
 _MLA = Shape(batch=4, heads=128, kv_heads=1, head_size=576, page_size=64)
 _ONE_TOKEN = Shape(heads=9, kv_heads=3, head_size=64, length=16)
 _CHUNK = Shape(length=256)
+_INDEXER = Shape(batch=4, heads=64, kv_heads=1, length=32768, page_size=64)
 _OWN = "our decode-gqa"
 
 WORKLOADS = (
@@ -23,9 +26,31 @@ WORKLOADS = (
     Workload("decode-softcap", _GQA, against_plain(attention.softcap), _OWN, 0.8),
     Workload("decode-mask", _GQA, against_plain(attention.mask), _OWN, 0.8),
     Workload("decode-nz", _GQA, against_plain(attention.nz_layout), _OWN),
+    Workload("indexer", _INDEXER, sparse.indexer, "matmul, topk", 1.8),
+    Workload(
+        "indexer-1m", replace(_INDEXER, batch=1, length=1 << 20), sparse.indexer, "matmul, topk", slow=True
+    ),
+    Workload(
+        "indexer-prefill",
+        replace(_INDEXER, batch=1, queries=2048),
+        sparse.indexer,
+        "chunked",
+        2,
+        only_by_name=True,
+    ),
+    *(
+        Workload(
+            f"sparse-mla-{k}k",
+            replace(_MLA, batch=1, length=k << 10),
+            sparse.indexed_latent,
+            "our dense MLA",
+            target,
+        )
+        for k, target in ((4, None), (16, None), (64, None), (128, 8))
+    ),
     Workload("write", _CHUNK, writes.write, "index_copy_"),
     Workload("rope", _CHUNK, writes.rope, "eager", 4),
-    Workload("rope-compiled", _CHUNK, writes.rope_against_compiled, "torch.compile", 1, slow_to_prepare=True),
+    Workload("rope-compiled", _CHUNK, writes.rope_against_compiled, "torch.compile", 1, slow=True),
     Workload("compress", Shape(batch=2), writes.compress, "mean, cat"),
     Workload("call", _ONE_TOKEN, attention.call_overhead, "folded SDPA", target_seconds=25e-6),
 )

@@ -22,7 +22,11 @@ def _choose(arguments: Namespace) -> list[Workload]:
     changes = {name: value for name in fields if (value := getattr(arguments, name)) is not None}
     words = arguments.filter or (["decode-gqa"] if changes.keys() - {"dtype"} else [])
     names = [workload.name for workload in WORKLOADS]
-    wanted = set() if words else {w.name for w in WORKLOADS if not (arguments.quick and w.slow_to_prepare)}
+    wanted = (
+        set()
+        if words
+        else {w.name for w in WORKLOADS if not (w.only_by_name or (arguments.quick and w.slow))}
+    )
     for word in words:
         matches = [word] if word in names else [name for name in names if word in name]
         if not matches:

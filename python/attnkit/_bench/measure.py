@@ -12,6 +12,7 @@ from attnkit._bench.workload import Workload
 
 _FLOOR_MARGIN = 1.15  # this close to the floor meets any target
 _LEAST_SAMPLE_SECONDS = 0.002
+_MOST_EXTRA_SECONDS = 20  # for a slow workload to reach its least rounds
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ def _sampler(function: Callable[[], object]) -> Callable[[], float]:
     seconds = _time(function)
     if seconds < 0.5:
         seconds = min(_time(function) for _ in range(2))
+    if seconds > _MOST_EXTRA_SECONDS:
+        return lambda: seconds  # so long a call needs no warming up, and is timed once
     calls = max(round(_LEAST_SAMPLE_SECONDS / seconds), 1)
     return lambda: _time(function, calls)
 
@@ -63,7 +66,9 @@ def measure(workload: Workload, seconds: float, least_rounds: int, memory: torch
         ]
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds
-    while len(rounds) < least_rounds or time.perf_counter() < deadline:
+    while not rounds or time.perf_counter() < deadline + (
+        _MOST_EXTRA_SECONDS if len(rounds) < least_rounds else 0
+    ):
         rounds.append([sample() for sample in samplers])
     ours, peer, *rates = (statistics.median(column) for column in zip(*rounds, strict=True))
 

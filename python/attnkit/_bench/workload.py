@@ -23,6 +23,16 @@ class Shape:
             f"Q {self.queries}, pages of {self.page_size}, {self.dtype}"
         )
 
+    @property
+    def visible_pairs(self) -> int:
+        """Of one sequence's queries and keys, under causality."""
+        return self.queries * self.length - self.queries * (self.queries - 1) // 2
+
+    @property
+    def latent_size(self) -> int:
+        """MLA's value channels: 512 of 576."""
+        return max(self.head_size * 8 // 9, 1)
+
     def random(self, *sizes: int) -> torch.Tensor:
         return torch.randn(sizes).to(getattr(torch, self.dtype))
 
@@ -48,7 +58,8 @@ class Workload:
     peer: str
     target_ratio: float | None = None
     target_seconds: float | None = None
-    slow_to_prepare: bool = False
+    slow: bool = False  # left out by --quick
+    only_by_name: bool = False  # for one that takes minutes
 
 
 def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:

@@ -10,9 +10,6 @@ namespace {
 
 using detail::AttentionSchedule;
 
-// Rows that go through both products together. Their scores take 12 KiB, beside a panel's 16 in level 1.
-constexpr int kBlockRows = 8 * kTileRows;
-
 struct Scratch {
   Scratch(const AttentionProblem& p, const AttentionSchedule& schedule, Arena& arena) {
     const int64_t key_channels = padded(p.keys.channels);

@@ -10,6 +10,8 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 
 using detail::kTileKeys;
 
+// Rows that go through a packed tile together. Their scores take 12 KiB, beside a panel's 16 in level 1.
+inline constexpr int kBlockRows = 8 * kTileRows;
 // The most rows that share one pass over streamed keys.
 inline constexpr int kStreamRows = 4;
 // Streamed rows take a tile in pieces, each through all the heads before the next. That follows the order

@@ -8,8 +8,7 @@ namespace {
 // One head's rows lie too far apart for the hardware to fetch ahead.
 const std::byte* row_and_prefetch(const View& rows, int64_t token, int64_t head, int channels) {
   constexpr int kTokensAhead = 8;
-  const std::byte* ahead = rows.at(token + kTokensAhead, head);
-  for (int byte = 0; byte < channels * size_of(rows.dtype); byte += kCacheLine) prefetch(ahead + byte);
+  prefetch_bytes(rows.at(token + kTokensAhead, head), channels * size_of(rows.dtype));
   return rows.at(token, head);
 }
 

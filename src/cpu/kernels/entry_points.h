@@ -10,6 +10,9 @@ size_t attention_scratch_bytes(const detail::AttentionProblem& problem,
                                const detail::AttentionSchedule& schedule);
 void run_attention(const detail::AttentionProblem& problem, const detail::AttentionSchedule& schedule,
                    const Task& task);
+size_t indexer_scratch_bytes(const detail::IndexerProblem& problem, const detail::IndexerSchedule& schedule);
+void run_indexer(const detail::IndexerProblem& problem, const detail::IndexerSchedule& schedule,
+                 const Task& task);
 void run_write(const detail::WriteProblem& problem, const detail::WriteSchedule& schedule, const Task& task);
 void run_compress(const detail::CompressProblem& problem, const detail::CompressSchedule& schedule,
                   const Task& task);

@@ -89,22 +89,31 @@ TileWalk::TileWalk(const AttentionProblem& problem, const AttentionItem& item)
 }
 
 void TileWalk::locate(int64_t first_key, Tile& tile) const {
-  const Range keys = item_.keys.intersect({first_key, first_key + kTileKeys});
-  tile.first_key = first_key;
-  tile.run_count = 0;
-  tile.begin = tile.end = 0;
-  if (keys.empty()) return;
-  tile.begin = static_cast<int>(keys.begin - first_key);
-  tile.end = static_cast<int>(keys.end - first_key);
-  const int64_t page_size = problem_.keys.slots;
-  int64_t entry = static_cast<uint32_t>(keys.begin) / static_cast<uint32_t>(page_size);
-  int64_t slot = keys.begin - entry * page_size;
-  for (int lane = tile.begin; lane < tile.end; ++entry, slot = 0) {
-    const auto count = static_cast<int>(std::min<int64_t>(page_size - slot, tile.end - lane));
-    const int64_t page = problem_.block_tables.integer(item_.history.sequence, item_.kv_heads.begin, entry);
-    tile.runs[tile.run_count++] = {page, slot, lane, count};
-    lane += count;
+  tile.run_count = tile.begin = tile.end = 0;
+  // Only a tile of indices can come out empty before the end.
+  for (; tile.run_count == 0; first_key += kTileKeys) {
+    const Range keys = item_.keys.intersect({first_key, first_key + kTileKeys});
+    if (keys.empty()) return;
+    tile.first_key = first_key;
+    tile.begin = tile.end = static_cast<int>(keys.begin - first_key);
+    for (int64_t key = keys.begin; key < keys.end;) {
+      if (!problem_.indices) {
+        key += add_run(key, keys.end - key, tile);
+      } else if (const int64_t position =
+                     problem_.indices.integer(item_.history.tokens.begin, item_.kv_heads.begin, key++);
+                 position >= 0) {
+        add_run(position, 1, tile);
+      }
+    }
   }
+}
+
+int TileWalk::add_run(int64_t position, int64_t most, Tile& tile) const {
+  const auto [page, slot] = problem_.place_of(item_.history.sequence, item_.kv_heads.begin, position);
+  const auto count = static_cast<int>(std::min(problem_.keys.slots - slot, +most));
+  tile.runs[tile.run_count++] = {page, slot, tile.end, count};
+  tile.end += count;
+  return count;
 }
 
 const Tile* TileWalk::next() {

@@ -22,7 +22,7 @@ struct Tile {
   };
 
   int64_t first_key;  // the position of lane 0
-  int begin;          // the lanes that hold keys
+  int begin;          // the lanes that hold keys; sparse attention's close ranks over each -1
   int end;
   int run_count;
   Run runs[kTileKeys];
@@ -71,6 +71,8 @@ class TileWalk {
 
  private:
   void locate(int64_t first_key, Tile& tile) const;
+  // Appends up to `most` keys from one page, and returns how many.
+  int add_run(int64_t position, int64_t most, Tile& tile) const;
 
   const AttentionProblem& problem_;
   const AttentionItem& item_;

@@ -14,6 +14,10 @@ namespace attnkit::cpu::ATTNKIT_ISA {
   asm volatile("");
 }
 
+inline void prefetch_bytes(const std::byte* start, int bytes) {
+  for (int byte = 0; byte < bytes; byte += kCacheLine) prefetch(start + byte);
+}
+
 // Contiguous memory, as two halves that are fetched side by side: a core keeps more lines in flight with
 // two ascending streams than with one.
 struct Span {

@@ -123,6 +123,7 @@ class ScoreStep {
   }
 
   void hide_outside(Range keys, Lanes& x) const {
+    keys.end = std::min(keys.end, tile_.first_key + tile_.end);
     if (keys.begin <= tile_.first_key && keys.end >= tile_.first_key + kTileKeys) return;
     const auto begin = static_cast<float>(keys.begin - tile_.first_key);
     const auto end = static_cast<float>(keys.end - tile_.first_key);

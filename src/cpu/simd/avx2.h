@@ -11,6 +11,7 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 inline constexpr int kRegisters = 16;
 
 inline Vec splat(float value) { return _mm256_set1_ps(value); }
+inline Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 inline Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }

@@ -12,6 +12,7 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 inline constexpr int kRegisters = 32;
 
 inline Vec splat(float value) { return _mm512_set1_ps(value); }
+inline Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 inline Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }

@@ -14,6 +14,7 @@ using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 using Codes = int8_t __attribute__((vector_size(kLanes)));
 
 inline Vec splat(float value) { return Vec{value, value, value, value}; }
+inline Doubles fma(Doubles a, Doubles b, Doubles c) { return a * b + c; }
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 
 // `b` if either is NaN.

@@ -12,6 +12,7 @@ inline constexpr int kVectorBytes = ATTNKIT_VECTOR_BYTES;
 inline constexpr int kLanes = kVectorBytes / 4;
 
 using Vec = float __attribute__((vector_size(kVectorBytes)));
+using Doubles = double __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Bits = uint32_t __attribute__((vector_size(kVectorBytes)));
 

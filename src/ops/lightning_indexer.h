@@ -1,0 +1,46 @@
+#pragma once
+
+#include "attnkit/lightning_indexer.h"
+#include "ops/attention_schedule.h"
+
+namespace attnkit::detail {
+
+// A checked call. It walks its keys as attention does whose values are those same keys.
+struct IndexerProblem : AttentionProblem {
+  View weights;  // [token, head]
+  int64_t top_k = 0;
+  View best_positions;  // [token, KV head, rank]
+  View best_scores;
+
+  template <class Visit>
+  void for_each_fact(Visit visit) const {
+    visit(top_k);
+    AttentionProblem::for_each_fact(visit);
+  }
+};
+
+// A key that may be among a token's best. Its exact score lies within `error` of `score`.
+struct Candidate {
+  float score;
+  float error;
+  int32_t position;
+};
+
+// Phase 0 scores whole tokens of one KV head over one part of a history. Phase 1 merges the parts' lists of
+// candidates, which lie as [token][part] from an item's first_state on.
+struct IndexerSchedule : Schedule {
+  using Schedule::Schedule;
+
+  std::vector<AttentionItem> score;  // costliest first
+  std::vector<AttentionItem> merge;  // one token each
+  int64_t max_tokens = 0;            // of any item
+  int64_t list_capacity = 0;         // in candidates
+
+  // A list's length comes before its candidates.
+  int64_t list_bytes() const { return round_up(list_capacity * int64_t{sizeof(Candidate)} + 8, kCacheLine); }
+};
+
+IndexerProblem make_problem(const LightningIndexer& op);
+std::shared_ptr<IndexerSchedule> make_schedule(const IndexerProblem& problem, const Platform& platform);
+
+}  // namespace attnkit::detail
