@@ -25,6 +25,14 @@ def library_of_dtype(dtype: DType) -> Any:
     return torch if HAVE_TORCH and isinstance(dtype, torch.dtype) else np
 
 
+def lasting_empty(shape: Sequence[int], dtype: DType) -> AnyArray:
+    """An array that stays writable after any inference mode that it was made in has ended."""
+    if library_of_dtype(dtype) is np:
+        return np.empty(shape, dtype)
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=dtype)
+
+
 def empty(like: AnyArray, shape: Sequence[int], dtype: DType = None) -> AnyArray:
     """A new dense array of the same kind as ``like``, and by default of its dtype."""
     if isinstance(like, np.ndarray):

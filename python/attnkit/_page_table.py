@@ -2,6 +2,7 @@
 
 import array
 import operator
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class PageTable:
         self._next_id = 0
 
     def __getitem__(self, sequence: int) -> History:
+        sequence = whole_number("sequence", sequence, 0, sys.maxsize)
         if sequence not in self._histories:
             raise ValueError(
                 f"PagedKVCache: sequence is {sequence!r}, but needs to be allocated and not freed"
@@ -53,11 +55,11 @@ class PageTable:
         self.free[:0] = reversed(range(len(self.owners), len(self.owners) + count))
         self.owners += [0] * count
 
-    def add_sequence(self, parent: int | None = None) -> int:
+    def add_sequence(self, parent: History | None = None) -> int:
         history = History(array.array("i"), 0)
         if parent is not None:
-            self[parent].revision += 1
-            history = History(self[parent].pages[:], self[parent].length)
+            parent.revision += 1
+            history = History(parent.pages[:], parent.length)
         for page in history.pages:
             self.owners[page] += 1
         self._histories[self._next_id] = history
@@ -66,7 +68,7 @@ class PageTable:
 
     def remove_sequence(self, sequence: int) -> None:
         self.truncate(sequence, 0)
-        del self._histories[sequence]
+        del self._histories[operator.index(sequence)]
 
     def truncate(self, sequence: int, length: int) -> None:
         history = self[sequence]

@@ -89,18 +89,17 @@ def paged_attention(
     )
     scales: Any = (key_scale, key_zero, value_scale, value_zero, query_scale, probability_scale)
     options = (query_lens, scale, causal, *score_options, *[as_array(query, value) for value in scales])
+    if out_dtype is not None and (out is not None or query_scale is None):
+        raise ValueError("paged_attention: out_dtype is given, but needs an int8 query and no out")
     if out is None:
         results = _operators.paged_attention(*history, return_lse, out_dtype, *options)
         return tuple(results) if return_lse else results[0]
-
-    if out_dtype is not None:
-        raise ValueError("paged_attention: out_dtype is given, but needs to be left out, as out has a dtype")
     return _attend_into(_operators.paged_attention_out, history, out, return_lse, options)
 
 
 def _attend_into(operator: Operator, history: Any, out: AnyArray, return_lse: bool, options: Any) -> Any:
     query = history[0]
-    tracked = [x for x in (*history[:3], out) if getattr(x, "requires_grad", False)]
+    tracked = [x for x in (*history, out, *options) if getattr(x, "requires_grad", False)]
     if tracked and library_of(tracked[0]).is_grad_enabled():
         raise ValueError(
             f"{operator.name}: out is given, but needs torch.no_grad() as a tensor requires grad"

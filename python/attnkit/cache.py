@@ -1,12 +1,13 @@
 """A pool of KV pages, shared by the layers of a model and by any number of sequences."""
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from attnkit._arrays import AnyArray, DType, library_of_dtype
+from attnkit._arrays import AnyArray, DType, lasting_empty, library_of_dtype
 from attnkit._page_table import History, OutOfPagesError, PageTable, whole_number
 from attnkit._serving import paged_attention, write_kv_cache
 
@@ -92,7 +93,7 @@ class PagedKVCache:
 
     def fork(self, sequence: int) -> int:
         """Starts a sequence that shares all of this one's pages. A page is copied only if it is written."""
-        return self._table.add_sequence(sequence)
+        return self._table.add_sequence(self._table[sequence])
 
     def truncate(self, sequence: int, length: int) -> None:
         """Keeps the first ``length`` tokens, as after a rejected draft."""
@@ -107,7 +108,7 @@ class PagedKVCache:
         total = old + whole_number("pages", pages, 0, (2**31 - 1) // self._table.page_size - old)
         for layer in self._layers:
             for name, x in layer.items():
-                larger = library_of_dtype(self._dtype).empty((total, *x.shape[1:]), dtype=x.dtype)
+                larger = lasting_empty((total, *x.shape[1:]), x.dtype)
                 larger[:old] = x[:old]
                 layer[name] = larger
         self._table.add_pages(total - old)
@@ -117,9 +118,15 @@ class PagedKVCache:
 
         Raises :class:`OutOfPagesError` if they do not all fit, and then changes nothing.
         """
-        ids = list(sequences)
+        if not isinstance(sequences, Iterable):
+            raise TypeError(f"PagedKVCache: sequences is {sequences!r}, but needs to be a list of them")
+        ids = [whole_number("a sequence", sequence, 0, sys.maxsize) for sequence in sequences]
         histories = [self._table[sequence] for sequence in ids]
-        each = counts if isinstance(counts, Iterable) else [counts] * len(ids)
+        each: Any = (
+            counts
+            if isinstance(counts, Iterable) and getattr(counts, "ndim", None) != 0
+            else [counts] * len(ids)
+        )
         lengths = [whole_number("a count", count, 0) for count in each]
         if len(set(ids)) != len(ids):
             raise ValueError("PagedKVCache: sequences has one twice, but needs each at most once")

@@ -94,6 +94,24 @@ def test_sizes_that_closed_lists_leave_out(isa, dtype, heads, kv_heads, key_size
     assert_accurate(call, "")
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_an_outlier_query_channel_over_an_int8_cache(isa, dtype):
+    query, keys = torch.randn(1, 8, 128) * 2, codes((1, 300, 2, 128))
+    query[..., 0], keys[..., 0] = 1000, 0
+    call = {"query": query.to(dtype), "key_cache": keys, "value_cache": codes(keys.shape), "causal": True}
+    call |= {"block_tables": torch.tensor([[0]]), "context_lens": torch.tensor([300])}
+    assert_accurate(
+        call | {name: (torch.rand(1, 300, 2, 1) + 1) / 70 for name in ("key_scale", "value_scale")}, ""
+    )
+
+
+def test_an_int8_query_gives_the_dtype_asked_for(isa):
+    call = draw_call(1, integer_query=True)
+    assert same_bits(
+        attnkit.paged_attention(**call, out_dtype=torch.float16), attnkit.paged_attention(**call).half()
+    )
+
+
 def test_out_may_be_any_view_and_nothing_beside_it_is_written(isa, seeds):
     for seed in seeds(40):
         call = draw_call(seed)

@@ -124,6 +124,16 @@ def test_an_outdated_step_cannot_write_to_pages_that_it_has_lost(change):
         cache.write(0, step, *torch.zeros(2, 1, 1, 8))
 
 
+def test_a_cache_made_in_inference_mode_can_be_forked_outside_it():
+    with torch.inference_mode():
+        cache = small_cache()
+    first = cache.allocate()
+    cache.write(0, cache.append(torch.tensor([first]), torch.tensor(2)), *torch.ones(2, 2, 1, 8))
+    step = cache.append([cache.fork(first)])
+    cache.write(0, step, *torch.ones(2, 1, 1, 8))
+    assert (cache.attend(0, step, torch.zeros(1, 1, 8)) == 1).all()
+
+
 def test_bad_input_is_named():
     cache = small_cache()
     a = cache.allocate()
@@ -143,3 +153,7 @@ def test_bad_input_is_named():
             action()
     with pytest.raises(TypeError, match="a count has type float"):
         cache.append([a], 1.5)
+    with pytest.raises(TypeError, match="sequence has type NoneType"):
+        cache.fork(None)
+    with pytest.raises(TypeError, match="sequences is 0, but needs to be a list"):
+        cache.append(a)

@@ -83,6 +83,7 @@ ATTENTION = [
     ({"alibi_slopes": torch.ones(2)}, r"alibi_slopes has shape \[2\], but needs \[Hq=4\]"),
     ({"slot_bias": torch.ones(4, 7)}, "slot_bias has shape"),
     ({"query_positions": T([0, 2**40])}, r"query_positions\[1\]"),
+    ({"out_dtype": "float16"}, "out_dtype is given, but needs an int8 query"),
     ({"query_scale": 0.1}, "query_scale is given, but needs an int8 query"),
     (INT8_QUERY, "query_scale is missing"),
     (

@@ -105,7 +105,7 @@ def test_inductor_compiles_a_step_whole_and_never_copies_the_cache():
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_backward_pass_raises_where_it_would_be_wrong(compiled):
     call = good_call("paged_attention")
-    out = call.pop("out")
+    del call["out"]
     wanted = attnkit.paged_attention(**call)
     call["query"].requires_grad_()
     attend = (
@@ -118,7 +118,7 @@ def test_a_backward_pass_raises_where_it_would_be_wrong(compiled):
     with pytest.raises(RuntimeError, match="paged_attention is a serving operator and has no gradient"):
         (result + call["query"]).sum().backward()
     with pytest.raises(ValueError, match=r"needs torch\.no_grad"):
-        attnkit.paged_attention(**call, out=out)
+        attnkit.paged_attention(**good_call("paged_attention"), sinks=torch.ones(4, requires_grad=True))
 
 
 def test_autograd_notices_an_overwritten_cache():

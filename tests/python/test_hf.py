@@ -105,6 +105,11 @@ def test_a_forward_pass_keeps_its_masks_and_gradients():
     )
 
 
+def test_asking_for_attention_weights_warns():
+    with pytest.warns(UserWarning, match="no attention weights"):
+        generate(tiny_pair()[1], left_padded(3), output_attentions=True)
+
+
 def test_autocast():
     stock, ours = tiny_pair()
     inputs = left_padded(9, 4)

@@ -1,5 +1,6 @@
 """The attention function and the mask function that transformers calls."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -47,6 +48,10 @@ def attend(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
+    if others.get("output_attentions"):
+        warnings.warn(
+            "attnkit gives no attention weights: output_attentions needs eager attention", stacklevel=2
+        )
     paged = isinstance(key, LayerPages)
     if not paged and (dropout or any(x.requires_grad for x in (query, key, value))):
         # paged_attention has neither dropout nor a gradient.

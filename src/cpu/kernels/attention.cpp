@@ -198,9 +198,10 @@ void run_attention(const AttentionProblem& problem, const AttentionSchedule& sch
   const auto both_caches_are = [&](DType dtype) {
     return problem.keys.rows.dtype == dtype && problem.values.rows.dtype == dtype;
   };
-  // A 16-bit query loses nothing that matters in 16-bit fixed point, where int8 codes need no conversion to
-  // float and an instruction does twice the products.
-  if (both_caches_are(DType::kInt8) && problem.query.dtype != DType::kFloat32) {
+  // In 16-bit fixed point int8 codes need no conversion to float, and an instruction does twice the products.
+  // That has 7 bits to spare for a bf16 query's outlier channels, and too few for an fp16 one's.
+  const DType query_dtype = problem.query.dtype;
+  if (both_caches_are(DType::kInt8) && (query_dtype == DType::kBFloat16 || query_dtype == DType::kInt8)) {
     return ItemRun<IntegerDot>(problem, item, scratch).run(states);
   }
 #ifdef ATTNKIT_DOT_INSTRUCTIONS
