@@ -34,10 +34,16 @@ add_library(attnkit_common OBJECT
   src/ops/cache_write.cpp
   src/ops/checker.cpp
   src/ops/compress_kv_cache.cpp
+  src/ops/dense_attention.cpp
+  src/ops/floyd_attention.cpp
+  src/ops/floyd_schedule.cpp
   src/ops/lightning_indexer.cpp
+  src/ops/merge_attention.cpp
   src/ops/overlap.cpp
   src/ops/paged_attention.cpp
+  src/ops/score_rule.cpp
   src/ops/sparse_attention.cpp
+  src/ops/tiled_schedule.cpp
   src/ops/views.cpp
   src/ops/write_kv_cache.cpp)
 attnkit_use_internals(attnkit_common)

@@ -3,7 +3,9 @@ BIN := $(CURDIR)/.venv/bin
 BUILD := build/dev
 export PATH := $(BIN):$(PATH)
 
-SOURCES := CMakeLists.txt $(shell find cmake include src python/binding -type f)
+# The folders, because an editable install lists their files.
+SOURCES := CMakeLists.txt $(shell find cmake include src python/binding -type f) \
+  $(shell find python/attnkit -type d -not -name __pycache__)
 CXX_FILES := $(shell find examples include python src tests -name '*.cpp' -o -name '*.h')
 
 .PHONY: install demo test test-emulated lint release-check

@@ -14,8 +14,8 @@ endfunction()
 
 # attnkit_add_kernels(<target> <namespace> <vector bytes> <compiler flags>...)
 function(attnkit_add_kernels target isa vector_bytes)
-  set(sources attention attention_rows cache_format cache_writer compress exact_scores indexer
-    kernel_table limits lookahead paged_tile prefetch product rows write)
+  set(sources attention attention_grad attention_rows cache_format cache_writer compress exact_scores floyd
+    floyd_grad indexer kernel_table limits lookahead merge paged_tile prefetch product rows slice slice_scores write)
   list(TRANSFORM sources REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/cpu/kernels/\\0.cpp")
   add_library(${target} OBJECT ${sources})
   attnkit_use_internals(${target})

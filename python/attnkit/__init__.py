@@ -17,12 +17,16 @@ from attnkit._serving import (
     sparse_attention,
     write_kv_cache,
 )
+from attnkit._training import attention, floyd_attention, merge_attention
 
 __all__ = [
+    "attention",
     "check_errors",
     "compress_kv_cache",
+    "floyd_attention",
     "isa",
     "lightning_indexer",
+    "merge_attention",
     "paged_attention",
     "rope_quant_kvcache",
     "sparse_attention",
@@ -44,6 +48,6 @@ def check_errors() -> None:
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("cache", "hf", "reference"):
+    if name in ("cache", "distributed", "floydnet", "hf", "reference"):
         return importlib.import_module(f"attnkit.{name}")
     raise AttributeError(f"module 'attnkit' has no attribute {name!r}")

@@ -42,6 +42,21 @@ def empty(like: AnyArray, shape: Sequence[int], dtype: DType = None) -> AnyArray
     return like.new_empty(shape, dtype=dtype)
 
 
+def empty_like(like: AnyArray, dtype: DType = None) -> AnyArray:
+    """A new dense array with the shape of ``like``, and its axes in the same order in memory."""
+    return library_of(like).empty_like(like, dtype=dtype)
+
+
+def autocast(*operands: AnyArray) -> tuple[AnyArray, ...]:
+    """Casts floating-point tensors as PyTorch's own attention does under ``torch.autocast``."""
+    if not HAVE_TORCH or not all(isinstance(x, torch.Tensor) and x.is_floating_point() for x in operands):
+        return operands
+    device = operands[0].device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return operands
+    return tuple(x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(device)) for x in operands)
+
+
 def as_array(like: AnyArray, value: Any) -> AnyArray:
     """Turns a plain number into an fp32 array with no axes. Anything else is returned as it is."""
     if value is None or not isinstance(value, (float, int, np.number)):

@@ -43,7 +43,9 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="check and time the operators beside PyTorch")
     bench.set_defaults(run=_bench)
     bench.add_argument(
-        "filter", nargs="*", help="workloads, by name or part of one (default: all but indexer-prefill)"
+        "filter",
+        nargs="*",
+        help="workloads, by name or part of one (default: all but those that take minutes)",
     )
     bench.add_argument("--quick", action="store_true", help="fewer rounds, and none of the slow workloads")
     bench.add_argument("--json", action="store_true", help="print JSON in place of the table")

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,15 @@ _SCALAR_KINDS: dict[str, tuple[Any, str]] = {
 }
 
 
+class Gradient(NamedTuple):
+    """``backward(arguments, results, their gradients)`` gives the gradients of the first ``operands`` arguments."""
+
+    backward: Callable[[Any, Any, Any], Any]
+    operands: int
+    statistics: tuple[int, ...] = ()  # the results that only the backward uses
+    needs_results: bool = True
+
+
 class Operator:
     """One operator, for both kinds of array.
 
@@ -28,17 +37,26 @@ class Operator:
     """
 
     def __init__(
-        self, name: str, parameters: str, returns: str, run: Callable[..., Any], allocate: Callable[..., Any]
+        self,
+        name: str,
+        parameters: str,
+        returns: str,
+        run: Callable[..., Any],
+        allocate: Callable[..., Any],
+        gradient: Gradient | None = None,
     ) -> None:
         self.name = name.split(".")[0].removesuffix("_out")
         self._parameters = [parameter.split("=")[0].split() for parameter in parameters.split(",")]
         self._returns_several = returns != "Tensor"
+        self._differentiable = gradient is not None
         self._run = self._torch_op = run
         if HAVE_TORCH:
             written = [index for index, (kind, _) in enumerate(self._parameters) if "!" in kind]
             self._torch_op = _torch_library.register(
                 name, f"({parameters}) -> {returns}", written, run, allocate
             )
+            if gradient is not None:
+                _torch_library.register_gradient(name, [name for _, name in self._parameters], *gradient)
 
     def __call__(self, *arguments: Any) -> Any:
         # Kinds are examined only once a call has failed, which keeps them off the path of every good call.
@@ -49,9 +67,18 @@ class Operator:
         except (AttributeError, ImportError, RuntimeError, TypeError, BufferError):
             self._check_kinds(arguments)
             raise
-        if results is not None and (results[-1] if self._returns_several else results).requires_grad:
+        if results is None or self._differentiable:
+            return results
+        if (results[-1] if self._returns_several else results).requires_grad:
             return _torch_library.without_gradient(self.name, results, arguments)
         return results
+
+    def refuse_tracked(self, *arguments: Any) -> None:
+        """For a call with ``out``, which autograd cannot follow."""
+        if any(getattr(x, "requires_grad", False) for x in arguments) and torch.is_grad_enabled():
+            raise ValueError(
+                f"{self.name}: out is given, but needs torch.no_grad() as a tensor requires grad"
+            )
 
     def _check_kinds(self, arguments: tuple[Any, ...]) -> None:
         first = self._parameters[0][1]

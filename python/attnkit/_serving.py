@@ -3,7 +3,7 @@
 from typing import Any
 
 from attnkit import _operators
-from attnkit._arrays import AnyArray, Array, DType, as_array, library_of
+from attnkit._arrays import AnyArray, Array, DType, as_array
 from attnkit._dispatch import Operator
 
 
@@ -99,11 +99,7 @@ def paged_attention(
 
 def _attend_into(operator: Operator, history: Any, out: AnyArray, return_lse: bool, options: Any) -> Any:
     query = history[0]
-    tracked = [x for x in (*history, out, *options) if getattr(x, "requires_grad", False)]
-    if tracked and library_of(tracked[0]).is_grad_enabled():
-        raise ValueError(
-            f"{operator.name}: out is given, but needs torch.no_grad() as a tensor requires grad"
-        )
+    operator.refuse_tracked(*history, out, *options)
     lse = _operators.empty_lse(query) if return_lse and hasattr(query, "shape") else None
     operator(*history, out, lse, *options)
     return (out, lse) if return_lse else out

@@ -49,12 +49,42 @@ def register(
     return getattr(getattr(torch.ops.attnkit, packet), overload or "default")
 
 
+def register_gradient(
+    name: str,
+    parameters: list[str],
+    backward: Callable[[Any, Any, Any], Any],
+    operands: int,
+    statistics: tuple[int, ...],
+    needs_results: bool,
+) -> None:
+    """Takes the fields of a ``Gradient``."""
+
+    def save(ctx: Any, inputs: Any, output: Any) -> None:
+        for parameter, x in zip(parameters[operands:], inputs[operands:], strict=True):
+            if isinstance(x, torch.Tensor) and x.requires_grad:
+                raise ValueError(
+                    f"{name}: {parameter} requires grad, but gets no gradient and needs to be detached"
+                )
+        ctx.mark_non_differentiable(*(output[index] for index in statistics))
+        tensors = [x if isinstance(x, torch.Tensor) else None for x in inputs]
+        ctx.save_for_backward(*tensors, *(output if needs_results else ()))
+        ctx.others = [None if isinstance(x, torch.Tensor) else x for x in inputs]
+
+    def differentiate(ctx: Any, *gradients: Any) -> Any:
+        saved = ctx.saved_tensors
+        arguments = [other if x is None else x for x, other in zip(saved, ctx.others, strict=False)]
+        results = backward(arguments, saved[len(arguments) :], gradients)
+        return *results, *[None] * (len(arguments) - len(results))
+
+    torch.library.register_autograd(f"attnkit::{name}", differentiate, setup_context=save, lib=_LIBRARY)
+
+
 def is_strided(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
 def _refuse(gradient: torch.Tensor, like: torch.Tensor, name: str) -> torch.Tensor:
-    raise RuntimeError(f"{name} is a serving operator and has no gradient")
+    raise RuntimeError(f"{name} has no gradient")
 
 
 # An operator, so that a compiled graph raises when its backward pass runs and not when it is traced.

@@ -25,6 +25,12 @@ void Schedule::choose_threads(double cost) {
   threads = static_cast<int>(std::clamp<double>(cost / kLeastCostPerThread, 1, platform.threads));
 }
 
+void Schedule::drop_idle_threads() {
+  int64_t most_items = 1;
+  for (const Phase& phase : phases) most_items = std::max(most_items, phase.items);
+  threads = static_cast<int>(std::min<int64_t>(threads, most_items));
+}
+
 }  // namespace detail
 
 Plan::Plan(std::shared_ptr<const detail::Schedule> schedule) : schedule_(std::move(schedule)) {}
@@ -40,8 +46,13 @@ std::string Plan::describe() const {
   std::ostringstream text;
   text << schedule_->op << ": " << name_of(schedule_->platform.isa) << ", threads: " << threads()
        << ", workspace: " << workspace_bytes() << " bytes\n";
-  for (const detail::Phase& phase : schedule_->phases) {
-    text << "  " << phase.name << ", items: " << phase.items << "\n";
+  const std::vector<detail::Phase>& phases = schedule_->phases;
+  for (auto phase = phases.begin(); phase != phases.end();) {
+    const auto next = std::find_if(phase, phases.end(), [&](const auto& other) { return other != *phase; });
+    text << "  " << phase->name << ", items: " << phase->items;
+    if (next - phase > 1) text << " in each of " << next - phase << " phases";
+    text << "\n";
+    phase = next;
   }
   return text.str();
 }

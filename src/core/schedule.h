@@ -13,6 +13,8 @@ namespace attnkit::detail {
 struct Phase {
   std::string_view name;
   int64_t items = 0;
+
+  bool operator==(const Phase&) const = default;
 };
 
 // What a Plan holds. Each operator derives its own, which says what the items are.
@@ -24,6 +26,8 @@ struct Schedule {
 
   // Takes as many of the platform's threads as `cost`, in multiply-adds or their like, keeps busy.
   void choose_threads(double cost);
+  // Keeps no more threads than some phase has items.
+  void drop_idle_threads();
 
   std::string_view op;
   Platform platform;

@@ -39,4 +39,7 @@ class ThreadWorkspace {
   std::span<std::byte> memory_;
 };
 
+// Gives the calling thread's workspace, and the allocator's free memory, back to the system.
+void release_memory();
+
 }  // namespace attnkit::cpu

@@ -4,7 +4,10 @@
 
 #include "ops/attention_schedule.h"
 #include "ops/compress_kv_cache.h"
+#include "ops/dense_attention.h"
+#include "ops/floyd_attention.h"
 #include "ops/lightning_indexer.h"
+#include "ops/merge_attention.h"
 #include "ops/write_kv_cache.h"
 
 namespace attnkit::cpu {
@@ -17,14 +20,21 @@ struct Task {
   std::byte* scratch;
 };
 
-struct Kernels {
-  size_t (*attention_scratch_bytes)(const detail::AttentionProblem&, const detail::AttentionSchedule&);
-  void (*attention)(const detail::AttentionProblem&, const detail::AttentionSchedule&, const Task&);
-  size_t (*indexer_scratch_bytes)(const detail::IndexerProblem&, const detail::IndexerSchedule&);
-  void (*indexer)(const detail::IndexerProblem&, const detail::IndexerSchedule&, const Task&);
-  void (*write)(const detail::WriteProblem&, const detail::WriteSchedule&, const Task&);
-  void (*compress)(const detail::CompressProblem&, const detail::CompressSchedule&, const Task&);
+template <class Problem, class Schedule>
+struct Kernel {
+  void (*run)(const Problem&, const Schedule&, const Task&);
+  // Fills in the bytes of workspace that depend on the instruction set. Null if there are none.
+  void (*reserve)(const Problem&, Schedule&) = nullptr;
+};
 
+struct Kernels : Kernel<detail::AttentionProblem, detail::AttentionSchedule>,
+                 Kernel<detail::AttentionGradProblem, detail::GradientSchedule>,
+                 Kernel<detail::IndexerProblem, detail::IndexerSchedule>,
+                 Kernel<detail::WriteProblem, detail::WriteSchedule>,
+                 Kernel<detail::CompressProblem, detail::CompressSchedule>,
+                 Kernel<detail::FloydProblem, detail::TiledSchedule>,
+                 Kernel<detail::FloydGradProblem, detail::GradientSchedule>,
+                 Kernel<detail::MergeProblem, detail::MergeSchedule> {
   // Touches every cache line. The result means nothing, but keeps the loads alive.
   float (*read_memory)(const std::byte* memory, size_t bytes);
   // Runs the instruction that products of `dtype` use, and returns the operations done.

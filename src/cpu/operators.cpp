@@ -7,33 +7,24 @@
 namespace attnkit {
 namespace {
 
-auto kernel_of(const cpu::Kernels& kernels, const detail::AttentionProblem& /*problem*/) {
-  return kernels.attention;
-}
-auto kernel_of(const cpu::Kernels& kernels, const detail::IndexerProblem& /*problem*/) {
-  return kernels.indexer;
-}
-auto kernel_of(const cpu::Kernels& kernels, const detail::WriteProblem& /*problem*/) { return kernels.write; }
-auto kernel_of(const cpu::Kernels& kernels, const detail::CompressProblem& /*problem*/) {
-  return kernels.compress;
+// Picks one base of Kernels.
+template <class Problem, class Schedule>
+const auto& kernel_for(const cpu::Kernel<Problem, Schedule>& kernel) {
+  return kernel;
 }
 
 template <class Problem>
 auto schedule_for(const Problem& problem, const Platform& platform) {
-  [[maybe_unused]] const cpu::Kernels& kernels = cpu::kernels_for(platform.isa);
+  const auto& kernel = kernel_for<Problem>(cpu::kernels_for(platform.isa));
   auto schedule = make_schedule(problem, platform);
-  if constexpr (std::is_same_v<Problem, detail::AttentionProblem>) {
-    schedule->scratch_bytes = kernels.attention_scratch_bytes(problem, *schedule);
-  } else if constexpr (std::is_same_v<Problem, detail::IndexerProblem>) {
-    schedule->scratch_bytes = kernels.indexer_scratch_bytes(problem, *schedule);
-  }
+  if (kernel.reserve != nullptr) kernel.reserve(problem, *schedule);
   return schedule;
 }
 
 template <class Problem, class Schedule>
 void execute(const Problem& problem, const Schedule& schedule, std::span<std::byte> workspace) {
-  const auto kernel = kernel_of(cpu::kernels_for(schedule.platform.isa), problem);
-  cpu::execute(schedule, workspace, [&](const cpu::Task& task) { kernel(problem, schedule, task); });
+  const auto run = kernel_for<Problem>(cpu::kernels_for(schedule.platform.isa)).run;
+  cpu::execute(schedule, workspace, [&](const cpu::Task& task) { run(problem, schedule, task); });
 }
 
 template <class Op>
@@ -77,26 +68,24 @@ void whole_call(const Op& op, const Platform& platform) {
 
 }  // namespace
 
-Plan plan(const PagedAttention& op, const Platform& platform) { return plan_call(op, platform); }
-Plan plan(const SparseAttention& op, const Platform& platform) { return plan_call(op, platform); }
-Plan plan(const LightningIndexer& op, const Platform& platform) { return plan_call(op, platform); }
-Plan plan(const WriteKvCache& op, const Platform& platform) { return plan_call(op, platform); }
-Plan plan(const RopeQuantKvCache& op, const Platform& platform) { return plan_call(op, platform); }
-Plan plan(const CompressKvCache& op, const Platform& platform) { return plan_call(op, platform); }
+#define ATTNKIT_DEFINE(Op, function)                                                    \
+  Plan plan(const Op& op, const Platform& platform) { return plan_call(op, platform); } \
+  void run(const Op& op, const Plan& plan, std::span<std::byte> workspace) {            \
+    run_call(op, plan, workspace);                                                      \
+  }                                                                                     \
+  void function(const Op& op, const Platform& platform) { whole_call(op, platform); }
 
-using Workspace = std::span<std::byte>;
-void run(const PagedAttention& op, const Plan& plan, Workspace workspace) { run_call(op, plan, workspace); }
-void run(const SparseAttention& op, const Plan& plan, Workspace workspace) { run_call(op, plan, workspace); }
-void run(const LightningIndexer& op, const Plan& plan, Workspace workspace) { run_call(op, plan, workspace); }
-void run(const WriteKvCache& op, const Plan& plan, Workspace workspace) { run_call(op, plan, workspace); }
-void run(const RopeQuantKvCache& op, const Plan& plan, Workspace workspace) { run_call(op, plan, workspace); }
-void run(const CompressKvCache& op, const Plan& plan, Workspace workspace) { run_call(op, plan, workspace); }
-
-void paged_attention(const PagedAttention& op, const Platform& platform) { whole_call(op, platform); }
-void sparse_attention(const SparseAttention& op, const Platform& platform) { whole_call(op, platform); }
-void lightning_indexer(const LightningIndexer& op, const Platform& platform) { whole_call(op, platform); }
-void write_kv_cache(const WriteKvCache& op, const Platform& platform) { whole_call(op, platform); }
-void rope_quant_kvcache(const RopeQuantKvCache& op, const Platform& platform) { whole_call(op, platform); }
-void compress_kv_cache(const CompressKvCache& op, const Platform& platform) { whole_call(op, platform); }
+ATTNKIT_DEFINE(PagedAttention, paged_attention)
+ATTNKIT_DEFINE(SparseAttention, sparse_attention)
+ATTNKIT_DEFINE(LightningIndexer, lightning_indexer)
+ATTNKIT_DEFINE(WriteKvCache, write_kv_cache)
+ATTNKIT_DEFINE(RopeQuantKvCache, rope_quant_kvcache)
+ATTNKIT_DEFINE(CompressKvCache, compress_kv_cache)
+ATTNKIT_DEFINE(Attention, attention)
+ATTNKIT_DEFINE(AttentionGrad, attention_grad)
+ATTNKIT_DEFINE(FloydAttention, floyd_attention)
+ATTNKIT_DEFINE(FloydAttentionGrad, floyd_attention_grad)
+ATTNKIT_DEFINE(MergeAttention, merge_attention)
+ATTNKIT_DEFINE(RingAttentionUpdate, ring_attention_update)
 
 }  // namespace attnkit

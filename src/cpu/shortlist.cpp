@@ -45,7 +45,7 @@ void Shortlist::offer(const float* scores, detail::Range positions, float error,
   Candidate* end = candidates_ + *count_;
   for (int64_t position = positions.begin; position < positions.end; ++position) {
     const float score = *scores++;
-    const Candidate candidate{score, std::isfinite(score + error) ? error : kInfinity,
+    const Candidate candidate{score, std::isfinite(score + error) ? error : +kInfinity,
                               static_cast<int32_t>(position)};
     *end = candidate;
     end += static_cast<int>(may_reach(candidate, bar));

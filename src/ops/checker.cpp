@@ -29,6 +29,10 @@ std::string spell(std::initializer_list<Axis> axes) {
   return '[' + text + ']';
 }
 
+std::string blame(const Axis& axis) {
+  return axis.name.empty() ? "" : ": axis " + std::string(axis.name) + " differs";
+}
+
 std::string spell(DTypes dtypes) {
   std::string text;
   for (const DType* dtype = dtypes.begin(); dtype != dtypes.end(); ++dtype) {
@@ -66,7 +70,7 @@ int64_t byte_stride(const Tensor& tensor, int axis) {
 View view_of(const Tensor& tensor) {
   // Only views of a MutableTensor are ever written through.
   View view{static_cast<std::byte*>(const_cast<void*>(tensor.data)), {}, tensor.dtype, true};
-  for (int axis = 0; axis < std::min(tensor.shape.rank(), 3); ++axis) {
+  for (int axis = 0; axis < std::min(tensor.shape.rank(), View::kAxes); ++axis) {
     view.strides[axis] = byte_stride(tensor, axis);
   }
   return view;
@@ -92,8 +96,11 @@ void Checker::check_shape(std::string_view name, const Tensor& tensor,
   const auto fits = [](const Axis& axis, int64_t size) {
     return axis.size == Axis::kAny || axis.size == size;
   };
-  if (!std::equal(axes.begin(), axes.end(), tensor.shape.begin(), tensor.shape.end(), fits)) {
+  if (tensor.shape.rank() != std::ssize(axes))
     fail(name, " has shape ", tensor.shape, ", but needs ", spell(axes));
+  if (const Axis* wrong = std::mismatch(axes.begin(), axes.end(), tensor.shape.begin(), fits).first;
+      wrong != axes.end()) {
+    fail(name, " has shape ", tensor.shape, ", but needs ", spell(axes), blame(*wrong));
   }
 }
 
@@ -111,8 +118,11 @@ View Checker::broadcast(std::string_view name, const Tensor& tensor, DTypes dtyp
   const auto fits = [](int64_t size, const Axis& axis) {
     return axis.size == Axis::kAny || axis.size == size || size == 1;
   };
-  if (missing < 0 || !std::equal(tensor.shape.begin(), tensor.shape.end(), axes.begin() + missing, fits)) {
-    fail(name, " has shape ", tensor.shape, ", but needs to broadcast to ", spell(axes));
+  if (missing < 0) fail(name, " has shape ", tensor.shape, ", but needs to broadcast to ", spell(axes));
+  if (const Axis* wrong =
+          std::mismatch(tensor.shape.begin(), tensor.shape.end(), axes.begin() + missing, fits).second;
+      wrong != axes.end()) {
+    fail(name, " has shape ", tensor.shape, ", but needs to broadcast to ", spell(axes), blame(*wrong));
   }
   View view = view_of(tensor);
   view.strides = {};
@@ -127,6 +137,15 @@ void Checker::check_count(std::string_view name, std::string_view what, int64_t 
   if (count < least || count > most) {
     fail(name, " has ", count, " ", what, ", but needs from ", least, " to ", most);
   }
+}
+
+Axis Checker::axis_of(std::string_view name, const Tensor& tensor, int index, std::string_view axis,
+                      int64_t least, int64_t most) const {
+  const int64_t size = tensor.shape[index];
+  if (size < least || size > most) {
+    fail(name, " has ", axis, "=", size, ", but needs it to be from ", least, " to ", most);
+  }
+  return {axis, size};
 }
 
 void Checker::check_packing(std::string_view name, const View& lengths, int64_t sequences,
@@ -145,7 +164,7 @@ void Checker::check_packing(std::string_view name, const View& lengths, int64_t 
   }
 }
 
-void Checker::check_output(const Tensor& output, const Tensor* in_place_of) const {
+void Checker::check_output(const Tensor& output, std::initializer_list<const Tensor*> in_place_of) const {
   const std::span arguments(arguments_.data(), argument_count_);
   const auto is_output = [&](const Argument& argument) { return argument.tensor == &output; };
   const std::string_view name = std::find_if(arguments.begin(), arguments.end(), is_output)->name;
@@ -154,7 +173,8 @@ void Checker::check_output(const Tensor& output, const Tensor* in_place_of) cons
          ", so its elements overlap, but it is written and needs a place for each");
   }
   for (const Argument& other : arguments) {
-    if (is_output(other) || (other.tensor == in_place_of && is_same_view(output, *in_place_of))) continue;
+    const bool may_replace = std::ranges::find(in_place_of, other.tensor) != in_place_of.end();
+    if (is_output(other) || (may_replace && is_same_view(output, *other.tensor))) continue;
     if (overlaps(output, *other.tensor)) {
       fail(name, " overlaps ", other.name, " in memory, but it is written and needs memory of its own");
     }

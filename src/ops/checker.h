@@ -66,13 +66,16 @@ class Checker {
   // `what` completes "name has 7 ...".
   void check_count(std::string_view name, std::string_view what, int64_t count, int64_t least,
                    int64_t most) const;
+  // An axis whose size this tensor sets for the others.
+  Axis axis_of(std::string_view name, const Tensor& tensor, int index, std::string_view axis, int64_t least,
+               int64_t most) const;
   // The lengths of the sequences packed along the first axis of `packed_name`.
   void check_packing(std::string_view name, const View& lengths, int64_t sequences,
                      std::string_view packed_name, int64_t tokens) const;
 
-  // Refuses an output that overlaps itself or any other argument admitted, `in_place_of` excepted if the
-  // two are the same view. Call it after the last argument is admitted.
-  void check_output(const Tensor& output, const Tensor* in_place_of = nullptr) const;
+  // Refuses an output that overlaps itself or any other argument admitted, unless that is the same view
+  // and one of `in_place_of`. Call it after the last argument is admitted.
+  void check_output(const Tensor& output, std::initializer_list<const Tensor*> in_place_of = {}) const;
 
  private:
   struct Argument {
@@ -86,7 +89,7 @@ class Checker {
   int argument_count_ = 0;
 };
 
-// The first three axes of a tensor, with stride 0 along any of size 1.
+// The first five axes of a tensor, with stride 0 along any of size 1.
 View view_of(const Tensor& tensor);
 
 // A stride in bytes; 0 where nothing depends on it.

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "ops/cache_check.h"
-#include "ops/checker.h"
+#include "ops/score_rule.h"
 
 namespace attnkit {
 namespace detail {
@@ -88,20 +88,9 @@ void check_query_rows(Checker& checker, const PagedAttention& op, AttentionProbl
 
 void check_score_options(Checker& checker, const PagedAttention& op, AttentionProblem& p) {
   p.causal = op.causal;
-  p.scale = static_cast<float>(op.scale.value_or(1 / std::sqrt(static_cast<double>(p.keys.channels))));
-  if (op.scale && !std::isfinite(p.scale)) {
-    checker.fail("scale is ", *op.scale, ", but needs to be finite in float32");
-  }
-  if (op.window) {
-    if (*op.window < 1) checker.fail("window is ", *op.window, ", but needs to be at least 1");
-    p.window = std::min(*op.window, 2 * kMaxLength);
-  }
-  if (op.softcap) {
-    p.softcap = static_cast<float>(*op.softcap);
-    if (!(p.softcap >= 1e-30F && p.softcap <= 1e30F) && *op.softcap != 0) {
-      checker.fail("softcap is ", *op.softcap, ", but needs to be from 1e-30 to 1e30, or 0 for none");
-    }
-  }
+  p.scale = check_scale(checker, op.scale, p.keys.channels);
+  p.window = check_window(checker, op.window);
+  p.softcap = check_softcap(checker, op.softcap);
   const Axis heads{"Hq", p.query_heads};
   p.alibi_slopes = checker.exact("alibi_slopes", op.alibi_slopes, kFloatTypes, {heads});
   p.sinks = checker.exact("sinks", op.sinks, kFloatTypes, {heads});
@@ -161,8 +150,7 @@ void check_lengths(const Checker& checker, const AttentionProblem& p, int64_t ta
 }
 
 void check_mask(Checker& checker, const Tensor& mask, AttentionProblem& p, int64_t longest) {
-  p.mask = checker.broadcast("mask", mask, {DType::kBool, DType::kFloat32, DType::kFloat16, DType::kBFloat16},
-                             {{"T", p.tokens}, {"Hq", p.query_heads}, {"keys"}});
+  p.mask = checker.broadcast("mask", mask, kMaskTypes, {{"T", p.tokens}, {"Hq", p.query_heads}, {"keys"}});
   const int64_t width = mask.shape.rank() == 0 ? 1 : mask.shape[mask.shape.rank() - 1];
   if (width != 1 && width < longest) {
     checker.fail("mask covers ", width, " keys, but needs to cover the longest history, of ", longest);

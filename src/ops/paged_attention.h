@@ -33,6 +33,10 @@ struct AttentionProblem {
   int64_t group = 0;  // query heads to a KV head
   bool history_per_head = false;
 
+  // Dense attention has no tables: a sequence is one page, and each has `tokens` queries. Its tokens count
+  // from 0, and the sequence is the fourth axis of each view that has tokens.
+  bool dense() const { return !block_tables; }
+
   View query;  // [token, head, channel]
   Cache keys;
   Cache values;
@@ -58,8 +62,11 @@ struct AttentionProblem {
 
   View out;
   View lse;
+  View softmax_max;
+  View softmax_sum;
 
   PagedView::Place place_of(int64_t sequence, int64_t head, int64_t position) const {
+    if (dense()) return {sequence, position};
     const uint32_t entry = static_cast<uint32_t>(position) / static_cast<uint32_t>(keys.slots);
     return {block_tables.integer(sequence, head, entry), position - entry * keys.slots};
   }
@@ -82,7 +89,8 @@ struct AttentionProblem {
     const int64_t heads_each = history_per_head || indices ? 1 : kv_heads;
     Range rows;
     for (int64_t sequence = 0; sequence < sequences; ++sequence) {
-      rows = {rows.end, rows.end + (query_lens ? query_lens.integer(sequence) : 1)};
+      rows = dense() ? Range{0, tokens}
+                     : Range{rows.end, rows.end + (query_lens ? query_lens.integer(sequence) : 1)};
       for (int64_t head = 0; head < kv_heads && !rows.empty(); head += heads_each) {
         const Range heads{head, head + heads_each};
         if (indices) {
@@ -90,7 +98,8 @@ struct AttentionProblem {
             visit(History{sequence, {token, token + 1}, rows.size(), heads, index_count, {0, index_count}});
           }
         } else {
-          History history{sequence, rows, rows.size(), heads, context_lens.integer(sequence, head), {}};
+          const int64_t length = dense() ? keys.slots : context_lens.integer(sequence, head);
+          History history{sequence, rows, rows.size(), heads, length, {}};
           history.keys = visible_keys(history, rows);
           visit(history);
         }

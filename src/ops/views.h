@@ -10,17 +10,31 @@
 
 namespace attnkit::detail {
 
-// Up to three axes. The default view is an argument that was not given.
+// Up to five axes. The default view is an argument that was not given.
 struct View {
+  static constexpr int kAxes = 5;
+
   std::byte* data = nullptr;
-  std::array<int64_t, 3> strides{};
+  std::array<int64_t, kAxes> strides{};
   DType dtype = DType::kFloat32;
   bool given = false;
 
   explicit operator bool() const { return given; }
 
-  std::byte* at(int64_t i, int64_t j = 0, int64_t k = 0) const {
-    return data + i * strides[0] + j * strides[1] + k * strides[2];
+  std::byte* at(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
+    return data + i * strides[0] + j * strides[1] + k * strides[2] + l * strides[3];
+  }
+
+  // The other axes, at one place of the first two.
+  View below(int64_t i, int64_t j) const {
+    return {at(i, j), {strides[2], strides[3], strides[4]}, dtype, given};
+  }
+
+  View swapped(int axis, int other_axis) const {
+    View view = *this;
+    view.strides[axis] = strides[other_axis];
+    view.strides[other_axis] = strides[axis];
+    return view;
   }
 
   int64_t integer(int64_t i, int64_t j = 0, int64_t k = 0) const {

@@ -71,8 +71,8 @@ WriteProblem make_problem(const RopeQuantKvCache& op) {
   WriteProblem p = check_write(checker, kName, op.write);
   p.rotation = check_rotation(checker, op, p);
   check_kv_outputs(checker, KvArguments(op.write));
-  checker.check_output(op.query_out, &op.query);
-  checker.check_output(op.key_out, &op.write.key);
+  checker.check_output(op.query_out, {&op.query});
+  checker.check_output(op.key_out, {&op.write.key});
   return p;
 }
 

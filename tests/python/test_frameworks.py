@@ -115,7 +115,7 @@ def test_a_backward_pass_raises_where_it_would_be_wrong(compiled):
     )
     result = attend(**call)
     assert same_bits(result.detach(), wanted)
-    with pytest.raises(RuntimeError, match="paged_attention is a serving operator and has no gradient"):
+    with pytest.raises(RuntimeError, match="paged_attention has no gradient"):
         (result + call["query"]).sum().backward()
     with pytest.raises(ValueError, match=r"needs torch\.no_grad"):
         attnkit.paged_attention(**good_call("paged_attention"), sinks=torch.ones(4, requires_grad=True))

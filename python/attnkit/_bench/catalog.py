@@ -1,8 +1,9 @@
 """The workloads and their targets, which are for bf16 on 2 threads."""
 
 from dataclasses import replace
+from functools import partial
 
-from attnkit._bench import attention, sparse, writes
+from attnkit._bench import attention, sparse, training, writes
 from attnkit._bench.attention import against_plain, against_sdpa
 from attnkit._bench.workload import Shape, Workload
 
@@ -11,6 +12,10 @@ _MLA = Shape(batch=4, heads=128, kv_heads=1, head_size=576, page_size=64)
 _ONE_TOKEN = Shape(heads=9, kv_heads=3, head_size=64, length=16)
 _CHUNK = Shape(length=256)
 _INDEXER = Shape(batch=4, heads=64, kv_heads=1, length=32768, page_size=64)
+_FLOYD = Shape(heads=4, kv_heads=1, head_size=64, length=256)
+_FLOYD_FP32 = replace(_FLOYD, dtype="float32")
+_floyd_forward = partial(training.floyd, train=False)
+_floyd_step = partial(training.floyd, train=True)
 _OWN = "our decode-gqa"
 
 WORKLOADS = (
@@ -48,6 +53,20 @@ WORKLOADS = (
         )
         for k, target in ((4, None), (16, None), (64, None), (128, 8))
     ),
+    Workload("floyd-forward", _FLOYD, _floyd_forward, "einsum", 3),
+    Workload("floyd-train", _FLOYD, _floyd_step, "einsum", 2.5, slow=True),
+    Workload("floyd-forward-fp32", _FLOYD_FP32, _floyd_forward, "einsum", 2, slow=True),
+    Workload("floyd-train-fp32", _FLOYD_FP32, _floyd_step, "einsum", 2, slow=True),
+    Workload("floyd-train-small", replace(_FLOYD, batch=32, length=32), _floyd_step, "einsum", 1),
+    Workload(
+        "floyd-train-1024",
+        replace(_FLOYD, heads=1, length=1024),
+        partial(_floyd_step, with_peer=False),
+        "",
+        only_by_name=True,
+    ),
+    Workload("dense-train", Shape(heads=16, kv_heads=4), training.dense_step, "SDPA", 1.3, slow=True),
+    Workload("merge", Shape(length=8192), training.merge, "torch.lerp", 0.9),
     Workload("write", _CHUNK, writes.write, "index_copy_"),
     Workload("rope", _CHUNK, writes.rope, "eager", 4),
     Workload("rope-compiled", _CHUNK, writes.rope_against_compiled, "torch.compile", 1, slow=True),

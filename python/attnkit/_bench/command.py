@@ -32,6 +32,8 @@ def _choose(arguments: Namespace) -> list[Workload]:
         if not matches:
             raise ValueError(f"no workload has {word!r} in its name; there are {', '.join(names)}")
         wanted.update(matches)
+    if changes.keys() == {"dtype"} and not words:
+        wanted -= {name for name in names if name.endswith("-fp32")}
     return [_reshaped(w, dataclasses.replace(w.shape, **changes)) for w in WORKLOADS if w.name in wanted]
 
 
@@ -60,7 +62,18 @@ def _table(results: list[Result], caption: str) -> Table:
         verdict = {True: " [green]met", False: " [red]missed", None: ""}[r.meets_target]
         times = (_duration(r.seconds), _duration(r.floor_seconds), r.peer, _duration(r.peer_seconds))
         error = f"{r.error:.0e}" + ("" if r.correct else " [red]WRONG")
-        table.add_row(r.name, *times, f"{r.ratio:.2f}x", target + verdict, error)
+        table.add_row(r.name, *times, f"{r.ratio:.2f}x" if r.ratio else "", target + verdict, error)
+    return table
+
+
+def _memory_table(results: list[Result]) -> Table:
+    table = Table("peak memory, with the inputs", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in "ours", "peer":
+        table.add_column(heading, justify="right")
+    for r in results:
+        table.add_row(
+            r.name, *(f"{size >> 20} MiB" if size else "" for size in (r.peak_bytes, r.peer_peak_bytes))
+        )
     return table
 
 
@@ -92,5 +105,8 @@ def run(arguments: Namespace) -> int:
     else:
         caption = ", ".join(f"{name} {value}" for name, value in machine.items())
         changed = [f"\n{w.name}: {w.shape}" for w in workloads if w not in WORKLOADS]
-        Console(width=110, highlight=False).print(_table(results, caption + "".join(changed)))
+        console = Console(width=115, highlight=False)
+        console.print(_table(results, caption + "".join(changed)))
+        if with_memory := [result for result in results if result.peak_bytes]:
+            console.print(_memory_table(with_memory))
     return 0 if all(result.correct for result in results) else 1

@@ -1,5 +1,8 @@
 """Times a workload. Ours, the peer and the floor take turns, so that all three meet the same machine."""
 
+import os
+import pathlib
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -21,14 +24,16 @@ class Result:
     shape: str
     peer: str
     seconds: float
-    peer_seconds: float
-    ratio: float
+    peer_seconds: float | None
+    ratio: float | None
     floor_seconds: float | None
     bytes_per_second: float | None
     operations_per_second: float | None
     target_ratio: float | None
     target_seconds: float | None
     meets_target: bool | None
+    peak_bytes: int | None
+    peer_peak_bytes: int | None
     error: float
     correct: bool
     rounds: int
@@ -41,8 +46,26 @@ def _time(function: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def _sampler(function: Callable[[], object]) -> Callable[[], float]:
+def _peak_bytes(function: Callable[[], object] | None, held_bytes: int) -> int | None:
+    """The inputs, and how far one call raises the process's resident memory. Only Linux tells that."""
+    process = pathlib.Path("/proc/self")
+    if function is None or not held_bytes or not os.access(process / "clear_refs", os.W_OK):
+        return None
+
+    def highest() -> int:
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", (process / "status").read_text())[0])
+
+    _core.release_memory()
+    (process / "clear_refs").write_text("5")  # the highest so far becomes the present
+    before = highest()
+    function()
+    return held_bytes + highest() - before
+
+
+def _sampler(function: Callable[[], object] | None) -> Callable[[], float]:
     """Warms the function up. Short calls are timed in runs, as the clock is too coarse for one."""
+    if function is None:
+        return lambda: 0
     seconds = _time(function)
     if seconds < 0.5:
         seconds = min(_time(function) for _ in range(2))
@@ -57,6 +80,7 @@ def measure(workload: Workload, seconds: float, least_rounds: int, memory: torch
     """`memory` is dense bytes, far more than the CPU's caches hold."""
     torch.manual_seed(0)
     trial = workload.prepare(workload.shape)
+    peak_bytes, peer_peak_bytes = (_peak_bytes(side, trial.held_bytes) for side in (trial.ours, trial.peer))
     error = trial.error()
     samplers = [_sampler(trial.ours), _sampler(trial.peer)]
     if trial.operand is not None:
@@ -83,14 +107,16 @@ def measure(workload: Workload, seconds: float, least_rounds: int, memory: torch
         shape=str(workload.shape),
         peer=workload.peer,
         seconds=ours,
-        peer_seconds=peer,
-        ratio=peer / ours,
+        peer_seconds=peer or None,
+        ratio=peer / ours or None,
         floor_seconds=floor,
         operations_per_second=rates[0] if rates else None,
         bytes_per_second=rates[1] if rates else None,
         target_ratio=workload.target_ratio,
         target_seconds=workload.target_seconds,
         meets_target=meets_target,
+        peak_bytes=peak_bytes,
+        peer_peak_bytes=peer_peak_bytes,
         error=error,
         correct=error <= trial.tolerance,
         rounds=len(rounds),

@@ -42,12 +42,13 @@ class Trial:
     """A workload with its data made."""
 
     ours: Callable[[], object]
-    peer: Callable[[], object]
+    peer: Callable[[], object] | None
     error: Callable[[], float]  # of our result, relative to the largest exact value
     tolerance: float
     operand: torch.Tensor | None = None  # whose dtype the products use; None if there is no floor
     bytes_read: int = 0
     operations: int = 0
+    held_bytes: int = 0  # of the inputs, where peak memory is to be reported
 
 
 @dataclass(frozen=True)

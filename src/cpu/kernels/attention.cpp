@@ -183,10 +183,10 @@ class ItemRun {
 
 }  // namespace
 
-size_t attention_scratch_bytes(const AttentionProblem& problem, const AttentionSchedule& schedule) {
+void reserve_attention(const AttentionProblem& problem, AttentionSchedule& schedule) {
   Arena counter;
   const Scratch counted(problem, schedule, counter);
-  return counter.used();
+  schedule.scratch_bytes = counter.used();
 }
 
 void run_attention(const AttentionProblem& problem, const AttentionSchedule& schedule, const Task& task) {

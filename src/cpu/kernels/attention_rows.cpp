@@ -7,7 +7,10 @@ struct RowPlace {
   int64_t index;  // within the item
   int64_t token;
   int64_t head;
+  int64_t sequence;
   int64_t first_state;
+
+  std::byte* in(const View& view) const { return view.at(token, head, 0, sequence); }
 };
 
 template <class Visit>
@@ -18,7 +21,7 @@ void for_each_row(const AttentionProblem& p, const AttentionItem& item, int64_t 
   int64_t token = history.tokens.begin + item.rows.begin / p.group;
   int64_t member = item.rows.begin % p.group;
   for (int64_t row = item.rows.begin; row < item.rows.end; ++row) {
-    visit(RowPlace{index++, token, kv_head * p.group + member,
+    visit(RowPlace{index++, token, kv_head * p.group + member, history.sequence,
                    item.first_state + (rows_before + row) * item.parts});
     if (++member == p.group) {
       member = 0;
@@ -50,7 +53,7 @@ Row describe_row(const AttentionProblem& p, const AttentionItem& item, const Row
   row.probability_scale = p.probability_scale ? p.probability_scale.number(place.head) : 0;
   row.position = p.position(item.history, place.token);
   row.keys = p.visible_keys(item.history, row.position).intersect(item.keys);
-  row.mask = p.mask.at(place.token, place.head);
+  row.mask = place.in(p.mask);
   return row;
 }
 
@@ -62,8 +65,10 @@ void write_result(const AttentionProblem& p, const RowPlace& place, SoftmaxState
   const int channels = p.values.channels;
   if (p.sinks) state.add_sink(p.sinks.number(place.head), channels);
   state.normalize(channels);
-  store_row(state.output, channels, p.out.at(place.token, place.head), p.out.dtype, p.out.strides[2]);
-  if (p.lse) store(p.lse.at(place.token, place.head), state.log_sum_exp());
+  store_row(state.output, channels, place.in(p.out), p.out.dtype, p.out.strides[2]);
+  if (p.lse) store(place.in(p.lse), state.log_sum_exp());
+  if (p.softmax_max) store(place.in(p.softmax_max), state.public_max());
+  if (p.softmax_sum) store(place.in(p.softmax_sum), state.sum);
 }
 
 }  // namespace
@@ -89,7 +94,7 @@ void load_queries(const AttentionProblem& p, const AttentionItem& item, const Ch
     for_each_row(p, item, kv_head, [&](const RowPlace& place) {
       Row& row = rows.rows[place.index] = describe_row(p, item, place);
       store(query + padded(channels) - kLanes, Vec{});
-      load_row(p.query.at(place.token, place.head), p.query.dtype, p.query.strides[2], channels, query);
+      load_row(place.in(p.query), p.query.dtype, p.query.strides[2], channels, query);
       if (scale_per_head) row.dot_scale *= keys.scale.values.number(kv_head);
       if (scales != nullptr) multiply_channels(query, scales, channels);
       if (Dot::kIsInteger && p.query.dtype != DType::kInt8) row.dot_scale *= to_fixed_point(query, channels);

@@ -207,6 +207,19 @@ template <class C>
   }
 }
 
+template <class C>
+[[gnu::flatten]] void pack_queries(const TileRows& tile, float* packed) {
+  const TileRows queries = tile;
+  for (int row = 0; row < queries.count; ++row) {
+    const std::byte* source = queries.rows[row] + queries.offset;
+    for (int64_t block = 0; block < queries.blocks; ++block, packed += C::kVectors * kLanes) {
+      Vec operands[C::kVectors];
+      C::load_block(source + block * C::kBlockBytes, operands);
+      unroll<C::kVectors>([&](auto v) { store(packed + v * kLanes, operands[v]); });
+    }
+  }
+}
+
 template <VecPair (*Shuffle)(Vec, Vec)>
 void shuffle_blocks(float* row, int channels) {
   for (int c = 0; c < channels; c += kBlock) store(row + c, Shuffle(load(row + c), load(row + c + kLanes)));
@@ -216,9 +229,13 @@ template <int Run>
 constexpr ChannelOrder kDealtOrder{shuffle_blocks<deal<Run>>, shuffle_blocks<undeal<Run>>};
 
 template <class Dot, DType Type, class C = Codec<Dot, Type>, int KeyRun = C::kEvenOdd ? 1 : kLanes>
-constexpr CacheFormat kFormat{
-    kDealtOrder<KeyRun>, kDealtOrder<Dot::kDepth == 2 ? 4 : KeyRun>, score<C>, weigh<C>, pack_keys<C>,
-    pack_values<C>};
+constexpr CacheFormat kFormat{kDealtOrder<KeyRun>,
+                              kDealtOrder<Dot::kDepth == 2 ? 4 : KeyRun>,
+                              score<C>,
+                              weigh<C>,
+                              pack_keys<C>,
+                              pack_values<C>,
+                              pack_queries<C>};
 
 }  // namespace
 

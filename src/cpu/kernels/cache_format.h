@@ -58,6 +58,8 @@ struct CacheFormat {
   // One head's tile as right-hand sides for multiply_packed. A panel of values has `words` words.
   void (*pack_keys)(const TileRows& keys, float* packed);
   void (*pack_values)(const TileRows& values, int words, float* packed);
+  // Rows as a dense left-hand side for packed keys.
+  void (*pack_queries)(const TileRows& queries, float* packed);
 };
 
 template <class Dot>

@@ -6,16 +6,19 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-size_t attention_scratch_bytes(const detail::AttentionProblem& problem,
-                               const detail::AttentionSchedule& schedule);
-void run_attention(const detail::AttentionProblem& problem, const detail::AttentionSchedule& schedule,
-                   const Task& task);
-size_t indexer_scratch_bytes(const detail::IndexerProblem& problem, const detail::IndexerSchedule& schedule);
-void run_indexer(const detail::IndexerProblem& problem, const detail::IndexerSchedule& schedule,
-                 const Task& task);
-void run_write(const detail::WriteProblem& problem, const detail::WriteSchedule& schedule, const Task& task);
-void run_compress(const detail::CompressProblem& problem, const detail::CompressSchedule& schedule,
-                  const Task& task);
+void run_attention(const detail::AttentionProblem&, const detail::AttentionSchedule&, const Task&);
+void reserve_attention(const detail::AttentionProblem&, detail::AttentionSchedule&);
+void run_attention_grad(const detail::AttentionGradProblem&, const detail::GradientSchedule&, const Task&);
+void reserve_attention_grad(const detail::AttentionGradProblem&, detail::GradientSchedule&);
+void run_indexer(const detail::IndexerProblem&, const detail::IndexerSchedule&, const Task&);
+void reserve_indexer(const detail::IndexerProblem&, detail::IndexerSchedule&);
+void run_write(const detail::WriteProblem&, const detail::WriteSchedule&, const Task&);
+void run_compress(const detail::CompressProblem&, const detail::CompressSchedule&, const Task&);
+void run_floyd(const detail::FloydProblem&, const detail::TiledSchedule&, const Task&);
+void reserve_floyd(const detail::FloydProblem&, detail::TiledSchedule&);
+void run_floyd_grad(const detail::FloydGradProblem&, const detail::GradientSchedule&, const Task&);
+void reserve_floyd_grad(const detail::FloydGradProblem&, detail::GradientSchedule&);
+void run_merge(const detail::MergeProblem&, const detail::MergeSchedule&, const Task&);
 
 float read_memory(const std::byte* memory, size_t bytes);
 double multiply_in_registers(DType dtype, int64_t steps);

@@ -27,7 +27,7 @@ int64_t padded_heads(const detail::IndexerProblem& p) { return round_up(p.group,
   }
   unroll<2>([&](auto v) {
     Doubles head{};
-    for (int lane = 0; lane < kLanes / 2; ++lane) head[lane] = v * (kLanes / 2) + lane;
+    for (int lane = 0, first = v * kLanes / 2; lane < kLanes / 2; ++lane) head[lane] = first + lane;
     unroll<kKeys>([&](auto key) {
       const Doubles term =
           (dots[key][v] < 0 ? Doubles{} : dots[key][v]) * load<Doubles>(weights + v * (kLanes / 2));

@@ -111,7 +111,7 @@ class IndexerRun {
         squares += operand * operand;
       }
       // So large a query could overflow a product to -inf, which the relu would then hide.
-      const double length = squares < 1e36 ? __builtin_sqrt(squares) : double{kInfinity};
+      const double length = squares < 1e36 ? __builtin_sqrt(squares) : __builtin_inf();
       const double weight = __builtin_fabs(scratch_.weights[row]);
       relative += weight * (__builtin_fabs(scratch_.rows[row].dot_scale) * (rounding * length + fixed_point) +
                             kFlushed);
@@ -216,10 +216,10 @@ void merge_lists(const IndexerProblem& p, const IndexerSchedule& schedule, const
 
 }  // namespace
 
-size_t indexer_scratch_bytes(const IndexerProblem& problem, const IndexerSchedule& schedule) {
+void reserve_indexer(const IndexerProblem& problem, IndexerSchedule& schedule) {
   Arena counter;
   const Scratch counted(problem, schedule, counter);
-  return counter.used();
+  schedule.scratch_bytes = counter.used();
 }
 
 void run_indexer(const IndexerProblem& problem, const IndexerSchedule& schedule, const Task& task) {

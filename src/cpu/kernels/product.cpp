@@ -20,20 +20,20 @@ struct Panel {
 constexpr int kResidentWords = 16 * 1024 / (kPanelVectors * kVectorBytes);
 
 // `tiles` tiles, one below the other.
-template <class Dot, int Rows, int Vectors>
+template <class Dot, int Rows, int Vectors, Left Layout>
 [[gnu::flatten, gnu::noinline]] void multiply_panel(Matrix left, int tiles, Panel panel, int depth,
                                                     const Target& first_target, Prefetcher& prefetcher) {
   Prefetcher ahead = prefetcher;
   for (Target target = first_target; tiles > 0;
-       --tiles, left = left.at(Rows, 0), target = target.at(Rows, 0)) {
-    multiply_tile<Dot, Rows, Vectors>(left, panel, depth, target, ahead);
+       --tiles, left = left_at<Layout>(left, Rows, 0), target = target.at(Rows, 0)) {
+    multiply_tile<Dot, Rows, Vectors, Layout>(left, panel, depth, target, ahead);
   }
   prefetcher = ahead;
 }
 
 }  // namespace
 
-template <class Dot>
+template <class Dot, Left Layout>
 void multiply_packed(Matrix left, int rows, const float* packed, int words, int depth, int vectors,
                      const Target& target, Prefetcher& prefetcher) {
   for (int vector = 0; vector < vectors; vector += kPanelVectors) {
@@ -42,19 +42,22 @@ void multiply_packed(Matrix left, int rows, const float* packed, int words, int 
       const int stretch = std::min(+kResidentWords, depth - word);
       for_row_tiles<kTileRows>(rows, [&](int row, auto length, int tiles) {
         Target part = target.at(row, int64_t{vector} * kLanes);
-        part.accumulate |= word > 0;
-        const auto multiply = vectors - vector >= kPanelVectors ? multiply_panel<Dot, length, kPanelVectors>
-                                                                : multiply_panel<Dot, length, 2>;
-        multiply(left.at(row, word), tiles, panel, stretch, part, prefetcher);
+        if (word > 0) part = {part.matrix, true, part.row_gains};
+        const auto multiply = vectors - vector >= kPanelVectors
+                                  ? multiply_panel<Dot, length, kPanelVectors, Layout>
+                                  : multiply_panel<Dot, length, 2, Layout>;
+        multiply(left_at<Layout>(left, row, word), tiles, panel, stretch, part, prefetcher);
       });
     }
   }
 }
 
 template decltype(multiply_packed<FloatDot>) multiply_packed<FloatDot>;
+template decltype(multiply_packed<FloatDot>) multiply_packed<FloatDot, Left::kTransposed>;
 template decltype(multiply_packed<IntegerDot>) multiply_packed<IntegerDot>;
 #ifdef ATTNKIT_DOT_INSTRUCTIONS
 template decltype(multiply_packed<Bf16Dot>) multiply_packed<Bf16Dot>;
+template decltype(multiply_packed<Bf16Dot>) multiply_packed<Bf16Dot, Left::kTransposed>;
 #endif
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

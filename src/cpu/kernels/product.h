@@ -29,12 +29,22 @@ struct Matrix {
 struct Target {
   Matrix matrix;
   bool accumulate = false;
-  const float* row_gains = nullptr;  // scales what an integer product accumulates
+  const float* row_gains = nullptr;   // scales what an integer product accumulates
+  const float* row_decays = nullptr;  // scales what the matrix held, as a float product accumulates
 
   Target at(int64_t row, int64_t column) const {
-    return {matrix.at(row, column), accumulate, row_gains != nullptr ? row_gains + row : nullptr};
+    const auto from_row = [&](const float* factors) { return factors != nullptr ? factors + row : nullptr; };
+    return {matrix.at(row, column), accumulate, from_row(row_gains), from_row(row_decays)};
   }
 };
+
+// Whether a row of `left` is a row of its matrix, or a column.
+enum class Left : uint8_t { kPlain, kTransposed };
+
+template <Left Layout>
+Matrix left_at(Matrix left, int64_t row, int64_t word) {
+  return Layout == Left::kPlain ? left.at(row, word) : left.at(word, row);
+}
 
 // Where vector `vector` of word `word` lies in a right-hand side packed as [panel][word][kPanelVectors].
 constexpr int64_t packed_offset(int64_t vector, int64_t word, int64_t words) {
@@ -43,7 +53,7 @@ constexpr int64_t packed_offset(int64_t vector, int64_t word, int64_t words) {
 
 // Sums start from zero and join the target at the end, so a long sum is added up in two levels and its
 // rounding error grows with neither level's full length. `ahead` should be a local of the caller.
-template <class Dot, int Rows, int Vectors, class Right>
+template <class Dot, int Rows, int Vectors, Left Layout = Left::kPlain, class Right>
 [[gnu::always_inline]] inline void multiply_tile(Matrix left, Right right, int depth, Target target,
                                                  Prefetcher& ahead) {
   typename Dot::Sum sums[Rows][Vectors] = {};
@@ -56,21 +66,22 @@ template <class Dot, int Rows, int Vectors, class Right>
       right.load_word(word + step, operands);
       unroll<Vectors>([&](auto v) { operands[v] = in_register(operands[v]); });
       unroll<Rows>([&](auto row) {
-        const Vec factor = splat(load<float>(left.row(row) + step));
+        const Vec factor = splat(load<float>(left_at<Layout>(left, row, step).data));
         unroll<Vectors>([&](auto v) { sums[row][v] = Dot::multiply_add(factor, operands[v], sums[row][v]); });
       });
     });
-    left.data += kDepthStep;
+    left = left_at<Layout>(left, 0, kDepthStep);
     word += kDepthStep;
   } while (word < depth);
 
   unroll<Rows>([&](auto row) {
-    const Vec gain = splat(Dot::kIsInteger && target.row_gains != nullptr ? target.row_gains[row] : 1);
+    const float* factors = Dot::kIsInteger ? target.row_gains : target.row_decays;
+    const Vec factor = splat(factors != nullptr ? factors[row] : 1);
     unroll<Vectors>([&](auto v) {
       float* place = target.matrix.row(row) + v * kLanes;
       const Vec value = Dot::as_float(sums[row][v]);
       if (!target.accumulate) return store(place, value);
-      store(place, Dot::kIsInteger ? fma(value, gain, load(place)) : value + load(place));
+      store(place, Dot::kIsInteger ? fma(value, factor, load(place)) : fma(load(place), factor, value));
     });
   });
 }
@@ -93,7 +104,7 @@ template <int MaxRows, class Body>
 
 // The product with a right-hand side of `words` words a panel, of which `depth` are used. `vectors` is
 // even.
-template <class Dot>
+template <class Dot, Left Layout = Left::kPlain>
 void multiply_packed(Matrix left, int rows, const float* packed, int words, int depth, int vectors,
                      const Target& target, Prefetcher& prefetcher);
 

@@ -9,6 +9,18 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 // Starting from the lowest float, not -inf, spares every exp(score - max) a test for inf - inf.
 inline constexpr float kNoMaximum = -FLT_MAX;
 
+// What two states are multiplied by when they merge, lane by lane. A maximum may also be -inf.
+struct MergeShares {
+  MergeShares(Vec first_max, Vec second_max)
+      : joint_max(max(max(first_max, second_max), splat(kNoMaximum))),
+        first(exp(first_max - joint_max)),
+        second(exp(second_max - joint_max)) {}
+
+  Vec joint_max;
+  Vec first;
+  Vec second;
+};
+
 // Attention of one row over some keys: with w = exp(score - max), `sum` adds up w and `output` adds up
 // w * value. They stay apart because a log-sum-exp would lose the sum beside a huge finite mask.
 struct SoftmaxState {
@@ -17,15 +29,13 @@ struct SoftmaxState {
   float sum;  // 0 if no key was visible
 
   void merge(const SoftmaxState& other, int channels) {
-    const float joint_max = max > other.max ? max : other.max;
-    const Vec own_share = exp(splat(max - joint_max));
-    const Vec other_share = exp(splat(other.max - joint_max));
+    const MergeShares shares(splat(max), splat(other.max));
     for (int c = 0; c < channels; c += kLanes) {
-      const Vec own = load(output + c) * own_share;
-      store(output + c, other.output != nullptr ? fma(load(other.output + c), other_share, own) : own);
+      const Vec own = load(output + c) * shares.first;
+      store(output + c, other.output != nullptr ? fma(load(other.output + c), shares.second, own) : own);
     }
-    sum = sum * own_share[0] + other.sum * other_share[0];
-    max = joint_max;
+    sum = sum * shares.first[0] + other.sum * shares.second[0];
+    max = shares.joint_max[0];
   }
 
   // A sink is one more logit, with no value.
@@ -35,6 +45,7 @@ struct SoftmaxState {
     for (int c = 0; c < channels; c += kLanes) store(output + c, sum == 0 ? Vec{} : load(output + c) / sum);
   }
 
+  float public_max() const { return sum == 0 ? -kInfinity : max; }
   float log_sum_exp() const { return max + __builtin_logf(sum); }
 };
 

@@ -87,6 +87,16 @@ inline Vec pack_bf16(Vec first, Vec second) {
 }
 #endif
 
+// Each lane holds its value of `first` and then its value of `second`, rounded to bf16.
+inline Vec pair_bf16(Vec first, Vec second) {
+  using Narrow = int16_t __attribute__((vector_size(kVectorBytes)));
+  const auto packed = as<Narrow>(pack_bf16(first, second));
+  return [&]<int... Index>(std::integer_sequence<int, Index...>) {
+    return as<Vec>(__builtin_shufflevector(packed, packed, (Index / 2 + Index % 2 * kLanes)...));
+  }
+  (std::make_integer_sequence<int, 2 * kLanes>{});
+}
+
 inline void store_halves(void* first, void* second, Vec x) {
   [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
     store(first, __builtin_shufflevector(x, x, Lane...));
@@ -118,18 +128,23 @@ inline float reduce_sum(Vec x) {
   return reduce(x, [](Vec a, Vec b) { return a + b; })[0];
 }
 
-// Halves the vectors level by level, down to one. Of kLanes vectors folded from level 0, lane i is the
-// sum of vector i. A fold can stop early, and go on later from the level that it reached.
-template <int Count, int Level = 0, class Sum>
-[[gnu::always_inline]] inline Sum fold_sums(const Sum* vectors) {
+// Halves the vectors level by level, down to one. Of kLanes vectors folded from level 0, lane i combines
+// the lanes of vector i. A fold can stop early, and go on later from the level that it reached.
+template <int Count, int Level = 0, class Vector, class Combine>
+[[gnu::always_inline]] inline Vector fold(const Vector* vectors, Combine combine) {
   if constexpr (Count == 1) {
     return vectors[0];
   } else {
-    const auto [even, odd] =
-        unzip<Level + __builtin_ctz(Count) - 1>(as<Vec>(fold_sums<Count / 2, Level>(vectors)),
-                                                as<Vec>(fold_sums<Count / 2, Level>(vectors + Count / 2)));
-    return as<Sum>(even) + as<Sum>(odd);
+    const auto [even, odd] = unzip<Level + __builtin_ctz(Count) - 1>(
+        as<Vec>(fold<Count / 2, Level>(vectors, combine)),
+        as<Vec>(fold<Count / 2, Level>(vectors + Count / 2, combine)));
+    return combine(as<Vector>(even), as<Vector>(odd));
   }
+}
+
+template <int Count, int Level = 0, class Sum>
+[[gnu::always_inline]] inline Sum fold_sums(const Sum* vectors) {
+  return fold<Count, Level>(vectors, [](Sum a, Sum b) { return a + b; });
 }
 
 [[gnu::always_inline]] inline void transpose(Vec (&vectors)[kLanes]) {
@@ -174,6 +189,14 @@ template <int Count>
 inline Vec exp(Vec x) {
   exp_each<1>(&x);
   return x;
+}
+
+// ln(1 + x) for x in [0, 1], as 2 atanh(z) with z = x / (2 + x), whose series gains three bits a term.
+inline Vec log_one_plus(Vec x) {
+  const Vec z = x / (x + 2);
+  Vec series{};
+  unroll<8>([&](auto term) { series = fma(series, z * z, splat(2.0F / (15 - 2 * term))); });
+  return series * z;
 }
 
 // In place, through e^(2|x|) - 1, which keeps the relative error small near 0, where a softcap works.

@@ -1,7 +1,4 @@
-"""Every operator in plain fp64, short enough to read as its definition.
-
-The functions take what the operators take, but check nothing, and return fp64 arrays of the same kind.
-"""
+"""The serving operators, in NumPy."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,15 +6,6 @@ from typing import Any
 import numpy as np
 
 from attnkit._arrays import AnyArray, DType, library_of
-
-__all__ = [
-    "compress_kv_cache",
-    "lightning_indexer",
-    "paged_attention",
-    "rope_quant_kvcache",
-    "sparse_attention",
-    "write_kv_cache",
-]
 
 
 def _numpy(x: Any) -> Any:

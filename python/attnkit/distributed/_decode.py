@@ -1,0 +1,80 @@
+"""Context-parallel decode: each rank attends over its own stretch of a history, and the states are merged."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import attnkit
+from attnkit.distributed._ranks import Group, Ranks, describe
+
+_SHARED_OPTIONS = ("scale", "causal", "window", "softcap", "out_dtype")
+
+
+def _positions(lengths: torch.Tensor, query_lens: torch.Tensor | None, tokens: int) -> torch.Tensor | None:
+    """Each query's position in a stretch, given the lengths from that stretch's start to each history's end."""
+    counts = torch.ones_like(lengths) if query_lens is None else query_lens.long()
+    if counts.shape != lengths.shape or counts.sum() != tokens or (counts < 0).any():
+        return None  # paged_attention words the error
+    return (lengths - counts.cumsum(0)).repeat_interleave(counts) + torch.arange(
+        tokens, device=lengths.device
+    )
+
+
+def _needs_positions(options: dict[str, Any]) -> bool:
+    """A single new token that only causality limits sees all of every stretch."""
+    uses = ["window", "alibi_slopes", *(["query_lens"] if options.get("causal", True) else [])]
+    return options.get("query_positions") is None and any(options.get(name) is not None for name in uses)
+
+
+@torch.no_grad()
+def context_parallel_decode(
+    query: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    block_tables: torch.Tensor,
+    context_lens: torch.Tensor,
+    *,
+    group: Group = None,
+    return_lse: bool = False,
+    out: torch.Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """:func:`attnkit.paged_attention` over histories of which each rank holds a stretch, perhaps an empty one.
+
+    The arguments describe this rank's stretch. The query and the sinks are the first rank's, and every rank
+    gets the same result. Unless ``query_positions`` says otherwise, the stretches follow one another in the
+    order of the ranks, and the new tokens end the whole history.
+    """
+    ranks = Ranks("context_parallel_decode", group)
+    with ranks.agreement() as facts:
+        derives_positions = ranks.size > 1 and _needs_positions(options)
+        facts += [describe("query", query), describe("context_lens", context_lens)]
+        facts.append(f"positions derived={derives_positions}")
+        if derives_positions and context_lens.ndim != 1:
+            raise ValueError("query_positions is missing, but these options need it with a history per head")
+    if ranks.size > 1:
+        query = query.clone(memory_format=torch.contiguous_format)
+        dist.broadcast(query, group=group, group_src=0)
+    onward = sum(ranks.gather(context_lens.long())[ranks.rank :]) if derives_positions else None
+
+    with ranks.agreement() as facts:
+        query_lens = options.get("query_lens")
+        if query_lens is not None:
+            facts.append(f"{describe('query_lens', query_lens)} {query_lens.tolist()}")
+        if isinstance(onward, torch.Tensor) and query.ndim == 3:
+            options["query_positions"] = _positions(onward, query_lens, len(query))
+        if ranks.rank > 0:
+            options["sinks"] = None
+        history = (key_cache, value_cache, block_tables, context_lens)
+        part, lse = attnkit.paged_attention(query, *history, **options, return_lse=True)
+        facts += [describe("out", part), *(f"{name}={options.get(name)}" for name in _SHARED_OPTIONS)]
+        if out is not None and describe("out", out) != describe("out", part):
+            raise ValueError(f"it got {describe('out', out)}, but needs {describe('out', part)}")
+
+    first, *others = ranks.gather(torch.cat([part.float(), lse[..., None]], -1))
+    merged, lse = first[..., :-1], first[..., -1].contiguous()
+    for other in others:
+        merged, lse = attnkit.merge_attention(merged, lse, other[..., :-1], other[..., -1], out=merged)
+    out = (part if out is None else out).copy_(merged)
+    return (out, lse) if return_lse else out

@@ -1,0 +1,46 @@
+"""A drop-in for the attention of the package ``floydnet``, which never stores the cubic scores."""
+
+import torch
+
+from attnkit import _training_operators
+from attnkit._arrays import autocast
+
+__all__ = ["pivotal_attention"]
+
+_KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def pivotal_attention(
+    q_ik: torch.Tensor,
+    k_ij: torch.Tensor,
+    k_jk: torch.Tensor,
+    v_ij: torch.Tensor,
+    v_jk: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout: float = 0.0,
+    scale: float | None = None,
+    inf: float = 1e9,
+    softmax_cap: float = -1,
+) -> torch.Tensor:
+    """:func:`attnkit.floyd_attention` with FloydNet's conventions, in which j is the pivot.
+
+    Args:
+        attn_mask: broadcasts to [B, H, i, k, j]. True **excludes**, and makes the score ``-inf``; any other
+            dtype is added to the score.
+        dropout: the chance that a weight is dropped. Each call draws one seed from PyTorch's generator.
+        inf: finite by default, so that a pair whose pivots are all excluded gets their plain mean.
+        softmax_cap: the softcap, if above 0.
+    """
+    excludes = isinstance(attn_mask, torch.Tensor) and attn_mask.dtype == torch.bool
+    if isinstance(attn_mask, torch.Tensor) and not excludes and attn_mask.dtype not in _KERNEL_DTYPES:
+        attn_mask = attn_mask.float()
+    out: torch.Tensor = _training_operators.floyd_attention(
+        *autocast(q_ik, k_ij, v_ij, k_jk, v_jk),
+        attn_mask,
+        scale,
+        softmax_cap if softmax_cap > 0 else None,
+        -inf if excludes else None,
+        max(dropout, 0.0),
+        torch.randint(1 << 62, (), device=q_ik.device) if dropout > 0 else None,
+    )[0]
+    return out

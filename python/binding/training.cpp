@@ -1,0 +1,105 @@
+// Each takes its outputs as arguments, in the order of its schema in _training_operators.py.
+
+#include "module.h"
+
+namespace attnkit::python {
+namespace {
+
+FloydAttention read_floyd(Arguments& a) {
+  FloydAttention op;
+  op.query = a.input("query");
+  op.key1 = a.input("key1");
+  op.value1 = a.input("value1");
+  op.key2 = a.input("key2");
+  op.value2 = a.input("value2");
+  op.mask = a.optional_input("mask");
+  op.scale = a.optional_number<double>();
+  op.softcap = a.optional_number<double>();
+  op.excluded_score = a.optional_number<double>();
+  op.dropout = a.optional_number<double>().value_or(0);
+  // A tensor, so that a compiled graph draws a new one each time that it runs.
+  if (const std::optional<Tensor> seed = a.optional_input("seed")) {
+    op.seed = detail::Checker(a.checker().op()).exact("seed", *seed, {DType::kInt64}, {}).integer(0);
+  }
+  op.out = a.output("out");
+  op.softmax_max = a.optional_output("softmax_max");
+  op.softmax_sum = a.optional_output("softmax_sum");
+  return op;
+}
+
+void call_floyd_attention(const nb::args& objects) {
+  Arguments a("floyd_attention", objects);
+  launch(floyd_attention, read_floyd(a), a);
+}
+
+void call_floyd_attention_grad(const nb::args& objects) {
+  Arguments a("floyd_attention_grad", objects);
+  FloydAttentionGrad op{read_floyd(a)};
+  op.grad_out = a.input("grad_out");
+  op.grad_query = a.output("grad_query");
+  op.grad_key1 = a.output("grad_key1");
+  op.grad_value1 = a.output("grad_value1");
+  op.grad_key2 = a.output("grad_key2");
+  op.grad_value2 = a.output("grad_value2");
+  launch(floyd_attention_grad, op, a);
+}
+
+Attention read_attention(Arguments& a) {
+  Attention op;
+  op.query = a.input("query");
+  op.key = a.input("key");
+  op.value = a.input("value");
+  op.sinks = a.optional_input("sinks");
+  op.mask = a.optional_input("mask");
+  op.causal = a.flag(false);
+  op.scale = a.optional_number<double>();
+  op.window = a.optional_number<int64_t>();
+  op.softcap = a.optional_number<double>();
+  op.out = a.output("out");
+  op.softmax_max = a.optional_output("softmax_max");
+  op.softmax_sum = a.optional_output("softmax_sum");
+  return op;
+}
+
+void call_attention(const nb::args& objects) {
+  Arguments a("attention", objects);
+  Attention op = read_attention(a);
+  op.lse = a.optional_output("lse");
+  launch(attention, op, a);
+}
+
+void call_attention_grad(const nb::args& objects) {
+  Arguments a("attention_grad", objects);
+  AttentionGrad op{read_attention(a)};
+  op.grad_out = a.input("grad_out");
+  op.grad_lse = a.optional_input("grad_lse");
+  op.grad_query = a.output("grad_query");
+  op.grad_key = a.output("grad_key");
+  op.grad_value = a.output("grad_value");
+  op.grad_sinks = a.optional_output("grad_sinks");
+  launch(attention_grad, op, a);
+}
+
+void call_merge_attention(const nb::args& objects) {
+  Arguments a("merge_attention", objects);
+  MergeAttention op;
+  op.out_a = a.input("out_a");
+  op.lse_a = a.input("lse_a");
+  op.out_b = a.input("out_b");
+  op.lse_b = a.input("lse_b");
+  op.out = a.output("out");
+  op.lse = a.output("lse");
+  launch(merge_attention, op, a);
+}
+
+}  // namespace
+
+void add_training_operators(nb::module_& m) {
+  m.def("floyd_attention", call_floyd_attention);
+  m.def("floyd_attention_grad", call_floyd_attention_grad);
+  m.def("attention", call_attention);
+  m.def("attention_grad", call_attention_grad);
+  m.def("merge_attention", call_merge_attention);
+}
+
+}  // namespace attnkit::python

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+namespace attnkit::detail {
+
+// Where a block stands among those that add to one sum.
+struct Turn {
+  bool first = true;
+  bool last = true;
+};
+
+// An order for a grid of blocks in which each line of blocks, along any axis, adds to one sum. A block runs
+// in phase (the sum of its indices) mod (the longest axis), so the blocks of a phase share no sum and need no
+// atomics, and each sum gets its terms in the same order on any number of threads.
+class LatinOrder {
+ public:
+  using Block = std::array<int64_t, 3>;
+
+  explicit LatinOrder(const Block& counts)
+      : counts_(counts),
+        longest_(counts[0] >= counts[1] && counts[0] >= counts[2] ? 0 : (counts[1] >= counts[2] ? 1 : 2)) {}
+
+  int64_t phases() const { return counts_[longest_]; }
+  int64_t blocks_a_phase() const { return counts_[0] * counts_[1] * counts_[2] / phases(); }
+
+  Block block(int64_t phase, int64_t index) const {
+    const int inner = (longest_ + 1) % 3;
+    const int outer = (longest_ + 2) % 3;
+    Block block{};
+    block[inner] = index % counts_[inner];
+    block[outer] = index / counts_[inner];
+    block[longest_] = (phase + 2 * phases() - block[inner] - block[outer]) % phases();
+    return block;
+  }
+
+  Turn turn(const Block& block, int axis) const {
+    const int64_t count = counts_[axis];
+    const int64_t in_phase_zero = phases() - (block[0] + block[1] + block[2] - block[axis]) % phases();
+    const int64_t first = in_phase_zero < count ? in_phase_zero : 0;
+    return {block[axis] == first, (block[axis] + 1) % count == first};
+  }
+
+ private:
+  Block counts_;
+  int longest_;
+};
+
+}  // namespace attnkit::detail

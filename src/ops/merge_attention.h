@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "attnkit/merge_attention.h"
+#include "ops/checker.h"
+#include "ops/tiled_schedule.h"
+
+namespace attnkit::detail {
+
+// The views' axes are those of the rows.
+struct MergeState {
+  struct Part : View {
+    int64_t inner_stride = 0;  // between channels, or between a statistic's copies
+  };
+
+  Part out;
+  Part max;  // or the log-sum-exp, if there is no sum
+  Part sum;
+};
+
+// A checked call.
+struct MergeProblem {
+  static constexpr int kLastAxis = View::kAxes - 1;
+
+  std::string_view name() const { return op; }
+
+  std::string_view op;
+  std::array<int64_t, View::kAxes> shape{1, 1, 1, 1, 1};  // of the rows
+  int64_t channels = 0;
+  int64_t copies = 1;
+  MergeState first;
+  MergeState second;
+  MergeState result;
+  // For head-major statistics, whose last two axes are then the tokens and the heads.
+  View sequence_starts;
+  int64_t sequences = 0;
+
+  int64_t rows() const { return shape[0] * shape[1] * shape[2] * shape[3] * shape[4]; }
+  Range sequence_of(int64_t token) const;
+
+  template <class Visit>
+  void for_each_fact(Visit visit) const {
+    visit(rows());
+    visit(channels);
+  }
+};
+
+MergeProblem make_problem(const MergeAttention& op);
+MergeProblem make_problem(const RingAttentionUpdate& op);
+
+struct MergeSchedule : Schedule {
+  using Schedule::Schedule;
+
+  Tiling rows;  // a tile is an item
+};
+
+std::shared_ptr<MergeSchedule> make_schedule(const MergeProblem& problem, const Platform& platform);
+
+}  // namespace attnkit::detail

@@ -1,0 +1,135 @@
+"""Random calls of the training operators, and how a result and its gradients are judged."""
+
+import math
+
+import torch
+from attention_cases import allowed_error, largest_error
+from drawing import FLOATS, Draw
+
+FLOYD_OPERANDS = ("query", "key1", "value1", "key2", "value2")
+
+
+def draw_mask(draw, shape, dtype):
+    """Boolean or additive, broadcast along some axes, and at times hiding whole rows."""
+    shape = [1 if draw.sometimes(0.4) else size for size in shape][draw.choice((0, 0, 1, 3)) :]
+    visible = torch.rand(shape) < draw.choice((0.1, 0.7, 0.9))
+    if draw.sometimes(0.5):
+        return draw.view(visible)
+    return draw.parameter(torch.randn(shape).masked_fill(~visible, -math.inf), dtype)
+
+
+def draw_options(draw, score_shape, dtype):
+    options = {"mask": draw_mask(draw, score_shape, dtype)} if draw.sometimes(0.5) else {}
+    if draw.sometimes():
+        options["softcap"] = draw.choice((1.5, 20.0))
+    if draw.sometimes():
+        options["scale"] = draw.choice((-0.1, 0.05, 0.3))
+    return options
+
+
+def draw_floyd(seed, sizes=None):
+    draw = Draw(seed)
+    dtype = draw.choice(FLOATS)
+    n, m, k = sizes or draw.sample([draw.randint(2, top) for top in (9, 70, 150)], 3)
+    batch, heads = (1, 1) if sizes else (draw.randint(1, 2), draw.randint(1, 2))
+    size = draw.choice((3, 8, 16, 32, 40, 64, 96))
+    shapes = dict(zip(FLOYD_OPERANDS, [(n, m), (n, k), (n, k), (k, m), (k, m)], strict=True))
+    call = {name: torch.randn(batch, heads, *shape, size) for name, shape in shapes.items()}
+    call["query"] *= draw.choice((0.5, 3))
+    return {name: draw.view(x.to(dtype)) for name, x in call.items()} | draw_options(
+        draw, (batch, heads, n, m, k), dtype
+    )
+
+
+def draw_dense(seed):
+    draw = Draw(seed)
+    dtype = draw.choice(FLOATS)
+    batch, kv_heads, group = draw.randint(1, 2), draw.randint(1, 2), draw.choice((1, 1, 2, 3))
+    queries, keys = (draw.randint(2, draw.choice((9, 140, 140, 800))) for _ in range(2))
+    keys = queries if draw.sometimes() else keys
+    size = draw.choice((5, 16, 32, 40, 64, 160))
+    value_size = draw.choice((7, 32, 96)) if draw.sometimes() else size
+    call = {
+        "query": torch.randn(batch, queries, kv_heads * group, size) * draw.choice((0.5, 3)),
+        "key": torch.randn(batch, keys, kv_heads, size),
+        "value": torch.randn(batch, keys, kv_heads, value_size),
+    }
+    call = {name: draw.view(x.to(dtype)) for name, x in call.items()}
+    call |= draw_options(draw, (batch, kv_heads * group, queries, keys), dtype)
+    if draw.sometimes():
+        call["window"] = draw.randint(2, 300)
+    if draw.sometimes():
+        call["sinks"] = draw.parameter(torch.randn(kv_heads * group) + 2, dtype)
+    return call | {"causal": draw.sometimes(0.5), "return_lse": True}
+
+
+def unfused_weights(scores, softcap=None, mask=None, sinks=None):
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    if mask is not None:
+        scores = (
+            scores.masked_fill(~mask, -math.inf)
+            if mask.dtype == torch.bool
+            else scores + mask.to(scores.dtype)
+        )
+    keys = scores.shape[-1]
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+    blind = scores.isneginf().all(-1)
+    scores = scores.masked_fill(blind[..., None], 0)
+    return scores.softmax(-1)[..., :keys] * ~blind[..., None], scores.logsumexp(-1).masked_fill(
+        blind, -math.inf
+    )
+
+
+def matmul(a, b):
+    """The same rounding as a @ b, which for 16-bit dtypes is very slow on some CPUs."""
+    return a @ b if a.itemsize > 2 else (a.float() @ b.float()).to(a.dtype)
+
+
+def unfused_floyd(query, key1, value1, key2, value2, *, scale=None, gains=1, **options):
+    query = query * (scale or (2 * query.shape[-1]) ** -0.5)
+    scores = matmul(query, key1.mT) + matmul(query.transpose(2, 3), key2.permute(0, 1, 3, 4, 2)).transpose(
+        2, 3
+    )
+    weights = unfused_weights(scores, **options)[0] * gains
+    return matmul(weights, value1) + matmul(weights.transpose(2, 3), value2.transpose(2, 3)).transpose(2, 3)
+
+
+def unfused_dense(query, key, value, *, causal, return_lse, scale=None, window=None, mask=None, **options):
+    key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2).transpose(1, 2) for x in (key, value))
+    scores = matmul(query.transpose(1, 2), key.mT) * (scale or query.shape[-1] ** -0.5)
+    band, diagonal = torch.ones(scores.shape[2:], dtype=torch.bool), key.shape[2] - query.shape[1]
+    band = band.tril(diagonal) if causal else band
+    band = band.triu(diagonal - window + 1) if window else band
+    if mask is not None:
+        band = band & mask if mask.dtype == torch.bool else torch.where(band, mask, -math.inf)
+    weights, lse = unfused_weights(scores, mask=band, **options)
+    return matmul(weights, value).transpose(1, 2), lse.transpose(1, 2)
+
+
+def results_and_gradients(function, call, operands, convert=lambda x: x):
+    """By name. Each result's gradient is drawn from a fixed seed, in values that every dtype holds."""
+    leaves = {name: convert(call[name]).detach().requires_grad_() for name in operands if name in call}
+    results = function(**call | leaves)
+    results = [results] if torch.is_tensor(results) else results
+    generator = torch.Generator().manual_seed(1)
+    pulls = [(torch.randn(x.shape, generator=generator) * 16).round().to(x.dtype) / 16 for x in results]
+    gradients = torch.autograd.grad(results, list(leaves.values()), pulls)
+    named = dict(zip(("out", "lse"), results, strict=False)) | dict(zip(leaves, gradients, strict=True))
+    return {name: x.detach() for name, x in named.items()}
+
+
+def assert_accurate(function, exact_function, unfused, call, operands, label):
+    ours, baseline = (results_and_gradients(f, call, operands) for f in (function, unfused))
+    exact = results_and_gradients(exact_function, call, operands, torch.Tensor.double)
+    dtype = call[operands[0]].dtype
+    for name, result in ours.items():
+        assert result.shape == exact[name].shape, (label, name)
+        allowed = allowed_error(baseline[name].to(dtype), exact[name])
+        if name in operands and ours["out"].shape[:-1].numel() < 1000:
+            allowed *= 2  # over so few rows, the baseline's largest error is often small by luck
+        if name in operands and not exact[name].any():
+            # With one key, grad_out . value and grad_out . out cancel only up to the output's rounding.
+            allowed += 8 * torch.finfo(dtype).eps * float(ours["out"].abs().max())
+        assert largest_error(result, exact[name]) <= allowed, (label, name)
