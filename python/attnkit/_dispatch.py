@@ -21,7 +21,7 @@ _SCALAR_KINDS: dict[str, tuple[Any, str]] = {
 
 
 class Gradient(NamedTuple):
-    """``backward(arguments, results, their gradients)`` gives the gradients of the first ``operands`` arguments."""
+    """``backward(arguments, results, gradients)`` gives the gradients of the first ``operands`` arguments."""
 
     backward: Callable[[Any, Any, Any], Any]
     operands: int

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstdlib>
 
 #include "ops/attention_schedule.h"
 #include "ops/floyd_attention.h"
@@ -17,8 +16,6 @@ double cost_of(const FloydProblem& p, int products) {
   return static_cast<double>(p.batch * p.heads * p.channels * products) * cube;
 }
 
-int64_t knob(const char* name, int64_t otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
-
 }  // namespace
 
 // No bit depends on the tiles of n and m, so they shrink until the threads can be balanced.
@@ -28,9 +25,9 @@ std::shared_ptr<TiledSchedule> make_schedule(const FloydProblem& p, const Platfo
   schedule->choose_threads(cost_of(p, 4));
   schedule->keys = {p.pivots, kTileKeys};
   int64_t items = 0;
-  for (int64_t longest = knob("FT", kTileKeys); longest >= kShortestTile; longest /= 2) {
+  for (int64_t longest = kTileKeys; longest >= kShortestTile; longest /= 2) {
     schedule->n = even_tiles(p.n, longest);
-    schedule->m = even_tiles(p.m, knob("FM", longest));
+    schedule->m = even_tiles(p.m, longest);
     items = p.n * p.m > 0 ? p.batch * p.heads * schedule->n.count() * schedule->m.count() : 0;
     if (schedule->threads == 1 || items >= 4 * schedule->threads) break;
   }
@@ -46,9 +43,9 @@ std::shared_ptr<GradientSchedule> make_schedule(const FloydGradProblem& p, const
   auto schedule = std::make_shared<GradientSchedule>(FloydGradProblem::name(), platform);
   schedule->choose_threads(cost_of(p, 10));
   // A small graph takes shorter tiles, or one head would have too few for the threads.
-  const int64_t longest = knob("BT", std::max(p.n, p.m) <= 2 * kTileKeys ? kTileKeys / 2 : kTileKeys);
+  const int64_t longest = std::max(p.n, p.m) <= 2 * kTileKeys ? kTileKeys / 2 : kTileKeys;
   schedule->n = even_tiles(p.n, longest);
-  schedule->m = even_tiles(p.m, knob("BM", longest));
+  schedule->m = even_tiles(p.m, longest);
   schedule->keys = {p.pivots, kTileKeys};
   const int64_t tile_bytes = (p.n + p.m + 1) * kTileKeys * p.channels * 8;
   const bool has_gradients = p.n * p.m + (p.n + p.m) * p.pivots > 0;

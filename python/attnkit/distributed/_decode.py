@@ -12,7 +12,7 @@ _SHARED_OPTIONS = ("scale", "causal", "window", "softcap", "out_dtype")
 
 
 def _positions(lengths: torch.Tensor, query_lens: torch.Tensor | None, tokens: int) -> torch.Tensor | None:
-    """Each query's position in a stretch, given the lengths from that stretch's start to each history's end."""
+    """Each query's position in a stretch, given each history's length from that stretch onward."""
     counts = torch.ones_like(lengths) if query_lens is None else query_lens.long()
     if counts.shape != lengths.shape or counts.sum() != tokens or (counts < 0).any():
         return None  # paged_attention words the error
@@ -40,7 +40,7 @@ def context_parallel_decode(
     out: torch.Tensor | None = None,
     **options: Any,
 ) -> Any:
-    """:func:`attnkit.paged_attention` over histories of which each rank holds a stretch, perhaps an empty one.
+    """:func:`attnkit.paged_attention` over histories of which each rank holds a stretch, or nothing.
 
     The arguments describe this rank's stretch. The query and the sinks are the first rank's, and every rank
     gets the same result. Unless ``query_positions`` says otherwise, the stretches follow one another in the

@@ -38,7 +38,7 @@ class Ranks:
     def agreement(self) -> Iterator[list[str]]:
         """Raises on every rank if the block fails on any, or if the facts that they list differ.
 
-        A rank that raised alone, or sent another size than its neighbour expects, would leave the rest waiting.
+        A rank that raised alone, or sent another size than its neighbour expects, would hang the rest.
         """
         facts: list[str] = []
         failure = None

@@ -33,6 +33,7 @@ struct Codec {
 // Values as a right-hand side: word w holds key w, or the keys 2w and 2w + 1 interleaved.
 template <class C>
 struct StreamedValues {
+  static constexpr int kStepsAtOnce = 2;
   template <int Vectors>
   static constexpr int kPrefetchBytes = Vectors / 2 * C::kBlockBytes* C::Dot::kDepth* kDepthStep;
 
@@ -74,8 +75,9 @@ void score_keys(Matrix queries, const std::byte* const* rows, int64_t offset, in
       unroll<Keys>([&](auto key) { C::load_block(keys[key] + offset, operands[key]); });
       unroll<Rows>([&](auto row) {
         const Vec query = in_register(load(queries.row(row) + v * kLanes));
-        unroll<Keys>(
-            [&](auto key) { sums[row][key] = Dot::multiply_add(query, operands[key][v], sums[row][key]); });
+        unroll<Keys>([&](auto key) {
+          sums[row][key] = in_register(Dot::multiply_add(query, operands[key][v], sums[row][key]));
+        });
       });
     });
     offset += C::kBlockBytes;

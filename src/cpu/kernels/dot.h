@@ -12,7 +12,7 @@ struct FloatDot {
   static constexpr bool kIsInteger = false;
   using Sum = Vec;
 
-  static Sum multiply_add(Vec a, Vec b, Sum sums) { return in_register(fma(a, b, sums)); }
+  static Sum multiply_add(Vec a, Vec b, Sum sums) { return fma(a, b, sums); }
   static Vec as_float(Sum sums) { return sums; }
   // The value that an operand has once stored.
   static Vec rounded(Vec operands) { return operands; }
@@ -34,7 +34,7 @@ struct IntegerDot {
   // Takes `top` to `levels`, and numbers too small for that to 0.
   static float factor_to(float levels, float top) { return top > 0x1p-110F ? levels / top : 0; }
 
-  static Sum multiply_add(Vec a, Vec b, Sum sums) { return in_register(dot_i16(a, b, sums)); }
+  static Sum multiply_add(Vec a, Vec b, Sum sums) { return dot_i16(a, b, sums); }
   static Vec as_float(Sum sums) { return to_float(sums); }
   static Vec rounded(Vec operands) { return round_even(operands); }
   static void store_block(float* words, Vec first, Vec second) {
@@ -51,7 +51,7 @@ struct Bf16Dot {
   static constexpr bool kIsInteger = false;
   using Sum = Vec;
 
-  static Sum multiply_add(Vec a, Vec b, Sum sums) { return in_register(dot_bf16(a, b, sums)); }
+  static Sum multiply_add(Vec a, Vec b, Sum sums) { return dot_bf16(a, b, sums); }
   static Vec as_float(Sum sums) { return sums; }
   static Vec rounded(Vec operands) { return round_to_bf16(operands); }
   static void store_block(float* words, Vec first, Vec second) { store(words, pack_bf16(first, second)); }

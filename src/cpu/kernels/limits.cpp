@@ -16,7 +16,8 @@ template <class Dot>
   unroll<kChains>([&](auto i) { sums[i] = as<typename Dot::Sum>(splat(opaque)); });
   for (int64_t step = 0; step < steps; ++step) {
     // Each sum is also a factor, so that no product can be hoisted where multiply and add are apart.
-    unroll<kChains>([&](auto i) { sums[i] = Dot::multiply_add(as<Vec>(sums[i]), factor, sums[i]); });
+    unroll<kChains>(
+        [&](auto i) { sums[i] = in_register(Dot::multiply_add(as<Vec>(sums[i]), factor, sums[i])); });
   }
   unroll<kChains>([&](auto i) { opaque = Dot::as_float(sums[i])[0]; });
   return 2.0 * static_cast<double>(steps) * kChains * kLanes * Dot::kDepth;

@@ -4,6 +4,7 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
 
 struct Panel {
+  static constexpr int kStepsAtOnce = 1;
   // Enough for the fewest rows that are packed; with more, the prefetcher finishes early.
   template <int Vectors>
   static constexpr int kPrefetchBytes = std::max<int>(Vectors* kVectorBytes, 2 * kCacheLine);

@@ -58,20 +58,34 @@ template <class Dot, int Rows, int Vectors, Left Layout = Left::kPlain, class Ri
                                                  Prefetcher& ahead) {
   typename Dot::Sum sums[Rows][Vectors] = {};
   int64_t word = 0;
-#pragma GCC unroll 2
-  do {
+  const auto multiply_step = [&](auto) __attribute__((always_inline)) {
+    constexpr bool kIsPlain = Layout == Left::kPlain;
+    const float* lines[kIsPlain ? Rows : kDepthStep];
+    const float* line = left.data;
+    unroll<kIsPlain ? Rows : kDepthStep>([&](auto i) {
+      // Hidden from GCC, which would keep an offset on the stack for each word of each line.
+      if (!__builtin_constant_p(left.stride)) asm volatile("" : "+r"(line));
+      lines[i] = line;
+      line += left.stride;
+    });
     ahead.step<Right::template kPrefetchBytes<Vectors>>();
     unroll<kDepthStep>([&](auto step) {
       Vec operands[Vectors];
       right.load_word(word + step, operands);
       unroll<Vectors>([&](auto v) { operands[v] = in_register(operands[v]); });
       unroll<Rows>([&](auto row) {
-        const Vec factor = splat(load<float>(left_at<Layout>(left, row, step).data));
+        const Vec factor = splat(load<float>(lines[kIsPlain ? +row : +step] + (kIsPlain ? +step : +row)));
         unroll<Vectors>([&](auto v) { sums[row][v] = Dot::multiply_add(factor, operands[v], sums[row][v]); });
+        unroll<Vectors>([&](auto v) { hold_here(sums[row][v]); });
+        hold_here(factor);
       });
+      unroll<Vectors>([&](auto v) { hold_here(operands[v]); });
     });
     left = left_at<Layout>(left, 0, kDepthStep);
     word += kDepthStep;
+  };
+  do {
+    unroll<Right::kStepsAtOnce>(multiply_step);
   } while (word < depth);
 
   unroll<Rows>([&](auto row) {

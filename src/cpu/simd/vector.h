@@ -26,14 +26,22 @@ template <int Count, class Body>
   (std::make_integer_sequence<int, Count>{});
 }
 
-// Has the value in a register at this point. Left alone, GCC reorders an unrolled product until its sums
-// spill, and loads an operand again for each instruction that uses it.
+// Both have the value in a register at this point. After `in_register` GCC cannot load it again for each
+// instruction that uses it. `hold_here` keeps GCC from reordering an unrolled product until its sums
+// spill, and from overwriting an operand in its last multiply-add, which costs a move.
 template <class Vector>
 [[gnu::always_inline]] inline Vector in_register(Vector x) {
 #if defined(__x86_64__) && (ATTNKIT_VECTOR_BYTES < 64 || defined(__AVX512F__))
   asm volatile("" : "+v"(x));
 #endif
   return x;
+}
+
+template <class Vector>
+[[gnu::always_inline]] inline void hold_here([[maybe_unused]] Vector x) {
+#if defined(__x86_64__) && (ATTNKIT_VECTOR_BYTES < 64 || defined(__AVX512F__))
+  asm volatile("" : : "v"(x));
+#endif
 }
 
 // Deals the lanes of `a` and then of `b` out to two vectors in turn, `Run` lanes at a time.

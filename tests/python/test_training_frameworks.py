@@ -1,0 +1,136 @@
+"""What the differentiable operators promise as PyTorch operators, and on NumPy arrays."""
+
+import pathlib
+import re
+import runpy
+
+import pytest
+import torch
+from drawing import same_bits
+from test_frameworks import Recorder, as_numpy
+from training_cases import results_and_gradients
+
+import attnkit
+from attnkit import reference
+from attnkit.floydnet import pivotal_attention
+
+
+def floyd_call(nodes):
+    operands = torch.randn(2, nodes, nodes, 5, 2, 8).permute(3, 0, 4, 1, 2, 5)
+    call = dict(zip(("query", "key1", "value1", "key2", "value2"), operands, strict=True))
+    return call | {"mask": torch.rand(nodes, 1, nodes) < 0.8, "softcap": 4.0}
+
+
+def dense_call(tokens):
+    query, key, value = torch.randn(2, tokens, 8, 8).split([4, 2, 2], 2)
+    return {
+        "query": query,
+        "key": key,
+        "value": value,
+        "sinks": torch.randn(4),
+        "causal": True,
+        "return_lse": True,
+    }
+
+
+def merge_call(rows):
+    shapes = {"out": (rows, 3, 8), "lse": (rows, 3)}
+    return {f"{name}_{side}": torch.randn(shape) for side in "ab" for name, shape in shapes.items()}
+
+
+CALLS = {"floyd_attention": floyd_call, "attention": dense_call, "merge_attention": merge_call}
+each_operator = pytest.mark.parametrize("name", CALLS)
+
+
+def operands_of(call):
+    return [name for name, x in call.items() if torch.is_tensor(x) and x.is_floating_point()]
+
+
+@each_operator
+def test_numpy_arrays_give_the_same_bits(name):
+    call = CALLS[name](5)
+    arrays = {key: as_numpy(x) for key, x in call.items()}
+    for module in attnkit, reference:
+        for array, tensor in zip(getattr(module, name)(**arrays), getattr(module, name)(**call), strict=True):
+            torch.testing.assert_close(torch.from_numpy(array), tensor, rtol=0, atol=1e-12)
+
+
+@each_operator
+def test_opcheck_accepts_the_forward_and_the_backward(name):
+    call = CALLS[name](5)
+    with Recorder() as recorder:
+        results_and_gradients(getattr(attnkit, name), call, operands_of(call))
+    assert len(recorder.calls) == (1 if name == "merge_attention" else 2)
+    forward, *backward = recorder.calls
+    torch.library.opcheck(*forward)
+    for op, arguments, _ in backward:
+        torch.library.opcheck(op, [x.detach() if torch.is_tensor(x) else x for x in arguments])
+
+
+@each_operator
+def test_a_compiled_step_matches_at_several_sizes(name):
+    compiled = torch.compile(
+        getattr(attnkit, name),
+        fullgraph=True,
+        dynamic=True,
+        backend="aot_eager" if name == "merge_attention" else "inductor",
+    )
+    for size in 5, 11:
+        call = CALLS[name](size)
+        torch.testing.assert_close(
+            *(results_and_gradients(f, call, operands_of(call)) for f in (compiled, getattr(attnkit, name)))
+        )
+
+
+def test_compiled_and_checkpointed_dropout():
+    query, *others = list(floyd_call(6).values())[:5]
+
+    def dropped(query):
+        return pivotal_attention(query, *others, dropout=0.5)
+
+    def step(function):
+        torch.manual_seed(3)
+        return results_and_gradients(function, {"query": query}, ["query"])
+
+    compiled = torch.compile(dropped, fullgraph=True, backend="aot_eager")
+    assert not torch.equal(compiled(query), compiled(query))
+    torch.testing.assert_close(step(compiled), step(dropped))
+    checkpointed = step(lambda query: torch.utils.checkpoint.checkpoint(dropped, query, use_reentrant=False))
+    torch.testing.assert_close(checkpointed, step(dropped))
+
+
+@pytest.mark.parametrize("name", ["floyd_attention", "attention"])
+def test_autocast_casts_the_operands(name):
+    call = CALLS[name](5)
+    cast = [key for key in operands_of(call) if key != "sinks"]
+    wanted = results_and_gradients(getattr(attnkit, name), call, cast, torch.Tensor.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        results = results_and_gradients(getattr(attnkit, name), call, cast)
+    assert same_bits(results["out"], wanted["out"])
+    assert all(same_bits(results[key], wanted[key].float()) for key in cast)
+
+
+@pytest.mark.parametrize("name", ["floyd_attention", "attention"])
+def test_a_second_derivative_raises(name):
+    call = CALLS[name](5)
+    query = call["query"] = call["query"].clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(getattr(attnkit, name)(**call)[0].sum(), query, create_graph=True)
+    with pytest.raises(RuntimeError, match=f"{name}_grad has no gradient"):
+        (gradient.sum() + query.sum()).backward()
+
+
+@each_operator
+def test_objects_that_are_not_arrays(name):
+    call = CALLS[name](5)
+    for key in operands_of(call):
+        with pytest.raises(TypeError, match=f"{name}: {key} has type list"):
+            getattr(attnkit, name)(**call | {key: [1.0]})
+
+
+def test_the_shortest_paths_example_beats_the_trivial_predictor(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["example", "--steps", "250", "--nodes", "8"])
+    runpy.run_path(
+        pathlib.Path(__file__).parents[2] / "examples/floyd_shortest_paths.py", run_name="__main__"
+    )
+    model, trivial = map(float, re.findall(r": (\d+\.\d+)\n", capsys.readouterr().out))
+    assert model < 0.7 * trivial
