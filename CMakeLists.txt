@@ -23,6 +23,14 @@ if(ATTNKIT_EMULATE_AVX512)
 endif()
 
 add_library(attnkit_common OBJECT
+  src/ascend/cann.cpp
+  src/ascend/floyd_attention.cpp
+  src/ascend/lightning_indexer.cpp
+  src/ascend/paged_attention.cpp
+  src/ascend/reshape_and_cache.cpp
+  src/ascend/ring_attention_update.cpp
+  src/ascend/rope_quant_kvcache.cpp
+  src/ascend/rules.cpp
   src/core/plan.cpp
   src/core/tensor.cpp
   src/cpu/executor.cpp

@@ -48,6 +48,6 @@ def check_errors() -> None:
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("cache", "distributed", "floydnet", "hf", "reference"):
+    if name in ("ascend", "cache", "distributed", "floydnet", "hf", "reference"):
         return importlib.import_module(f"attnkit.{name}")
     raise AttributeError(f"module 'attnkit' has no attribute {name!r}")

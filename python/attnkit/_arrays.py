@@ -1,5 +1,6 @@
 """The few things that NumPy and PyTorch spell differently."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -65,3 +66,26 @@ def as_array(like: AnyArray, value: Any) -> AnyArray:
     if isinstance(like, np.ndarray) or not HAVE_TORCH:
         return np.full((), number, np.float32)
     return torch.scalar_tensor(number, dtype=torch.float32, device="cpu")
+
+
+def dtype_named(like: AnyArray, name: str) -> DType:
+    """NumPy knows bfloat16 only once ``ml_dtypes`` is imported."""
+    if not isinstance(like, np.ndarray):
+        return getattr(torch, name)
+    return importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else np.dtype(name)
+
+
+def cast(array: AnyArray, dtype: DType) -> AnyArray:
+    return array.astype(dtype, copy=False) if isinstance(array, np.ndarray) else array.to(dtype)
+
+
+def dense_copy(array: AnyArray) -> AnyArray:
+    if isinstance(array, np.ndarray):
+        return array.copy()
+    return array.clone(memory_format=torch.contiguous_format)
+
+
+def indices(like: AnyArray, values: Any) -> AnyArray:
+    """An int64 array of the same kind as ``like``."""
+    array = np.array(values, np.int64)
+    return array if isinstance(like, np.ndarray) else torch.from_numpy(array).to(like.device)

@@ -6,6 +6,10 @@ from collections.abc import Sequence
 import attnkit
 from attnkit import _core
 from attnkit._arrays import HAVE_TORCH
+from attnkit._plan import command as plan_command
+from attnkit._plan.operators import OPERATORS
+
+_DTYPES = ["bfloat16", "float16", "float32"]
 
 
 def count(text: str) -> int:
@@ -36,6 +40,23 @@ def _bench(arguments: argparse.Namespace) -> int:
     return command.run(arguments)
 
 
+def _add_plan(plan: argparse.ArgumentParser) -> None:
+    plan.set_defaults(run=plan_command.run)
+    operators = plan.add_subparsers(dest="operator", required=True)
+    for name, operator in OPERATORS.items():
+        flags = operators.add_parser(name, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+        flags.add_argument("--platform", default="cpu", help="cpu, 910B, 950, or VECTOR,CUBE,UB_BYTES")
+        flags.add_argument("--threads", type=count, help="for the CPU, in place of its own number")
+        flags.add_argument("--json", action="store_true", help="print JSON in place of the table")
+        flags.add_argument("--dtype", choices=_DTYPES, default="float16", help="of the activations")
+        if operator.layouts:
+            flags.add_argument("--layout", choices=operator.layouts, default=operator.layouts[0], help=" ")
+        for size, default in operator.sizes.items():
+            flags.add_argument(
+                f"--{size.replace('_', '-')}", type=count, default=default, metavar="N", help=" "
+            )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="attnkit", description=attnkit.__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -51,9 +72,10 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
     bench.add_argument("--threads", type=count, help="default: PyTorch's")
     shape = bench.add_argument_group("your own shape", "Changes the chosen workloads, by default decode-gqa.")
-    shape.add_argument("--dtype", choices=["bfloat16", "float16", "float32"])
+    shape.add_argument("--dtype", choices=_DTYPES)
     for name in "batch", "heads", "kv-heads", "head-size", "length", "queries", "page-size":
         shape.add_argument(f"--{name}", type=count, metavar="N")
+    _add_plan(commands.add_parser("plan", help="show how this CPU or an Ascend chip splits a call"))
     return parser
 
 
@@ -62,5 +84,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments))
-    except ValueError as error:
+    except (ModuleNotFoundError, ValueError) as error:
         parser.exit(2, f"attnkit {arguments.command}: {error}\n")

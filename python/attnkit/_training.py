@@ -47,11 +47,11 @@ def merge_attention(
         The result over all those keys, in ``out_a``'s dtype, and its lse.
     """
     if out is None:
-        merged, lse = _training_operators.merge_attention(out_a, lse_a, out_b, lse_b)
-        return merged, lse
+        merged, merged_lse = _training_operators.merge_attention(out_a, lse_a, out_b, lse_b)
+        return merged, merged_lse
     operator = _training_operators.merge_attention_out
     operator.refuse_tracked(out_a, lse_a, out_b, lse_b, out)
-    lse = empty(out_a, out_a.shape[:-1], library_of(out_a).float32) if hasattr(out_a, "shape") else None
+    lse: Any = empty(out_a, out_a.shape[:-1], library_of(out_a).float32) if hasattr(out_a, "shape") else None
     operator(out_a, lse_a, out_b, lse_b, out, lse)
     return out, lse
 

@@ -119,3 +119,11 @@ merge_attention_out = Operator(
     _core.merge_attention,
     lambda *arguments: None,
 )
+# TND if `packed`, whose statistics are head-major if there are `sequence_starts`.
+ring_attention_update = Operator(
+    "ring_attention_update",
+    """Tensor prev_out, Tensor prev_max, Tensor prev_sum, Tensor cur_out, Tensor cur_max, Tensor cur_sum,
+    bool packed, Tensor? sequence_starts""",
+    "(Tensor, Tensor, Tensor)",
+    *_filled_by(_core.ring_attention_update, lambda *arguments: tuple(map(empty_like, arguments[:3]))),
+)

@@ -1,7 +1,8 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS arguments.cpp module.cpp serving.cpp training.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
+  arguments.cpp ascend.cpp module.cpp planning.cpp serving.cpp training.cpp)
 attnkit_use_internals(_core)
 target_link_libraries(_core PRIVATE attnkit)
 install(TARGETS _core LIBRARY DESTINATION attnkit)

@@ -54,6 +54,8 @@ Platform platform_with(int threads) {
 }
 
 NB_MODULE(_core, m) {
+  add_ascend_contracts(m);
+  add_planning(m);
   add_serving_operators(m);
   add_training_operators(m);
 

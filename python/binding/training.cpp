@@ -92,6 +92,24 @@ void call_merge_attention(const nb::args& objects) {
   launch(merge_attention, op, a);
 }
 
+void call_ring_attention_update(const nb::args& objects) {
+  Arguments a("ring_attention_update", objects);
+  RingAttentionUpdate op;
+  op.prev_out = a.input("prev_out");
+  op.prev_max = a.input("prev_max");
+  op.prev_sum = a.input("prev_sum");
+  op.cur_out = a.input("cur_out");
+  op.cur_max = a.input("cur_max");
+  op.cur_sum = a.input("cur_sum");
+  const bool packed = a.flag(false);
+  op.sequence_starts = a.optional_input("sequence_starts");
+  if (packed) op.layout = op.sequence_starts ? RingLayout::kTndHeadMajor : RingLayout::kTndTokenMajor;
+  op.out = a.output("out");
+  op.max = a.output("max");
+  op.sum = a.output("sum");
+  launch(ring_attention_update, op, a);
+}
+
 }  // namespace
 
 void add_training_operators(nb::module_& m) {
@@ -100,6 +118,7 @@ void add_training_operators(nb::module_& m) {
   m.def("attention", call_attention);
   m.def("attention_grad", call_attention_grad);
   m.def("merge_attention", call_merge_attention);
+  m.def("ring_attention_update", call_ring_attention_update);
 }
 
 }  // namespace attnkit::python

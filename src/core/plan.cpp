@@ -31,6 +31,18 @@ void Schedule::drop_idle_threads() {
   threads = static_cast<int>(std::min<int64_t>(threads, most_items));
 }
 
+std::vector<double> Schedule::cost_of_threads() const {
+  std::vector<double> totals(platform.threads);
+  for (int phase = 0; phase < std::ssize(phases); ++phase) {
+    std::vector<double> busy(threads);
+    for (int64_t item = 0; item < phases[phase].items; ++item) {
+      *std::ranges::min_element(busy) += cost(phase, item);
+    }
+    for (int thread = 0; thread < threads; ++thread) totals[thread] += busy[thread];
+  }
+  return totals;
+}
+
 }  // namespace detail
 
 Plan::Plan(std::shared_ptr<const detail::Schedule> schedule) : schedule_(std::move(schedule)) {}

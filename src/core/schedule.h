@@ -29,6 +29,11 @@ struct Schedule {
   // Keeps no more threads than some phase has items.
   void drop_idle_threads();
 
+  // An item's size beside the others', as far as the planner estimates it.
+  virtual double cost(int /*phase*/, int64_t /*item*/) const { return 1; }
+  // Each thread's cost, if each item goes to the first thread that is free.
+  std::vector<double> cost_of_threads() const;
+
   std::string_view op;
   Platform platform;
   int threads = 1;

@@ -35,6 +35,7 @@ struct AttentionItem {
 // Phase 0 attends; phase 1 merges the parts of the histories that were cut.
 struct AttentionSchedule : Schedule {
   using Schedule::Schedule;
+  double cost(int phase, int64_t item) const override { return phase == 0 ? attend[item].cost : 0; }
 
   std::vector<AttentionItem> attend;  // costliest first
   std::vector<AttentionItem> merge;

@@ -30,6 +30,7 @@ struct Candidate {
 // candidates, which lie as [token][part] from an item's first_state on.
 struct IndexerSchedule : Schedule {
   using Schedule::Schedule;
+  double cost(int phase, int64_t item) const override { return phase == 0 ? score[item].cost : 0; }
 
   std::vector<AttentionItem> score;  // costliest first
   std::vector<AttentionItem> merge;  // one token each

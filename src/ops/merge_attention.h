@@ -52,6 +52,9 @@ MergeProblem make_problem(const RingAttentionUpdate& op);
 
 struct MergeSchedule : Schedule {
   using Schedule::Schedule;
+  double cost(int /*phase*/, int64_t item) const override {
+    return static_cast<double>(rows.tile(item).size());
+  }
 
   Tiling rows;  // a tile is an item
 };

@@ -11,7 +11,7 @@ if other_core := os.environ.get("ATTNKIT_TEST_CORE"):
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
 
-from attnkit import _core
+from attnkit import _core, ascend
 
 # `make release-check` multiplies the seeds of every property test.
 SEED_FACTOR = int(os.environ.get("ATTNKIT_SEED_FACTOR", "1"))
@@ -36,3 +36,10 @@ def _seeded_and_threads_restored():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def profile():
+    """Sets the Ascend profile for one test."""
+    yield ascend.set_profile
+    ascend.set_profile("910B")

@@ -115,6 +115,7 @@ def check_errors():
 def works():
     size = dist.get_world_size()
     check_errors()  # first, to show that the group outlives them
+    torch.manual_seed(0)  # the ranks drew different amounts
     check_ring(None)
     check_decode(None)
     members = list(range(1, size))

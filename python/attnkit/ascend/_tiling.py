@@ -1,0 +1,52 @@
+"""CANN's shapes and plans, from descriptions alone."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from attnkit.ascend._contracts import AscendError, cann_call, get_profile, integer, profile_number
+
+PLATFORMS: Mapping[str, Mapping[str, int]] = MappingProxyType(
+    {
+        "910B": {"vector_cores": 48, "cube_cores": 24, "ub_bytes": 196608},
+        "950": {"vector_cores": 64, "cube_cores": 32, "ub_bytes": 253952},
+    }
+)
+
+
+def infer_shape(
+    op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None
+) -> dict[str, list[int]]:
+    """Each output's shape, for a CANN operator's inputs by name: tensors, descriptions or None."""
+    return dict(cann_call(op, inputs, attrs or {}).infer_shape(profile_number(get_profile())))
+
+
+def tiling(
+    op: str,
+    platform: str | Mapping[str, int],
+    inputs: Mapping[str, Any],
+    attrs: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """CANN's plan for a call.
+
+    Args:
+        op: rope_quant_kvcache, ring_attention_update, lightning_indexer or fused_floyd_attention_grad.
+        platform: a name in ``PLATFORMS``, or a mapping like those.
+
+    Returns:
+        ``tiling_key`` (None where CANN sets none), ``block_count``, ``workspace`` and ``fields``; each core's
+        ``work`` in ``work_unit``; and ``inferred``, which lists those not read in CANN but reasoned out.
+    """
+    chip = PLATFORMS.get(platform) if isinstance(platform, str) else platform
+    names = PLATFORMS["910B"].keys()
+    if not isinstance(chip, Mapping) or not names <= chip.keys():
+        raise AscendError(
+            f"platform is {platform!r}, but needs to be {' or '.join(PLATFORMS)}, "
+            f"or to give {', '.join(names)}"
+        )
+    plan = cann_call(op, inputs, attrs or {}).tiling(*(integer(name, chip[name]) for name in names))
+    fields: dict[str, Any] = {}
+    for path, value in plan["fields"]:
+        group, _, name = path.rpartition(".")
+        (fields.setdefault(group, {}) if group else fields)[name] = value
+    return plan | {"fields": fields}

@@ -1,0 +1,172 @@
+"""Valid calls of ATB's PagedAttention, and its result by the contract's formulas, a row at a time."""
+
+import dataclasses
+import math
+
+import torch
+from drawing import junk
+
+from attnkit import ascend
+
+NORM, ALIBI, SPEC = 1, 2, 3
+DEQUANT, OFFLINE, ONLINE = 1, 2, 3
+
+
+def to_nz(rows, group=16):
+    """[X, R, W], with W a multiple of `group`, as [X, W / group, R, group]."""
+    return rows.unflatten(2, (-1, group)).transpose(1, 2).contiguous()
+
+
+def int32(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@dataclasses.dataclass
+class Call:
+    """`mask` names the axes of its logical shape."""
+
+    profile: str = "910B"
+    param: dict = dataclasses.field(default_factory=dict)
+    lengths: tuple = (37, 5, 70)
+    queries: tuple = (3, 1, 2)
+    mask: str = ""
+    heads: int = 4
+    kv_heads: int = 2
+    size: int = 32
+    value_size: int = 0
+    slots: int = 16
+    dtype: torch.dtype = torch.float16
+    int64_scales: bool = False
+
+    def __post_init__(self):
+        if self.get("mlaVHeadSize"):
+            self.kv_heads, self.value_size = 1, self.get("mlaVHeadSize")
+        self.value_size = self.value_size or self.size
+        self.nz, self.qkv = self.profile in ("310P", "910A"), self.get("quantType") in (OFFLINE, ONLINE)
+        defaults = {"headNum": self.heads, "kvHeadNum": self.kv_heads, "qkScale": 0.25}
+        if self.qkv:
+            defaults["outDataType"] = 1 if self.dtype == torch.float16 else 27
+        self.param = defaults | self.param
+        self.each = self.kv_heads if self.get("compressType") else 1
+        queries = self.queries if self.get("calcType") else [1] * len(self.lengths)
+        self.counts = [q if length or self.nz else 0 for q, length in zip(queries, self.lengths, strict=True)]
+        self.head_lengths = [length + 9 * g for length in self.lengths for g in range(self.each)]
+
+    def get(self, name):
+        return self.param.get(name, 0)
+
+    def operation(self):
+        return ascend.PagedAttentionOperation(self.profile, **self.param)
+
+    def _data(self, shape, as_codes):
+        if as_codes:
+            return torch.randint(-5, 6, shape, dtype=torch.int8)
+        return (torch.rand(shape) * 2 - 1).to(self.dtype)
+
+    def _mask(self, width):
+        sizes = {"B": len(self.lengths), "H": self.heads, "T": sum(self.counts), "R": max(self.counts)}
+        sizes |= {"1": 1, "W": width, "E": len(self.head_lengths)}
+        shape = [sizes[axis] for axis in self.mask]
+        hidden = torch.rand(shape) < 0.3
+        hidden[..., 0] = False
+        if self.ones_hide:
+            return hidden.to(self.dtype)
+        return torch.randn(shape).masked_fill(hidden, -10000).to(self.dtype)
+
+    @property
+    def ones_hide(self):
+        return self.get("mlaVHeadSize") and self.get("calcType") and self.dtype == torch.bfloat16
+
+    def logical(self):
+        """The inputs in ATB's order, with ND caches and masks."""
+        entries, quant = len(self.head_lengths), self.get("quantType")
+        width = -(-max(*self.head_lengths, 1) // self.slots)
+        blocks = (entries * width, self.slots, self.kv_heads // self.each)
+        x = {"query": self._data((sum(self.counts), self.heads, self.size), self.qkv)}
+        x["keyCache"] = self._data((*blocks, self.size), quant)
+        if not self.get("mlaVHeadSize"):
+            x["valueCache"] = self._data((*blocks, self.value_size), quant)
+        x["blockTables"] = torch.randperm(blocks[0], dtype=torch.int32).view(entries, width)
+        x["contextLens"] = int32(self.head_lengths)
+        for row, length in zip(x["blockTables"], self.head_lengths, strict=True):
+            unused = row[-(-length // self.slots) :]
+            x["keyCache"][unused] = junk((), x["keyCache"].dtype)
+            unused[:] = -1
+        if self.get("maskType"):
+            x["mask"] = self._mask(max(self.head_lengths) + 3)
+        if self.get("batchRunStatusEnable"):
+            x["batchRunStatus"] = (x["contextLens"] > 0).int()
+        for side, size in (("k", self.size), ("v", self.value_size)) if quant else ():
+            count = self.heads if self.qkv else self.kv_heads * size
+            x[f"{side}Descale"] = (torch.rand(count) + 0.5) / (20 if self.qkv else 5)
+            if quant == DEQUANT and self.get("hasQuantOffset"):
+                x[f"{side}Offset"] = torch.randint(-3, 4, (count,), dtype=torch.int32)
+        if self.get("calcType"):
+            x["qSeqLens"] = int32(self.queries)
+        if self.get("compressType") == 2:
+            x["razorOffset"] = torch.rand(blocks[:2]) * 8
+        if quant == OFFLINE:
+            x["pScale"] = torch.linspace(0, 127, self.heads)
+            x["vDescale"] /= 127
+        if self.get("scaleType"):
+            x["logN"] = (torch.rand(len(self.lengths)) + 1).to(torch.float16 if self.nz else torch.float32)
+        return x
+
+    def stored(self, logical):
+        """The same inputs, laid out as this chip wants them."""
+        x = dict(logical)
+        for name in x.keys() & {"keyCache", "valueCache"}:
+            if self.nz:
+                x[name] = to_nz(x[name].flatten(2))
+            elif self.get("inputLayout"):
+                x[name] = x[name].transpose(1, 2).contiguous()
+        if self.nz and "mask" in x:
+            rows, width = x["mask"].shape[-2:]
+            x["mask"] = to_nz(
+                torch.nn.functional.pad(x["mask"].view(-1, rows, width), (0, -width % 16, 0, -rows % 16))
+            )
+        for name in ("kDescale", "vDescale") if self.int64_scales else ():
+            x[name] = x[name].view(torch.int32).long()
+        return x
+
+    def exact(self, x):
+        rows = [(b, i) for b, count in enumerate(self.counts) for i in range(count)]
+        return torch.stack(
+            [
+                torch.stack([self._row(x, r, b, i, h) for h in range(self.heads)])
+                for r, (b, i) in enumerate(rows)
+            ]
+        )
+
+    def _row(self, x, r, b, i, h):
+        g = h // (self.heads // self.kv_heads)
+        entry = b * self.each + g % self.each
+        length = self.head_lengths[entry]
+        if length == 0:
+            return torch.zeros(self.value_size, dtype=torch.float64)
+        j = torch.arange(length)
+        place = (x["blockTables"][entry, j // self.slots], j % self.slots)
+
+        def read(side, cache, size):
+            rows = cache[place][:, 0 if self.each > 1 else g, :size].double()
+            if self.get("quantType") != DEQUANT:
+                return rows
+            channels = slice(g * size, (g + 1) * size)
+            offset = x[f"{side}Offset"][channels] if f"{side}Offset" in x else 0
+            return (rows + offset) * x[f"{side}Descale"][channels]
+
+        values = read("v", x.get("valueCache", x["keyCache"]), self.value_size)
+        scores = read("k", x["keyCache"], self.size) @ x["query"][r, h].double()
+        if "razorOffset" in x:
+            scores += x["razorOffset"][place]
+        scores *= self.param["qkScale"] * (x["kDescale"][h] if self.qkv else 1)
+        scores *= x["logN"][b] if "logN" in x else 1
+        if "mask" in x:
+            index = {"B": b, "E": b, "H": h, "T": r, "R": i, "1": 0, "W": length - self.counts[b] + i}
+            mask = x["mask"][tuple(index[axis] for axis in self.mask[:-1])][:length]
+            scores += mask.double() * (-10000 if self.ones_hide else 1)
+        weights = (scores - scores.max()).exp()
+        if not self.qkv:
+            return weights @ values / math.fsum(weights)
+        factor, undone = (x["pScale"][h], 1) if "pScale" in x else (127, 127)
+        return (weights * factor).half().round().double() @ values * x["vDescale"][h] / undone / weights.sum()

@@ -1,0 +1,239 @@
+"""What ATB's two operations compute."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from atb_cases import ALIBI, DEQUANT, NORM, OFFLINE, ONLINE, SPEC, Call, int32, to_nz
+from drawing import same_bits
+
+from attnkit import ascend
+
+BF16 = torch.bfloat16
+MULTI, MLA, DYNAMIC = {"calcType": 1}, {"mlaVHeadSize": 16}, {"batchRunStatusEnable": True}
+IDLE = (37, 0, 70)
+
+
+def masked(kind, axes, param=None, **others):
+    return Call(param={"maskType": kind} | (param or {}), mask=axes, **others)
+
+
+CALLS = {
+    "plain": Call(),
+    "bf16, kvHeadNum 0": Call(param={"kvHeadNum": 0}, kv_heads=4, dtype=BF16),
+    "Dk unlike Dv": Call(value_size=48),
+    "BNSD": Call(param={"inputLayout": 1}),
+    "logN": Call(param={"scaleType": 1}),
+    **{f"NORM {axes}": masked(NORM, axes) for axes in ("B1W", "WW", "1W", "BH1W")},
+    **{f"ALIBI {axes}": masked(ALIBI, axes) for axes in ("BH1W", "H1W")},
+    "SPEC": masked(SPEC, "TW"),
+    **{f"multi-token NORM {axes}": masked(NORM, axes, MULTI) for axes in ("WW", "RW", "BRW")},
+    "multi-token SPEC": masked(SPEC, "TW", MULTI, dtype=BF16),
+    "multi-token with an idle sequence": masked(SPEC, "TW", MULTI, lengths=IDLE),
+    "idle without the flag": Call(lengths=IDLE),
+    **{f"dynamic NORM {axes}": masked(NORM, axes, DYNAMIC, lengths=IDLE) for axes in ("B1W", "WW", "1W")},
+    "dynamic ALIBI, logN": masked(ALIBI, "BH1W", DYNAMIC | {"scaleType": 1}, lengths=IDLE),
+    "DEQUANT": Call(param={"quantType": DEQUANT}, dtype=BF16),
+    "DEQUANT, offsets": Call(param={"quantType": DEQUANT, "hasQuantOffset": True}),
+    "DEQUANT, int64": Call(param={"quantType": DEQUANT, "hasQuantOffset": True}, int64_scales=True),
+    "a stray hasQuantOffset": masked(SPEC, "TW", MULTI | {"hasQuantOffset": True}),
+    "offline": Call(param={"quantType": OFFLINE}, lengths=(37, 5, 60)),
+    "online": masked(NORM, "B1W", {"quantType": ONLINE}, lengths=(37, 5, 60), dtype=BF16),
+    "online MLA": Call(param={"quantType": ONLINE} | MLA, lengths=(37, 5, 60)),
+    "KVHEAD": Call(param={"compressType": 1}),
+    **{f"KVHEAD NORM {axes}": masked(NORM, axes, {"compressType": 1}) for axes in ("B1W", "E1W", "WW")},
+    **{f"KVHEAD ALIBI {axes}": masked(ALIBI, axes, {"compressType": 1}) for axes in ("BH1W", "H1W")},
+    "KVHEAD DEQUANT": Call(param={"compressType": 1, "quantType": DEQUANT, "hasQuantOffset": True}),
+    "KVHEAD_ROPE": Call(param={"compressType": 2}),
+    "MLA 576/512": Call(param={"mlaVHeadSize": 512, "qkScale": 0.1}, size=576, heads=16),
+    "MLA NORM, dynamic": masked(NORM, "B1W", MLA | DYNAMIC, lengths=IDLE),
+    "MLA multi-token": Call(param=MLA | MULTI),
+    "MLA SPEC": masked(SPEC, "TW", MLA | MULTI),
+    "MLA SPEC in bf16, where 1 hides": masked(SPEC, "TW", MLA | MULTI, dtype=BF16),
+    "910A": Call("910A"),
+    "310P skips no row": Call("310P", lengths=IDLE),
+    "310P BNSD": Call("310P", {"inputLayout": 1}),
+    "310P logN": Call("310P", {"scaleType": 1}),
+    "310P multi-token": Call("310P", MULTI),
+    "310P SPEC": masked(SPEC, "TW", MULTI, profile="310P"),
+    **{f"NZ NORM {axes}": masked(NORM, axes, profile="910A") for axes in ("B1W", "11W")},
+    **{f"NZ ALIBI {axes}": masked(ALIBI, axes, profile="310P") for axes in ("BH1W", "H1W")},
+    "any sizes": Call("any", size=20, value_size=7, slots=3, dtype=torch.float32),
+    "any features": masked(
+        ALIBI,
+        "BHRW",
+        MULTI | {"compressType": 2, "quantType": DEQUANT, "scaleType": 1, "inputLayout": 1},
+        profile="any",
+    ),
+    "any MLA": masked(
+        ALIBI, "HRW", MULTI | MLA | DYNAMIC | {"quantType": DEQUANT}, profile="any", lengths=IDLE
+    ),
+}
+
+
+def assert_close(result, exact, call):
+    """ATB's own criterion. A probability that is rounded to an integer may fall on either side of a tie."""
+    assert result.dtype == call.dtype
+    bound = 2**-7 if call.dtype == BF16 or call.qkv else 2**-9
+    assert ((result.double() - exact).abs() <= bound * exact.abs().clamp(min=1)).all()
+
+
+def as_numpy(x):
+    return x.float().numpy().astype(ml_dtypes.bfloat16) if x.dtype == BF16 else x.numpy()
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_feature_follows_the_formulas(isa, name):
+    call = CALLS[name]
+    logical = call.logical()
+    inputs, op = call.stored(logical), call.operation()
+    assert op.input_names == list(inputs)
+    result = op(*inputs.values())
+    assert_close(result, call.exact(logical), call)
+    assert np.array_equal(op(*map(as_numpy, inputs.values())), as_numpy(result))
+
+
+@pytest.mark.parametrize("name", ["plain", "BNSD", "910A", "MLA SPEC", "KVHEAD", "DEQUANT, int64"])
+def test_no_cache_is_copied(name, monkeypatch):
+    inputs = CALLS[name].stored(CALLS[name].logical())
+    seen = []
+    monkeypatch.setattr("attnkit.paged_attention", lambda _, k, v, *others, **options: seen.extend([k, v]))
+    CALLS[name].operation()(*inputs.values())
+    given = [inputs["keyCache"], inputs.get("valueCache", inputs["keyCache"])]
+    assert [x.data_ptr() for x in seen] == [x.data_ptr() for x in given]
+
+
+@pytest.mark.parametrize("lengths", [IDLE, (0, 0, 0)])
+def test_rows_beyond_the_active_sequences_are_not_written(lengths):
+    call = Call(param=DYNAMIC, lengths=lengths)
+    inputs, active = call.logical(), sum(call.counts)
+    inputs["query"] = torch.rand(3, 4, 32).half()
+    out = torch.full_like(inputs["query"], 7)
+    assert call.operation()(*inputs.values(), out=out) is out
+    fresh = call.operation()(*inputs.values())
+    assert (out[active:] == 7).all()
+    assert not fresh[active:].any()
+    assert torch.equal(out[:active], fresh[:active])
+
+
+def test_execute_needs_its_setup():
+    call = Call()
+    inputs, op = list(call.logical().values()), call.operation()
+    out = torch.zeros_like(inputs[0])
+
+    def refused(*arguments):
+        with pytest.raises(ascend.AscendError, match="X16"):
+            op.execute(*arguments)
+
+    refused(inputs, [out])
+    assert op.setup(inputs, [out]) == 0
+    refused([*inputs[:4], inputs[4] - 1], [out])
+    refused([inputs[0][:2], *inputs[1:4], inputs[4][:2]], [out[:2]])
+    assert not out.any()
+    op.execute(inputs, [out])
+    assert same_bits(out, op(*inputs))
+
+
+def test_a_block_id_outside_the_cache_is_refused():
+    inputs = Call().logical()
+    inputs["blockTables"][2, 1] = 999
+    with pytest.raises(ascend.AscendError, match=r"block_tables\[2, 1\] is 999") as caught:
+        Call().operation()(*inputs.values())
+    assert (caught.value.rule, caught.value.status) == ("kernel", "ERROR_INVALID_PARAM")
+
+
+HEADS = (2, 4, 0.25)
+FUNCTIONS = {
+    "plain": lambda q, k, v, *others: ascend._npu_paged_attention(q, k, v, *HEADS, *others),
+    "MLA 576/512": lambda q, k, t, n, out: ascend._npu_paged_attention_mla(q, k, 1, 16, 0.1, t, n, 512, out),
+    "DEQUANT": lambda q, k, v, t, n, *others: ascend._npu_paged_attention_quant(
+        q, k, v, *HEADS, t, n, DEQUANT, 27, *others
+    ),
+    "multi-token SPEC": lambda *x: ascend._npu_paged_attention_splitfuse(*x[:-1], *HEADS, x[-1]),
+    "ALIBI H1W": lambda q, k, v, t, n, mask, out: ascend._npu_paged_attention_v2.out(
+        q,
+        k,
+        t,
+        n.tolist(),
+        value_cache=v,
+        mask=mask,
+        num_kv_heads=2,
+        num_heads=4,
+        scale_value=0.25,
+        mask_type=2,
+        out=out,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_torch_npu_functions(name):
+    inputs = CALLS[name].logical().values()
+    wanted = CALLS[name].operation()(*inputs)
+    out = torch.zeros_like(wanted)
+    FUNCTIONS[name](*inputs, out)
+    assert same_bits(out, wanted)
+
+
+def test_the_profile_decides_the_layout_of_the_functions(profile):
+    call = CALLS["910A"]
+    query, *others = call.stored(call.logical()).values()
+    arguments = (query, *others[:2], *HEADS, *others[2:], torch.zeros_like(query))
+    with pytest.raises(ascend.AscendError, match="I9"):
+        ascend._npu_paged_attention_get_workspace(*arguments)
+    profile("910A")
+    ascend._npu_paged_attention(*arguments, workspace=ascend._npu_paged_attention_get_workspace(*arguments))
+    assert same_bits(arguments[-1], call.operation()(query, *others))
+
+
+@pytest.mark.parametrize(
+    ("chip", "key_dtype", "value_dtype", "key_group"),
+    [
+        ("910B", BF16, BF16, 0),
+        ("910B", torch.int8, torch.int8, 0),
+        ("910B", torch.float16, torch.float16, 16),
+        ("910B", torch.int8, torch.float16, 32),
+        ("310P", torch.float16, torch.float16, 16),
+    ],
+)
+def test_reshape_and_cache(isa, profile, chip, key_dtype, value_dtype, key_group):
+    profile(chip)
+    slots = int32([47, -1, 3, 16, 4])
+    rows = [(torch.randn(5, 2, 64) * 20).to(key_dtype), (torch.randn(5, 2, 32) * 20).to(value_dtype)]
+    wanted = [torch.full((3, 16, *x.shape[1:]), 9).to(x.dtype) for x in rows]
+
+    def stored():
+        return [
+            to_nz(x.flatten(2), c) if key_group else x.clone()
+            for x, c in zip(wanted, (key_group, 16), strict=True)
+        ]
+
+    caches, alone = stored(), stored()[0]
+    for x, cache in zip(rows, wanted, strict=True):
+        cache.flatten(0, 1)[slots[slots >= 0]] = x[slots >= 0]
+    ascend._npu_reshape_and_cache(*rows, *caches, slots)
+    assert all(map(same_bits, caches, stored()))
+    if not key_group:
+        ascend._npu_reshape_and_cache_siso(rows[0], alone, slots)
+        assert same_bits(alone, wanted[0])
+
+
+@pytest.mark.parametrize("merges", [False, True])
+def test_compressing_writes(isa, merges):
+    rows = torch.randn(2, 30, 2, 32).half()
+    caches, wanted = torch.zeros(2, 2, 6, 16, 1, 32).half()
+    first_slots, wins, lengths, starts = [40, 3, -1, 70], [6, 20, 4, 5], [20, 10], [2, -1, 0, 5]
+    for entry in 0, 1, 3:
+        sequence, head = divmod(entry, 2)
+        own, start, count = rows.split(lengths, 1)[sequence][:, :, head], starts[entry], wins[entry]
+        if not merges:
+            own = own[:, -count:]
+        elif start >= 0:
+            mean = own[:, start : start + count].float().mean(1, True).half()
+            own = torch.cat([own[:, :start], mean, own[:, start + count :]], 1)
+        wanted.view(2, -1, 32)[:, first_slots[entry] :][:, : own.shape[1]] = own
+    op = ascend.ReshapeAndCacheOperation(compressType=1 + merges)
+    inputs = [*rows, *caches, *map(int32, (first_slots, wins, lengths, starts)[: 3 + merges])]
+    assert op.infer_shape(inputs) == [{"shape": [6, 16, 1, 32], "dtype": "float16", "format": "nd"}] * 2
+    op.execute(inputs, inputs[2:4], op.setup(inputs, inputs[2:4]))
+    torch.testing.assert_close(caches, wanted, rtol=0, atol=1e-3)
