@@ -36,7 +36,8 @@ class Block(nn.Module):
 
     def forward(self, pairs: torch.Tensor) -> torch.Tensor:
         operands = self.project(pairs).unflatten(-1, (5, HEADS, -1)).permute(3, 0, 4, 1, 2, 5)
-        pairs = pairs + self.mix(attnkit.floyd_attention(*operands).permute(0, 2, 3, 1, 4).flatten(3))
+        mixed: torch.Tensor = self.mix(attnkit.floyd_attention(*operands).permute(0, 2, 3, 1, 4).flatten(3))
+        pairs = pairs + mixed
         change: torch.Tensor = self.feed_forward(pairs)
         return pairs + change
 

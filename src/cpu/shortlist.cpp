@@ -1,9 +1,11 @@
 #include "cpu/shortlist.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 namespace attnkit::cpu {
 namespace {
@@ -21,18 +23,54 @@ uint32_t rank_of(float score) {
 float least_of(const Candidate& c) { return c.error < kInfinity ? c.score - c.error : NAN; }
 bool may_reach(const Candidate& c, float bar) { return !(c.score + c.error < bar); }
 
-constexpr auto kRanksBefore = [](const Candidate& a, const Candidate& b) {
-  const auto key = [](const Candidate& c) {
-    return uint64_t{rank_of(c.score)} << 32 | ~static_cast<uint32_t>(c.position);
-  };
-  return key(a) > key(b);
-};
+float score_of(uint32_t rank) { return std::bit_cast<float>((rank >> 31) != 0 ? rank ^ 0x80000000 : ~rank); }
+
+// The two functions below count where std::nth_element and std::sort would compare, and mispredict every
+// other branch.
+
+// A rank that `wanted` of `ranks` reach, and unless many are equal, hardly more.
+uint32_t rank_reached_by(std::span<const uint32_t> ranks, int64_t wanted) {
+  constexpr int kBits = 9;
+  const int64_t slack = wanted / 64 + 1;
+  uint32_t low = UINT32_MAX;
+  uint32_t high = 0;
+  for (const uint32_t rank : ranks) {
+    low = std::min(low, rank);
+    high = std::max(high, rank);
+  }
+  for (int bits = static_cast<int>(std::bit_width(high - low)); bits > 0;) {
+    const int shift = std::max(bits - kBits, 0);
+    const uint32_t buckets = 1U << (bits - shift);
+    std::array<int32_t, (1 << kBits) + 1> counts{};  // the last is for those outside
+    for (const uint32_t rank : ranks) ++counts[std::min<uint64_t>((uint64_t{rank} - low) >> shift, buckets)];
+    uint32_t bucket = buckets - 1;
+    for (; counts[bucket] < wanted; --bucket) wanted -= counts[bucket];
+    low += bucket << shift;
+    bits = counts[bucket] - wanted < slack ? 0 : shift;
+  }
+  return low;
+}
+
+// By descending score, and stable.
+void radix_sort(std::span<Candidate> candidates, Candidate* spare) {
+  const auto digit = [](const Candidate& c, int place) { return ~rank_of(c.score) >> 8 * place & 0xff; };
+  std::array<std::array<int32_t, 256>, 4> starts{};
+  for (const Candidate& candidate : candidates) {
+    for (int place = 0; place < 4; ++place) ++starts[place][digit(candidate, place)];
+  }
+  std::span other(spare, candidates.size());
+  for (int place = 0; place < 4; ++place, std::swap(candidates, other)) {
+    std::exclusive_scan(starts[place].begin(), starts[place].end(), starts[place].begin(), 0);
+    for (const Candidate& candidate : candidates) other[starts[place][digit(candidate, place)]++] = candidate;
+  }
+}
 
 }  // namespace
 
-Shortlist::Shortlist(std::byte* memory, int64_t capacity, int64_t top_k)
+Shortlist::Shortlist(std::byte* memory, Candidate* spare, int64_t capacity, int64_t top_k)
     : count_(reinterpret_cast<int64_t*>(memory)),
       candidates_(reinterpret_cast<Candidate*>(count_ + 1)),
+      spare_(spare),
       capacity_(capacity),
       top_k_(top_k),
       bar_(-kInfinity) {
@@ -70,22 +108,27 @@ void Shortlist::make_room(Rescorer rescorer) {
 
 void Shortlist::drop_the_beaten() {
   if (*count_ <= top_k_) return;
-  Candidate* last = candidates_ + top_k_ - 1;
-  Candidate* end = candidates_ + *count_;
-  std::nth_element(candidates_, last, end, [](const Candidate& a, const Candidate& b) {
-    return rank_of(least_of(a)) > rank_of(least_of(b));
-  });
-  bar_ = std::fmax(bar_, least_of(*last));
-  *count_ =
-      std::remove_if(last + 1, end, [&](const Candidate& c) { return !may_reach(c, bar_); }) - candidates_;
+  const std::span candidates(candidates_, *count_);
+  const std::span ranks(reinterpret_cast<uint32_t*>(spare_), *count_);
+  std::ranges::transform(candidates, ranks.begin(), [](const Candidate& c) { return rank_of(least_of(c)); });
+  const float bar = bar_ = std::fmax(bar_, score_of(rank_reached_by(ranks, top_k_)));
+  Candidate* end = candidates_;
+  for (const Candidate candidate : candidates) {
+    *end = candidate;
+    end += static_cast<int>(may_reach(candidate, bar));
+  }
+  *count_ = end - candidates_;
 }
 
 void Shortlist::keep_the_best(Rescorer rescorer) {
-  Candidate* end = candidates_ + *count_;
-  const Candidate* exact = std::partition(candidates_, end, [](const Candidate& c) { return c.error != 0; });
-  rescorer.rescore(rescorer.context, candidates_, exact - candidates_);
+  const auto is_exact = [](const Candidate& c) { return c.error == 0; };
+  for (Candidate *run = candidates_, *end = run + *count_; run != end;) {
+    Candidate* first = std::find_if_not(run, end, is_exact);
+    run = std::find_if(first, end, is_exact);
+    rescorer.rescore(rescorer.context, first, run - first);
+  }
+  radix_sort({candidates_, static_cast<size_t>(*count_)}, spare_);
   if (*count_ <= top_k_) return;
-  std::nth_element(candidates_, candidates_ + top_k_ - 1, end, kRanksBefore);
   bar_ = std::fmax(bar_, candidates_[top_k_ - 1].score);
   *count_ = top_k_;
 }
@@ -93,7 +136,6 @@ void Shortlist::keep_the_best(Rescorer rescorer) {
 void Shortlist::finish(const detail::IndexerProblem& p, int64_t token, int64_t head, Rescorer rescorer) {
   drop_the_beaten();
   keep_the_best(rescorer);
-  std::sort(candidates_, candidates_ + *count_, kRanksBefore);
   for (int64_t rank = 0; rank < top_k_; ++rank) {
     const Candidate best = rank < *count_ ? candidates_[rank] : Candidate{-kInfinity, 0, -1};
     *reinterpret_cast<int32_t*>(p.best_positions.at(token, head, rank)) = best.position;

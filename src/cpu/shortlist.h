@@ -18,9 +18,10 @@ struct Rescorer {
 // others are certain to beat it, so only the finalists need an exact score.
 class Shortlist {
  public:
-  // `memory` has the schedule's list_bytes.
-  Shortlist(std::byte* memory, int64_t capacity, int64_t top_k);
+  // `memory` has the schedule's list_bytes. `spare` has `capacity` candidates, and lists may share it.
+  Shortlist(std::byte* memory, Candidate* spare, int64_t capacity, int64_t top_k);
 
+  // Keys come in the order of their positions, here and in `merge`.
   // At most a tile of keys. `error` bounds that of every finite score.
   void offer(const float* scores, detail::Range positions, float error, Rescorer rescorer);
   // Takes in the list that another Shortlist left in `memory`.
@@ -34,7 +35,8 @@ class Shortlist {
   void keep_the_best(Rescorer rescorer);
 
   int64_t* count_;
-  Candidate* candidates_;
+  Candidate* candidates_;  // those with equal exact scores stay in the order of their positions
+  Candidate* spare_;
   int64_t capacity_;
   int64_t top_k_;
   float bar_;  // top_k candidates are certain to reach it

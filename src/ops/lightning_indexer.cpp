@@ -86,7 +86,7 @@ std::shared_ptr<IndexerSchedule> make_schedule(const IndexerProblem& p, const Pl
   });
   schedule->choose_threads(total_cost);
   schedule->list_capacity = std::min(2 * p.top_k + 2 * int64_t{kTileKeys}, longest + kTileKeys);
-  const double largest_cost = schedule->threads > 1 ? total_cost / (2 * schedule->threads) : 2 * total_cost;
+  const double largest_cost = schedule->threads > 1 ? total_cost / (4 * schedule->threads) : 2 * total_cost;
 
   int64_t lists = 0;
   p.for_each_history([&](const History& history) {

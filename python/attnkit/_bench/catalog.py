@@ -3,13 +3,15 @@
 from dataclasses import replace
 from functools import partial
 
-from attnkit._bench import attention, sparse, training, writes
+from attnkit._bench import ascend, attention, sparse, training, writes
 from attnkit._bench.attention import against_plain, against_sdpa
 from attnkit._bench.workload import Shape, Workload
 
 _GQA = Shape(batch=16)
 _MLA = Shape(batch=4, heads=128, kv_heads=1, head_size=576, page_size=64)
 _ONE_TOKEN = Shape(heads=9, kv_heads=3, head_size=64, length=16)
+_PREFILL = Shape(length=2048, queries=2048)
+_MERGE = Shape(length=8192)
 _CHUNK = Shape(length=256)
 _INDEXER = Shape(batch=4, heads=64, kv_heads=1, length=32768, page_size=64)
 _FLOYD = Shape(heads=4, kv_heads=1, head_size=64, length=256)
@@ -22,7 +24,7 @@ WORKLOADS = (
     Workload("decode-gqa", _GQA, against_sdpa, "folded SDPA", 2.5),
     Workload("decode-mha", Shape(batch=8, kv_heads=32, length=2048), against_sdpa, "SDPA", 3.5),
     Workload("decode-long", Shape(length=65536), against_sdpa, "folded SDPA", 2.5),
-    Workload("prefill", Shape(length=2048, queries=2048), against_sdpa, "SDPA", 1.8),
+    Workload("prefill", _PREFILL, against_sdpa, "SDPA", 1.8),
     Workload("decode-mla", _MLA, attention.latent, "matmul, softmax", 1.1),
     Workload("decode-int8", _GQA, against_plain(attention.int8_cache), _OWN, 1.4),
     Workload("decode-int8-token", _GQA, against_plain(attention.int8_cache_per_token), _OWN),
@@ -66,10 +68,24 @@ WORKLOADS = (
         only_by_name=True,
     ),
     Workload("dense-train", Shape(heads=16, kv_heads=4), training.dense_step, "SDPA", 1.3, slow=True),
-    Workload("merge", Shape(length=8192), training.merge, "torch.lerp", 0.9),
+    Workload("merge", _MERGE, training.merge, "torch.lerp", 0.9),
     Workload("write", _CHUNK, writes.write, "index_copy_"),
     Workload("rope", _CHUNK, writes.rope, "eager", 4),
     Workload("rope-compiled", _CHUNK, writes.rope_against_compiled, "torch.compile", 1, slow=True),
     Workload("compress", Shape(batch=2), writes.compress, "mean, cat"),
     Workload("call", _ONE_TOKEN, attention.call_overhead, "folded SDPA", target_seconds=25e-6),
+    *(
+        Workload(f"ascend-{name}", shape, prepare, "our own call", 0.91, slow=True)
+        for name, shape, prepare in (
+            ("gqa", _GQA, ascend.paged),
+            ("int8", _GQA, partial(ascend.paged, int8=True)),
+            ("mla", _MLA, partial(ascend.paged, latent=True)),
+            ("prefill", _PREFILL, ascend.paged),
+            ("indexer", _INDEXER, ascend.indexer),
+            ("floyd", _FLOYD, ascend.floyd),
+            ("merge", _MERGE, ascend.merge),
+            ("rope", _CHUNK, ascend.rope),
+            ("call", _ONE_TOKEN, ascend.paged),
+        )
+    ),
 )

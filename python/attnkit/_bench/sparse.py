@@ -14,7 +14,7 @@ _TOP_K = 2048
 _CHUNK_SCORES = 1 << 24  # the peer's products of query heads and keys at one time
 
 
-def _indexer_call(s: Shape) -> Call:
+def indexer_call(s: Shape) -> Call:
     call = paged_call(s, latent_size=1)
     del call["value_cache"]
     return call | {"weights": s.random(*call["query"].shape[:2]), "top_k": _TOP_K}
@@ -26,7 +26,7 @@ def _last_token(call: Call) -> Call:
 
 
 def indexer(s: Shape) -> Trial:
-    call = _indexer_call(s)
+    call = indexer_call(s)
     keys = contiguous(s, call, "key_cache")
     query, weights = (
         call[n].view(s.batch, s.queries, s.kv_heads, s.heads // s.kv_heads, -1).transpose(1, 2)
@@ -62,7 +62,7 @@ def indexer(s: Shape) -> Trial:
 
 def indexed_latent(s: Shape) -> Trial:
     """An indexer of 64 heads of 128 channels and sparse MLA, beside our dense MLA."""
-    index_call = _indexer_call(dataclasses.replace(s, heads=64 * s.kv_heads, head_size=128))
+    index_call = indexer_call(dataclasses.replace(s, heads=64 * s.kv_heads, head_size=128))
     call = paged_call(s, s.latent_size)
 
     def ours() -> object:

@@ -16,7 +16,7 @@ def _projection(s: Shape) -> tuple[torch.Tensor, ...]:
     return tuple(fused.split([s.heads, s.kv_heads, s.kv_heads], 1))
 
 
-def _caches_and_slots(s: Shape, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def caches_and_slots(s: Shape, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     pages = 4 * -(-s.batch * s.length // s.page_size)
     slots = torch.randperm(pages)[:, None] * s.page_size + torch.arange(s.page_size)
     caches = torch.zeros(2, pages, s.page_size, s.kv_heads, s.head_size, dtype=dtype)
@@ -25,7 +25,7 @@ def _caches_and_slots(s: Shape, dtype: torch.dtype) -> tuple[torch.Tensor, torch
 
 def write(s: Shape) -> Trial:
     _, key, value = _projection(s)
-    caches, slots = _caches_and_slots(s, key.dtype)
+    caches, slots = caches_and_slots(s, key.dtype)
     peer_keys, peer_values = caches.flatten(1, 2).clone()
     ours = functools.partial(attnkit.write_kv_cache, key, value, caches[0], caches[1], slots)
 
@@ -60,7 +60,7 @@ def rope(s: Shape, peer: Callable[..., object] = _rope_in_pytorch) -> Trial:
     query, key, value = _projection(s)
     angles = (torch.rand(len(query), s.head_size // 2) * 7).repeat(1, 2)
     inputs = (query, key, value, angles.cos().to(query.dtype), angles.sin().to(query.dtype))
-    caches, slots = _caches_and_slots(s, torch.int8)
+    caches, slots = caches_and_slots(s, torch.int8)
     scales: dict[str, Any] = {f"{n}_scale": (torch.rand(key.shape[1:]) + 1) / 40 for n in ("key", "value")}
     ours = functools.partial(attnkit.rope_quant_kvcache, *inputs, caches[0], caches[1], slots, **scales)
 

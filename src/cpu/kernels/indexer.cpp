@@ -35,6 +35,7 @@ struct Scratch {
     bounds = arena.take<ErrorBound>(schedule.max_tokens);
     shortlists = arena.take<Shortlist>(schedule.max_tokens);
     lists = arena.take<std::byte>(schedule.max_tokens * schedule.list_bytes());
+    spare = arena.take<Candidate>(schedule.list_capacity);
     exact = arena.take<double>(ExactScores::doubles_needed(p));
   }
 
@@ -47,6 +48,7 @@ struct Scratch {
   ErrorBound* bounds;
   Shortlist* shortlists;
   std::byte* lists;
+  Candidate* spare;
   double* exact;
 };
 
@@ -73,7 +75,7 @@ class IndexerRun {
       std::byte* list = item_.parts == 1 ? scratch_.lists + t * schedule.list_bytes()
                                          : shared + (item_.first_state + t * item_.parts + item_.part) *
                                                         schedule.list_bytes();
-      new (scratch_.shortlists + t) Shortlist(list, schedule.list_capacity, p_.top_k);
+      new (scratch_.shortlists + t) Shortlist(list, scratch_.spare, schedule.list_capacity, p_.top_k);
       load_weights_and_bound(t);
     }
     TileSource keys(p_.keys, scratch_.staging);
@@ -207,7 +209,7 @@ void merge_lists(const IndexerProblem& p, const IndexerSchedule& schedule, const
                  const Scratch& scratch, const std::byte* shared) {
   ExactScores exact(p, item, scratch.exact);
   const Rescorer rescorer = exact.for_token(first_token(p, item));
-  Shortlist shortlist(scratch.lists, schedule.list_capacity, p.top_k);
+  Shortlist shortlist(scratch.lists, scratch.spare, schedule.list_capacity, p.top_k);
   for (int64_t part = 0; part < item.parts; ++part) {
     shortlist.merge(shared + (item.first_state + part) * schedule.list_bytes(), rescorer);
   }
