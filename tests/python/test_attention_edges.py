@@ -167,3 +167,27 @@ def test_calls_from_several_python_threads():
     for thread in threads:
         thread.join()
     assert seen == [{1500}, {2000}, {2500}, {3000}]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_finite_mask_hides_a_tile_only_if_no_score_makes_up_for_it(dtype):
+    call = ramp([200], [1], dtype=dtype, heads=32) | {"scale": 1.0}
+    call["query"][..., 0] = 128
+    mask = torch.where(torch.arange(200) < 5, 0.0, -10000.0)
+    assert_rows(call, [2], [math.log(5)], mask=mask)
+    call["key_cache"].view(-1, 8)[150, 0] = 128
+    assert_rows(call, [150], [128 * 128 - 10000], mask=mask)
+    call["key_cache"].view(-1, 8)[150, 0] = 0
+    mask[100] = math.nan
+    assert attnkit.paged_attention(**call, mask=mask).isnan().all()
+
+
+@pytest.mark.parametrize("hidden", [False, -math.inf, -10000.0])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_causal_mask_gives_causalitys_bits(dtype, hidden):
+    query, keys, values = torch.randn(3, 1, 256, 2, 32).to(dtype)
+    visible = torch.ones(256, 256, dtype=torch.bool).tril()
+    mask = visible if hidden is False else torch.where(visible, 0.0, hidden)
+    causal = attnkit.attention(query, keys, values, causal=True, mask=mask)
+    assert same_bits(attnkit.attention(query, keys, values, mask=mask), causal)
+    torch.testing.assert_close(causal, attnkit.attention(query, keys, values, causal=True))

@@ -3,6 +3,7 @@
 #include "cpu/kernels/attention_rows.h"
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/lookahead.h"
+#include "cpu/kernels/mask_screen.h"
 #include "cpu/kernels/quarantine.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
@@ -142,12 +143,18 @@ class ItemRun {
     Prefetcher& prefetcher = lookahead_.prefetcher();
     terms_.load(p_, tile, head);
     key_format_.pack_keys(keys_.rows({head, head + 1}, 0, kTileKeys), scratch_.key_panels);
-    value_format_.pack_values(value_rows({head, head + 1}, 0, kTileKeys), kValueWords, scratch_.value_panels);
+    MaskScreen<Dot> screen(p_, tile, scratch_.key_panels, query_words);
+    bool values_packed = false;
     const int64_t end = first_row(head + 1);
     for (int64_t row = first_row(head); row < end; row += kBlockRows) {
       const auto count = static_cast<int>(std::min<int64_t>(kBlockRows, end - row));
       const int keys = keys_needed(tile, all_.rows + row, count);
-      if (keys == 0) continue;
+      if (keys == 0 || (p_.mask && screen.silences(all_.rows + row, count))) continue;
+      if (!values_packed) {
+        value_format_.pack_values(value_rows({head, head + 1}, 0, kTileKeys), kValueWords,
+                                  scratch_.value_panels);
+        values_packed = true;
+      }
       const Matrix outputs = all_.outputs.at(row, 0);
       multiply_packed<Dot>(all_.queries.at(row, 0), count, scratch_.key_panels, query_words, query_words,
                            padded(keys) / kLanes, {scores}, prefetcher);

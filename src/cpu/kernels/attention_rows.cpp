@@ -34,6 +34,13 @@ void multiply_channels(float* row, const float* factors, int channels) {
   for (int c = 0; c < channels; c += kLanes) store(row + c, load(row + c) * load(factors + c));
 }
 
+// With room for the squares that are flushed to zero.
+float length_of(const float* row, int channels) {
+  Vec squares{};
+  for (int c = 0; c < channels; c += kLanes) squares = fma(load(row + c), load(row + c), squares);
+  return __builtin_sqrtf(reduce_sum(squares) + 0x1p-100F);
+}
+
 // Scales a row for rounding to whole numbers as large as the integer product can take. Returns what 1 stands
 // for.
 float to_fixed_point(float* row, int channels) {
@@ -48,7 +55,7 @@ Row describe_row(const AttentionProblem& p, const AttentionItem& item, const Row
   Row row;
   row.bias_scale = p.scale * (p.sequence_scale ? p.sequence_scale.number(item.history.sequence) : 1);
   row.dot_scale = row.bias_scale * (p.query_scale ? p.query_scale.number(place.token, place.head) : 1);
-  row.key_offset = 0;
+  row.key_offset = row.query_length = 0;
   row.slope = p.alibi_slopes ? p.alibi_slopes.number(place.head) : 0;
   row.probability_scale = p.probability_scale ? p.probability_scale.number(place.head) : 0;
   row.position = p.position(item.history, place.token);
@@ -105,6 +112,7 @@ void load_queries(const AttentionProblem& p, const AttentionItem& item, const Ch
         }
         row.key_offset = reduce_sum(offset);
       }
+      if (p.mask && item.packed) row.query_length = length_of(query, channels);
       order.apply(query, channels);
       for (int c = 0; c < channels; c += kBlock) {
         Dot::store_block(rows.queries.row(place.index) + c / Dot::kDepth, load(query + c),

@@ -122,31 +122,11 @@ class IndexerRun {
     scratch_.bounds[t] = {static_cast<float>(relative + kFlushed), static_cast<float>(absolute)};
   }
 
-  // No key of the packed tile is longer. NaN if one holds a NaN.
-  float longest_key(int vectors) const {
-    Vec top{};
-    for (int v = 0; v < vectors; v += 2) {
-      typename Dot::Sum squares[2][kDepthStep] = {};
-      const float* word = scratch_.panels + packed_offset(v, 0, queries_.stride);
-      for (int64_t left = queries_.stride; left > 0; left -= kDepthStep, word += kDepthStep * kPanelWidth) {
-        unroll<2 * kDepthStep>([&](auto i) {
-          const Vec operand = load(word + i / 2 * kPanelWidth + i % 2 * kLanes);
-          squares[i % 2][i / 2] = Dot::multiply_add(operand, operand, squares[i % 2][i / 2]);
-        });
-      }
-      unroll<2>([&](auto i) {
-        const auto sum = (squares[i][0] + squares[i][1]) + (squares[i][2] + squares[i][3]);
-        top = max_magnitude(top, abs(Dot::as_float(sum)));
-      });
-    }
-    return __builtin_sqrtf(reduce_max_magnitude(top) + 0x1p-100F);
-  }
-
   [[gnu::flatten]] void score_tile(const Tile& tile, Prefetcher& prefetcher) {
     const int vectors = padded(tile.end) / kLanes;
     const auto words = static_cast<int>(queries_.stride);
     const bool scaled = p_.keys.scale.per_token();
-    float key_length = longest_key(vectors);
+    float key_length = longest_column<Dot>(scratch_.panels, words, vectors);
     if (scaled) {
       tile.load_per_slot(p_.keys.scale.values, item_.kv_heads.begin, key_scales_);
       key_length *= largest_magnitude(key_scales_, tile.end);

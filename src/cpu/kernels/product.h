@@ -116,6 +116,27 @@ template <int MaxRows, class Body>
   });
 }
 
+// No column of a packed right-hand side is longer, and it is above 0. NaN if one holds a NaN.
+template <class Dot>
+float longest_column(const float* packed, int words, int vectors) {
+  Vec top{};
+  for (int v = 0; v < vectors; v += 2) {
+    typename Dot::Sum squares[2][kDepthStep] = {};
+    const float* word = packed + packed_offset(v, 0, words);
+    for (int64_t left = words; left > 0; left -= kDepthStep, word += kDepthStep * kPanelWidth) {
+      unroll<2 * kDepthStep>([&](auto i) {
+        const Vec operand = load(word + i / 2 * kPanelWidth + i % 2 * kLanes);
+        squares[i % 2][i / 2] = Dot::multiply_add(operand, operand, squares[i % 2][i / 2]);
+      });
+    }
+    unroll<2>([&](auto i) {
+      const auto sum = (squares[i][0] + squares[i][1]) + (squares[i][2] + squares[i][3]);
+      top = max_magnitude(top, abs(Dot::as_float(sum)));
+    });
+  }
+  return __builtin_sqrtf(reduce_max_magnitude(top) + 0x1p-100F);
+}
+
 // The product with a right-hand side of `words` words a panel, of which `depth` are used. `vectors` is
 // even.
 template <class Dot, Left Layout = Left::kPlain>

@@ -19,6 +19,7 @@ struct Row {
   float key_offset;  // the query's product with the keys' zero point
   float slope;
   float probability_scale;  // 0 to choose one for each tile
+  float query_length;       // at least; only beside a mask
   int64_t position;
   Range keys;
   const std::byte* mask;
