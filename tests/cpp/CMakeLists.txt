@@ -6,8 +6,8 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-add_executable(attnkit_tests attention_test.cpp merge_test.cpp overlap_test.cpp plan_test.cpp
-  training_test.cpp write_test.cpp)
+add_executable(attnkit_tests ascend_test.cpp attention_test.cpp merge_test.cpp overlap_test.cpp
+  plan_test.cpp training_test.cpp write_test.cpp)
 attnkit_use_internals(attnkit_tests)
 target_link_libraries(attnkit_tests PRIVATE attnkit GTest::gtest_main)
 add_test(NAME cpp COMMAND attnkit_tests)
