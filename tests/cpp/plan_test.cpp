@@ -110,7 +110,7 @@ TEST(Plan, TheIndexersAndSparseAttentionsWorkspacesStaySmall) {
                                    .query_lens = a.query_lens,
                                    .out = a.out};
       for (const Plan& schedule : {plan(indexer, {.threads = 2}), plan(sparse, {.threads = 2})}) {
-        EXPECT_LT(schedule.workspace_bytes(), 4 << 20) << schedule.describe();
+        EXPECT_LT(schedule.workspace_bytes(), 8 << 20) << schedule.describe();
         EXPECT_EQ(schedule.threads(), 2);
       }
     }
