@@ -114,8 +114,8 @@ TEST(Training, OneHeadsGradientUsesManyThreadsAndQuadraticMemory) {
     static int8_t memory;  // planning reads no tensor, so these only have to lie apart
     uintptr_t address = reinterpret_cast<uintptr_t>(&memory) / 4 * 4;
     const auto next = [&](DType dtype, const Dims& shape) {
-      return MutableTensor(reinterpret_cast<void*>(address += uintptr_t{1} << 30), dtype,
-                           shape);  // NOLINT(performance-no-int-to-ptr)
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      return MutableTensor(reinterpret_cast<void*>(address += uintptr_t{1} << 30), dtype, shape);
     };
     const auto operand = [&] { return next(DType::kBFloat16, {1, 1, nodes, nodes, 64}); };
     const auto statistic = [&] { return next(DType::kFloat32, {1, 1, nodes, nodes}); };

@@ -24,11 +24,12 @@ constexpr int padded(int channels) { return static_cast<int>(round_up(channels, 
 // Deals out a thread's scratch memory, each piece aligned to a cache line. Without memory it only counts.
 class Arena {
  public:
-  explicit Arena(std::byte* memory = nullptr) : memory_(memory) {}
+  Arena() = default;
+  explicit Arena(std::byte* memory) : memory_(memory), only_counts_(false) {}
 
   template <class T>
   T* take(int64_t count) {
-    T* piece = memory_ != nullptr ? reinterpret_cast<T*>(memory_ + used_) : nullptr;
+    T* piece = only_counts_ ? nullptr : reinterpret_cast<T*>(memory_ + used_);
     used_ += round_up(count * static_cast<int64_t>(sizeof(T)), kCacheLine);
     return piece;
   }
@@ -36,7 +37,8 @@ class Arena {
   size_t used() const { return used_; }
 
  private:
-  std::byte* memory_;
+  std::byte* memory_ = nullptr;
+  bool only_counts_ = true;
   size_t used_ = 0;
 };
 

@@ -84,7 +84,7 @@ template <class Dot, int Rows, int Vectors, Left Layout = Left::kPlain, class Ri
     left = left_at<Layout>(left, 0, kDepthStep);
     word += kDepthStep;
   };
-  do {
+  do {  // NOLINT(bugprone-infinite-loop): each step advances `word`
     unroll<Right::kStepsAtOnce>(multiply_step);
   } while (word < depth);
 
