@@ -10,6 +10,7 @@ from attnkit._arrays import HAVE_TORCH
 
 if HAVE_TORCH:
     import torch
+    from torch.autograd import forward_ad
 
     from attnkit import _torch_library
 
@@ -49,6 +50,7 @@ class Operator:
         self._parameters = [parameter.split("=")[0].split() for parameter in parameters.split(",")]
         self._returns_several = returns != "Tensor"
         self._differentiable = gradient is not None
+        self._numbers = [index for index, (kind, _) in enumerate(self._parameters) if "float" in kind]
         self._run = self._torch_op = run
         if HAVE_TORCH:
             written = [index for index, (kind, _) in enumerate(self._parameters) if "!" in kind]
@@ -63,6 +65,10 @@ class Operator:
         try:
             if isinstance(arguments[0], np.ndarray):
                 return self._run(*arguments)
+            if HAVE_TORCH and forward_ad._current_level >= 0:
+                _torch_library.refuse_tangents(self.name, arguments)
+            if self._differentiable:
+                self._refuse_tracked_numbers(arguments)
             results = self._torch_op(*arguments)
         except (AttributeError, ImportError, RuntimeError, TypeError, BufferError):
             self._check_kinds(arguments)
@@ -79,6 +85,15 @@ class Operator:
             raise ValueError(
                 f"{self.name}: out is given, but needs torch.no_grad() as a tensor requires grad"
             )
+
+    def _refuse_tracked_numbers(self, arguments: tuple[Any, ...]) -> None:
+        """PyTorch turns such a tensor into a number before autograd sees it."""
+        for index in self._numbers:
+            if getattr(arguments[index], "requires_grad", False) and torch.is_grad_enabled():
+                raise ValueError(
+                    f"{self.name}: {self._parameters[index][1]} requires grad, "
+                    "but gets no gradient and needs to be detached"
+                )
 
     def _check_kinds(self, arguments: tuple[Any, ...]) -> None:
         first = self._parameters[0][1]

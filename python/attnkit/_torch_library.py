@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 _LIBRARY = torch.library.Library("attnkit", "DEF")
 
@@ -99,21 +100,27 @@ _refuse_gradient = register(
 
 class _NoGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, name: str, result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, name: str, result: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
         ctx.operator = name
-        ctx.source = source.detach()
+        ctx.sources = [source.detach() for source in sources]
         return result.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, torch.Tensor]:
-        return None, None, _refuse_gradient(gradient, ctx.source, ctx.operator)
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, None, *(_refuse_gradient(gradient, source, ctx.operator) for source in ctx.sources)
 
 
 def without_gradient(name: str, results: Any, arguments: Sequence[Any]) -> Any:
     """Makes a backward pass through the results raise. PyTorch would only warn, and drop the gradient."""
     if not isinstance(results, torch.Tensor):
         return [without_gradient(name, result, arguments) for result in results]
-    if not results.requires_grad:
+    if not results.is_floating_point():
         return results
-    source = next(a for a in arguments if isinstance(a, torch.Tensor) and a.requires_grad)
-    return _NoGradient.apply(name, results.detach(), source)
+    sources = [a for a in arguments if isinstance(a, torch.Tensor) and a.requires_grad]
+    return _NoGradient.apply(name, results.detach(), *sources)
+
+
+def refuse_tangents(name: str, arguments: Sequence[Any]) -> None:
+    """PyTorch would take the derivative of a custom operator for zero."""
+    if any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments):
+        raise NotImplementedError(f"{name} has no forward-mode derivative")

@@ -1,5 +1,6 @@
 """What the differentiable operators promise as PyTorch operators, and on NumPy arrays."""
 
+import functools
 import pathlib
 import re
 import runpy
@@ -12,6 +13,7 @@ from training_cases import results_and_gradients
 
 import attnkit
 from attnkit import reference
+from attnkit.distributed import ring_attention
 from attnkit.floydnet import pivotal_attention
 
 
@@ -110,13 +112,61 @@ def test_autocast_casts_the_operands(name):
     assert all(same_bits(results[key], wanted[key].float()) for key in cast)
 
 
-@pytest.mark.parametrize("name", ["floyd_attention", "attention"])
-def test_a_second_derivative_raises(name):
+def first_result(function, call):
+    results = function(**call)
+    return results[0] if isinstance(results, tuple) else results
+
+
+def ring_call(tokens):
+    return {name: dense_call(tokens)[name] for name in ("query", "key", "value")}
+
+
+fused_gradients = pytest.mark.parametrize(
+    ("function", "make_call"),
+    [(attnkit.floyd_attention, floyd_call), (attnkit.attention, dense_call), (ring_attention, ring_call)],
+)
+
+
+@fused_gradients
+@pytest.mark.parametrize("operand", range(3))
+def test_a_second_derivative_raises(function, make_call, operand):
+    call = make_call(5)
+    tracked = {key: call[key].clone().requires_grad_() for key in list(call)[:3]}
+    (gradient,) = torch.autograd.grad(
+        first_result(function, call | tracked).sum(), tracked["query"], create_graph=True
+    )
+    x = list(tracked.values())[operand]
+    with pytest.raises(RuntimeError, match=f"{function.__name__}_grad has no gradient"):
+        torch.autograd.grad(gradient.sum() + x.sum(), x)
+
+
+def test_the_merge_has_a_second_derivative():
+    call = {"out_a": (5, 8), "lse_a": (5,), "out_b": (5, 8), "lse_b": (5,)}
+    operands = [torch.randn(shape, requires_grad=True) for shape in call.values()]
+
+    def second(function):
+        first = torch.autograd.grad(function(*operands)[0].square().sum(), operands, create_graph=True)
+        return torch.autograd.grad(sum(x.square().sum() for x in first), operands)
+
+    wanted = second(reference.merge_attention)
+    torch.testing.assert_close(second(attnkit.merge_attention), wanted, rtol=1e-4, atol=1e-4)
+
+
+@fused_gradients
+def test_a_scale_that_requires_a_gradient_is_refused(function, make_call):
+    call, scale = make_call(5), torch.tensor(0.25, requires_grad=True)
+    with pytest.raises(ValueError, match="scale requires grad"):
+        function(**call, scale=scale)
+    assert same_bits(*(first_result(function, call | {"scale": x}) for x in (scale.detach(), 0.25)))
+
+
+@each_operator
+def test_a_forward_mode_derivative_raises(name):
     call = CALLS[name](5)
-    query = call["query"] = call["query"].clone().requires_grad_()
-    (gradient,) = torch.autograd.grad(getattr(attnkit, name)(**call)[0].sum(), query, create_graph=True)
-    with pytest.raises(RuntimeError, match=f"{name}_grad has no gradient"):
-        (gradient.sum() + query.sum()).backward()
+    for key in operands_of(call):
+        function = functools.partial(lambda key, x: getattr(attnkit, name)(**call | {key: x}), key)
+        with pytest.raises(NotImplementedError, match=f"{name} has no forward-mode derivative"):
+            torch.func.jvp(function, (call[key].clone(),), (torch.ones_like(call[key]),))
 
 
 @each_operator

@@ -1,12 +1,13 @@
 """Ring attention: queries stay where they are, and each rank's keys and values go once round the ring."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from attnkit import _training_operators as operators
 from attnkit._arrays import autocast
+from attnkit._torch_library import without_gradient
 from attnkit.distributed._ranks import Group, Ranks, describe
 
 _KEYS_TAG, _GRADIENTS_TAG = 1, 2
@@ -39,6 +40,33 @@ def _steps(ranks: Ranks, key: torch.Tensor, value: torch.Tensor, causal: bool) -
             key, value = visitor.split(sizes, -1)
 
 
+@torch.no_grad()
+def _gradients(
+    tensors: Sequence[torch.Tensor], grad_out: torch.Tensor, causal: bool, scale: float | None, ranks: Ranks
+) -> list[torch.Tensor]:
+    """Each shard's gradients follow it round the ring in fp32, one step behind, and so arrive home."""
+    query, key, value, out, lse = tensors
+    sizes = (key.shape[-1], value.shape[-1])
+    by_query = (query, out, lse, lse.new_ones(()).expand_as(lse), grad_out)
+    grad_query: Any = None
+    arriving: Any = lambda: lse.new_zeros(*key.shape[:-1], sum(sizes))  # noqa: E731
+    for step in _steps(ranks, key, value, causal):
+        rows, *saved = (x[:, step.queries] for x in by_query)
+        options = (None, None, step.causal, scale, None, None)
+        parts = operators.attention_grad(rows, step.key, step.value, *options, *saved, None, True)
+        if grad_query is None:
+            grad_query = parts[0]
+        else:
+            grad_query[:, step.queries] += parts[0]
+        sums = arriving()
+        for total, part in zip(sums[:, step.keys].split(sizes, -1), parts[1:], strict=True):
+            total += part
+        arriving = ranks.pass_on(sums, _GRADIENTS_TAG)
+        del parts
+    gradients = (grad_query, *arriving().split(sizes, -1))
+    return [gradient.to(query.dtype) for gradient in gradients]
+
+
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -66,30 +94,12 @@ class _RingAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        """Each shard's gradients follow it round the ring in fp32, one step behind, and so arrive home."""
-        query, key, value, out, lse = ctx.saved_tensors
-        causal, scale, ranks = ctx.options
-        sizes = (key.shape[-1], value.shape[-1])
-        by_query = (query, out, lse, lse.new_ones(()).expand_as(lse), grad_out)
-        grad_query: Any = None
-        arriving: Any = lambda: lse.new_zeros(*key.shape[:-1], sum(sizes))  # noqa: E731
-        for step in _steps(ranks, key, value, causal):
-            rows, *saved = (x[:, step.queries] for x in by_query)
-            options = (None, None, step.causal, scale, None, None)
-            parts = operators.attention_grad(rows, step.key, step.value, *options, *saved, None, True)
-            if grad_query is None:
-                grad_query = parts[0]
-            else:
-                grad_query[:, step.queries] += parts[0]
-            sums = arriving()
-            for total, part in zip(sums[:, step.keys].split(sizes, -1), parts[1:], strict=True):
-                total += part
-            arriving = ranks.pass_on(sums, _GRADIENTS_TAG)
-            del parts
-        gradients = (grad_query, *arriving().split(sizes, -1))
-        return *(gradient.to(query.dtype) for gradient in gradients), None, None, None
+        saved = ctx.saved_tensors
+        gradients = _gradients(saved, grad_out, *ctx.options)
+        if torch.is_grad_enabled():
+            gradients = without_gradient("ring_attention_grad", gradients, (*saved[:3], grad_out))
+        return *gradients, None, None, None
 
 
 def ring_attention(
@@ -110,8 +120,7 @@ def ring_attention(
         facts.append(f"causal={bool(causal)}, scale={scale}, gradients={tracked}")
         # With no queries the operator only checks.
         no_queries = query[:, :0] if query.ndim == 4 else query
-        with torch.no_grad():
-            operators.attention(no_queries, key, value, None, None, causal, scale, None, None, False)
+        operators.attention(no_queries, key, value, None, None, causal, scale, None, None, False)
         if causal and ranks.size > 1 and (query.shape[1] != key.shape[1] or key.shape[1] % 2):
             raise ValueError(
                 f"the shard has {query.shape[1]} queries and {key.shape[1]} keys, "

@@ -36,6 +36,7 @@ inline T load(const void* source) {
 
 template <class T>
 inline void store(void* target, T value) {
+  // NOLINTNEXTLINE(clang-analyzer-unix.cstring.NullArg): it takes a kernel's arena for one that only counts
   __builtin_memcpy(target, &value, sizeof value);
 }
 
