@@ -92,6 +92,7 @@ def check_errors():
     good = operands(4)
     keys = torch.ones(1, 4, 2, 24)
     decode = functools.partial(context_parallel_decode, good["query"][0, :1], keys, keys)
+    page = torch.tensor([[0]]), torch.tensor([4])
     for action, message in (
         (lambda: shard(torch.ones(1, 2 * size + 1)), f"{size} ranks need a multiple of {2 * size}"),
         (lambda: shard(torch.ones(1, 2 * size + last)), "need a multiple"),
@@ -107,9 +108,16 @@ def check_errors():
         (lambda: ring_attention(**good | {"key": good["key"][..., last:]}), "axis D differs"),
         (lambda: decode(torch.tensor([[int(last)]]), torch.tensor([4])), r"block_tables\[0, 0\] is 1"),
         (lambda: decode(torch.tensor([[0]]), torch.tensor([4]), scale=1.0 + last), "scale=2"),
+        (lambda: decode(*page, sequence_scale=torch.tensor([1.0 + last])), r"sequence_scale=\[2"),
+        (lambda: decode(*page, window=9, alibi_slopes=torch.ones(4) if last else None), "alibi_slopes=None"),
+        (lambda: decode(*page, out=torch.zeros(1, 1 if last else 4, 24).expand(1, 4, 24)), "out is expanded"),
     ):
         with pytest.raises(ValueError, match=message):
             action()
+    with pytest.raises(RuntimeError if last else ValueError, match="ambiguous"):
+        ring_attention(**good, causal=torch.ones(2) if last else True)
+    spelled_out = {"causal": True, "softcap": 2} if last else {"softcap": 2.0}
+    torch.testing.assert_close(decode(*page, **spelled_out), torch.ones(1, 4, 24))
 
 
 def works():

@@ -8,7 +8,21 @@ import torch.distributed as dist
 import attnkit
 from attnkit.distributed._ranks import Group, Ranks, describe
 
-_SHARED_OPTIONS = ("scale", "causal", "window", "softcap", "out_dtype")
+_SHARED_OPTIONS = ("scale", "causal", "window", "softcap", "alibi_slopes", "sequence_scale")
+
+
+def _value_of(option: Any) -> Any:
+    """In a form that reads the same on ranks that agree, as for 2 and 2.0."""
+    if isinstance(option, torch.Tensor):
+        return option.tolist()
+    return option if option is None or isinstance(option, bool) else float(option)
+
+
+def _check_out(out: torch.Tensor, part: torch.Tensor) -> None:
+    if describe("out", out) != describe("out", part):
+        raise ValueError(f"it got {describe('out', out)}, but needs {describe('out', part)}")
+    if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
+        raise ValueError("out is expanded, but needs memory of its own for each element")
 
 
 def _positions(lengths: torch.Tensor, query_lens: torch.Tensor | None, tokens: int) -> torch.Tensor | None:
@@ -23,7 +37,7 @@ def _positions(lengths: torch.Tensor, query_lens: torch.Tensor | None, tokens: i
 
 def _needs_positions(options: dict[str, Any]) -> bool:
     """A single new token that only causality limits sees all of every stretch."""
-    uses = ["window", "alibi_slopes", *(["query_lens"] if options.get("causal", True) else [])]
+    uses = ["window", "alibi_slopes", *(["query_lens"] if options["causal"] else [])]
     return options.get("query_positions") is None and any(options.get(name) is not None for name in uses)
 
 
@@ -47,6 +61,7 @@ def context_parallel_decode(
     order of the ranks, and the new tokens end the whole history.
     """
     ranks = Ranks("context_parallel_decode", group)
+    options.setdefault("causal", True)
     with ranks.agreement() as facts:
         derives_positions = ranks.size > 1 and _needs_positions(options)
         facts += [describe("query", query), describe("context_lens", context_lens)]
@@ -68,9 +83,10 @@ def context_parallel_decode(
             options["sinks"] = None
         history = (key_cache, value_cache, block_tables, context_lens)
         part, lse = attnkit.paged_attention(query, *history, **options, return_lse=True)
-        facts += [describe("out", part), *(f"{name}={options.get(name)}" for name in _SHARED_OPTIONS)]
-        if out is not None and describe("out", out) != describe("out", part):
-            raise ValueError(f"it got {describe('out', out)}, but needs {describe('out', part)}")
+        facts.append(describe("out", part))
+        facts += [f"{name}={_value_of(options.get(name))}" for name in _SHARED_OPTIONS]
+        if out is not None:
+            _check_out(out, part)
 
     first, *others = ranks.gather(torch.cat([part.float(), lse[..., None]], -1))
     merged, lse = first[..., :-1], first[..., -1].contiguous()

@@ -44,7 +44,7 @@ class Ranks:
         failure = None
         try:
             yield facts
-        except (TypeError, ValueError) as error:
+        except Exception as error:
             failure = error
         report = f"failed with '{failure}'" if failure else f"has {', '.join(facts)}"
         reports: list[Any] = [report] * self.size
@@ -53,8 +53,10 @@ class Ranks:
             device = "cpu" if "gloo" in dist.get_backend(self.group) else "cuda"
             if any(other != digest for other in self.gather(torch.tensor([digest], device=device))):
                 dist.all_gather_object(reports, report, self.group)
-        if failure:
+        if isinstance(failure, (TypeError, ValueError)):
             raise type(failure)(f"{self.operator}: {failure}") from None
+        if failure:
+            raise failure
         others = [rank for rank, other in enumerate(reports) if other != report]
         if others:
             other = min(others, key=lambda rank: not reports[rank].startswith("failed"))
