@@ -62,7 +62,8 @@ struct Features : Judge {
     // clang-format off
     apply({
       {"C1", kOnChips, kParam, "an rsv byte is not 0", std::ranges::any_of(p.rsv, std::identity())},
-      {"C2", kAlways, kParam, "headNum is not positive, or kvHeadNum is negative or does not divide it",
+      {"C2", kAlways, kParam, "headNum " + std::to_string(hq) + " is not positive, or kvHeadNum " +
+       std::to_string(hkv) + " is negative or does not divide it",
        hq <= 0 || hkv < 0 || hq % hkv != 0},
       {"C3", kOnNz, kParam, "this chip has no dynamic batch, compression, MLA or quantisation",
        dynamic || compressed || mla || quantised},
@@ -127,7 +128,8 @@ struct Pack : Features {
     return std::ranges::any_of(shown(), [&](const auto& named) { return predicate(*named.second); });
   }
 
-  bool dtypes_and_formats_fit() const {
+  // The first tensor whose dtype or format these features do not take, if any.
+  std::string_view misfit() const {
     const Description& floats = !qkv || query.dtype != "int8" ? query : masked ? mask : out;
     const bool int8_cache = dequant || (qkv && (mla || query.dtype == "int8"));
     const auto fits = [&](std::string_view name, const Description& tensor) {
@@ -145,8 +147,13 @@ struct Pack : Features {
              (name.ends_with("Descale") || name == "pScale" || name == "razorOffset" ? "float32" : "int32");
     };
     const bool may_be_nz = !quantised && !dynamic && !mla && (!multi || floats.dtype == "float16");
-    return (floats.dtype.empty() || is_16_bit_float(floats)) && (may_be_nz || !key.is_nz) &&
-           std::ranges::all_of(shown(), [&](const auto& named) { return fits(named.first, *named.second); });
+    if (!floats.dtype.empty() && !is_16_bit_float(floats))
+      return &floats == &query ? "query" : masked ? "mask" : "output";
+    if (key.is_nz && !may_be_nz) return "keyCache";
+    for (const auto& [name, tensor] : shown()) {
+      if (!fits(name, *tensor)) return name;
+    }
+    return {};
   }
 
   // clang-format off
@@ -154,12 +161,13 @@ struct Pack : Features {
     const auto bad_size = [](const Description& x) {
       return elements(x) == 0 || elements(x) * static_cast<double>(element_bytes(x)) > 0x1p38;
     };
+    const std::string unfit(misfit());
     apply({
       {"G2", kOnChips, kDim, "a rank is outside 1 to 8",
        any_tensor([](const Description& x) { return x.rank() < 1 || x.rank() > 8; })},
       {"G3", kOnChips, Status::kInvalidTensorSize, "a tensor is empty or above 256 GiB", any_tensor(bad_size)},
-      {"G4", kOnChips, Status::kInvalidTensorIniMatch, "these features do not take these dtypes and formats",
-       !dtypes_and_formats_fit()},
+      {"G4", kOnChips, Status::kInvalidTensorIniMatch,
+       "these features do not take the dtype or format of " + unfit, !unfit.empty()},
       {"G5", kOnNz, Status::kInvalidTensorDtype, "this chip has no bfloat16",
        any_tensor([](const Description& x) { return x.dtype == "bfloat16"; })},
     });

@@ -317,3 +317,8 @@ def test_a_limit_of_the_hardware_is_lifted_under_any(profile, message):
         HARDWARE[message]()
     profile("any")
     assert HARDWARE[message]()[0].isfinite().all()
+
+
+def test_floyd_attention_refuses_none_for_its_scale():
+    with pytest.raises(TypeError, match="scale_value is None"):
+        ascend.npu_fused_floyd_attention(**floyd_call(), scale_value=None)

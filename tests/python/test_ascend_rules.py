@@ -233,6 +233,11 @@ def test_every_numbered_rule_is_tested_and_documented():
     assert rules <= set(re.findall(r"\b[CGISKXR]\d+\b", (root / "docs/ascend.md").read_text()))
 
 
+def infer_shape_with(**dtypes):
+    inputs = described(Call(), {name: {"dtype": dtype} for name, dtype in dtypes.items()})[0]
+    return Call().operation().infer_shape(inputs)
+
+
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
@@ -241,6 +246,9 @@ def test_every_numbered_rule_is_tested_and_documented():
         (lambda: ascend.PagedAttentionOperation(headNum=1.5), TypeError, "headNum has type float"),
         (lambda: ascend.PagedAttentionOperation(headNum=1 << 31), ascend.AscendError, "32 bits"),
         (lambda: ascend.PagedAttentionOperation(mlaVHeadSize=-1), ascend.AscendError, "mlaVHeadSize is -1"),
+        (lambda: ascend.PagedAttentionOperation(headNum=8, kvHeadNum=32), ValueError, "8 .* kvHeadNum 32"),
+        (lambda: infer_shape_with(query="float32"), ValueError, "dtype or format of query"),
+        (lambda: infer_shape_with(contextLens="int64"), ValueError, "dtype or format of contextLens"),
         (lambda: Call().operation()(*[None] * 5), TypeError, "query has type NoneType"),
         (lambda: Call().operation()(*described(Call(), {})[0]), TypeError, "needs tensors"),
         (lambda: Call().operation().infer_shape([{"shape": [1]}] * 5), TypeError, "needs a dtype"),

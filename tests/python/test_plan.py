@@ -208,6 +208,7 @@ def test_json_keeps_every_digit_of_the_key(capsys):
         (["paged_attention", "--heads", "7"], "query has 7 heads"),
         (["paged_attention", "--length", "9" * 12], "--length is 999999999999"),
         (["paged_attention", "--length", "9" * 9, "--batch", "999"], "pages"),
+        (["paged_attention", "--threads", "9" * 20], "--threads is 9999"),
         ([ROPE, "--platform", "4,2"], "--platform is '4,2'"),
         ([ROPE, "--platform", "950", "--threads", "2"], "--threads is given"),
         ([FLOYD, "--n", "999999", "--m", "999999"], "would not fit"),

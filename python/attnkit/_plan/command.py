@@ -12,16 +12,19 @@ from attnkit._plan.operators import OPERATORS
 
 _BAR_WIDTH = 40
 _LIMITS = {"batch": 1 << 20, "length": 2**31 - 1}
+_MOST_THREADS = 4096
 _MOST_PAGES = 1 << 28  # which a plan for the CPU looks up one by one
 
 
 def _cpu_plan(s: Namespace) -> dict[str, Any]:
     if "page_size" in s and s.batch * s.length // s.page_size > _MOST_PAGES:
         raise ValueError(f"these sequences have more than {_MOST_PAGES} pages")
+    if (s.threads or 0) > _MOST_THREADS:
+        raise ValueError(f"--threads is {s.threads}, but needs to be at most {_MOST_THREADS}")
     try:
         plan = _core.plan_of(lambda: OPERATORS[s.operator].call(s), s.threads or _core.threads(0))
-    except (MemoryError, RuntimeError) as error:
-        raise ValueError(f"the results would not fit this machine's memory ({error})") from None
+    except (MemoryError, RuntimeError):
+        raise ValueError("the results would not fit this machine's memory") from None
     phases: dict[str, dict[str, int]] = {}
     for name, items in plan["phases"]:
         counts = phases.setdefault(name, {"phases": 0, "items": 0})

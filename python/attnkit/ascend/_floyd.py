@@ -12,8 +12,10 @@ _OPERANDS = ("query", "key1", "value1", "key2", "value2")
 _EXCLUDED_SCORE = float(np.finfo(np.float32).min)
 
 
-def _options(mask: AnyArray, scale: float) -> tuple[Any, ...]:
+def _options(mask: AnyArray, scale: float | None) -> tuple[Any, ...]:
     """The mask is added, which in fp32 replaces the score, but lets a gradient through as CANN's does."""
+    if scale is None:
+        raise TypeError("scale_value is None, but needs to be a number")
     if mask is not None:
         mask = cast(mask != 0, library_of(mask).float32) * _EXCLUDED_SCORE
     return mask, scale, None, None, 0.0, None
