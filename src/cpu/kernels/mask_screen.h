@@ -26,12 +26,8 @@ class MaskScreen {
  private:
   // As a term to add. Infinite if one is NaN.
   float largest_entry(const Row& row) const {
-    const int64_t stride = p_.mask.strides[2];
-    const std::byte* source = row.mask + tile_.first_key * stride;
-    unroll<kTileKeys * 4 / kCacheLine>(
-        [&](auto line) { prefetch(source + (kTileKeys + line * kCacheLine / 4) * stride); });
     alignas(kCacheLine) float mask[kTileKeys];
-    load_row(source, p_.mask.dtype, stride, tile_.end, mask);
+    load_mask(p_, tile_, row, mask);
     Vec top = splat(-kInfinity);
     for (int lane = 0; lane < tile_.end; lane += kLanes) {
       const Vec x = load(mask + lane);

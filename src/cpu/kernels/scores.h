@@ -25,6 +25,16 @@ struct Row {
   const std::byte* mask;
 };
 
+// A row's mask over a tile. The next tile's is prefetched.
+[[gnu::always_inline]] inline void load_mask(const AttentionProblem& p, const Tile& tile, const Row& row,
+                                             float* mask) {
+  const int64_t stride = p.mask.strides[2];
+  const std::byte* source = row.mask + tile.first_key * stride;
+  unroll<kTileKeys * 4 / kCacheLine>(
+      [&](auto line) { prefetch(source + (kTileKeys + line * kCacheLine / 4) * stride); });
+  load_row(source, p.mask.dtype, stride, tile.end, mask);
+}
+
 // What a tile's keys carry, for one head.
 struct KeyTerms {
   alignas(kCacheLine) float slot_bias[kTileKeys + kLanes];
@@ -110,12 +120,8 @@ class ScoreStep {
 
   // Hidden scores are replaced, never added to, so that a NaN behind the mask stays there.
   void apply_mask(const Row& row, Lanes& x) const {
-    const int64_t stride = p_.mask.strides[2];
-    const std::byte* source = row.mask + tile_.first_key * stride;
-    unroll<kTileKeys * 4 / kCacheLine>(
-        [&](auto line) { prefetch(source + (kTileKeys + line * kCacheLine / 4) * stride); });
     alignas(kCacheLine) float mask[kTileKeys];
-    load_row(source, p_.mask.dtype, stride, tile_.end, mask);
+    load_mask(p_, tile_, row, mask);
     if (p_.mask.dtype == DType::kBool) {
       each([&](int v) { x[v] = term(mask, v) != 0 ? x[v] : splat(-kInfinity); });
     } else {
