@@ -67,8 +67,12 @@ class Operator:
                 return self._run(*arguments)
             if HAVE_TORCH and forward_ad._current_level >= 0:
                 _torch_library.refuse_tangents(self.name, arguments)
-            if self._differentiable:
-                self._refuse_tracked_numbers(arguments)
+            if self._differentiable and HAVE_TORCH and torch.is_grad_enabled():
+                # PyTorch turns a tensor given for one of these into a number before autograd sees it.
+                for index in self._numbers:
+                    _torch_library.refuse_tracked_option(
+                        self.name, self._parameters[index][1], arguments[index]
+                    )
             results = self._torch_op(*arguments)
         except (AttributeError, ImportError, RuntimeError, TypeError, BufferError):
             self._check_kinds(arguments)
@@ -85,15 +89,6 @@ class Operator:
             raise ValueError(
                 f"{self.name}: out is given, but needs torch.no_grad() as a tensor requires grad"
             )
-
-    def _refuse_tracked_numbers(self, arguments: tuple[Any, ...]) -> None:
-        """PyTorch turns such a tensor into a number before autograd sees it."""
-        for index in self._numbers:
-            if getattr(arguments[index], "requires_grad", False) and torch.is_grad_enabled():
-                raise ValueError(
-                    f"{self.name}: {self._parameters[index][1]} requires grad, "
-                    "but gets no gradient and needs to be detached"
-                )
 
     def _check_kinds(self, arguments: tuple[Any, ...]) -> None:
         first = self._parameters[0][1]

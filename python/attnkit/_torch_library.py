@@ -50,6 +50,11 @@ def register(
     return getattr(getattr(torch.ops.attnkit, packet), overload or "default")
 
 
+def refuse_tracked_option(name: str, parameter: str, x: Any) -> None:
+    if isinstance(x, torch.Tensor) and x.requires_grad:
+        raise ValueError(f"{name}: {parameter} requires grad, but gets no gradient and needs to be detached")
+
+
 def register_gradient(
     name: str,
     parameters: list[str],
@@ -62,10 +67,7 @@ def register_gradient(
 
     def save(ctx: Any, inputs: Any, output: Any) -> None:
         for parameter, x in zip(parameters[operands:], inputs[operands:], strict=True):
-            if isinstance(x, torch.Tensor) and x.requires_grad:
-                raise ValueError(
-                    f"{name}: {parameter} requires grad, but gets no gradient and needs to be detached"
-                )
+            refuse_tracked_option(name, parameter, x)
         ctx.mark_non_differentiable(*(output[index] for index in statistics))
         tensors = [x if isinstance(x, torch.Tensor) else None for x in inputs]
         ctx.save_for_backward(*tensors, *(output if needs_results else ()))

@@ -1,11 +1,11 @@
 """What ATB's two operations compute."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from atb_cases import ALIBI, DEQUANT, NORM, OFFLINE, ONLINE, SPEC, Call, int32, to_nz
 from drawing import same_bits
+from test_frameworks import as_numpy
 
 from attnkit import ascend
 
@@ -76,10 +76,6 @@ def assert_close(result, exact, call):
     assert result.dtype == call.dtype
     bound = 2**-7 if call.dtype == BF16 or call.qkv else 2**-9
     assert ((result.double() - exact).abs() <= bound * exact.abs().clamp(min=1)).all()
-
-
-def as_numpy(x):
-    return x.float().numpy().astype(ml_dtypes.bfloat16) if x.dtype == BF16 else x.numpy()
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -118,7 +118,8 @@ def first_result(function, call):
 
 
 def ring_call(tokens):
-    return {name: dense_call(tokens)[name] for name in ("query", "key", "value")}
+    call = dense_call(tokens)
+    return {name: call[name] for name in ("query", "key", "value")}
 
 
 fused_gradients = pytest.mark.parametrize(

@@ -44,18 +44,13 @@ def _select_in_packed_keys(
 ) -> list[tuple[Any, Any]]:
     """A sequence at a time, as one page."""
     table = indices(query, [[0]])
-    return [
-        (
-            rows := slice(own.start, own.stop),
-            select(
-                *(query[rows], key[None, seen.start : seen.stop], weights[rows]),
-                *(table, indices(query, [len(seen)])),
-                query_lens=indices(query, [len(own)]),
-            ),
-        )
-        for own, seen in zip(queries, keys, strict=True)
-        if own and seen
-    ]
+    parts = []
+    for own, seen in zip(queries, keys, strict=True):
+        if own and seen:
+            rows, page = slice(own.start, own.stop), key[None, seen.start : seen.stop]
+            length, count = indices(query, [len(seen)]), indices(query, [len(own)])
+            parts.append((rows, select(query[rows], page, weights[rows], table, length, query_lens=count)))
+    return parts
 
 
 def _placed(

@@ -27,20 +27,20 @@ def from_nz(mask: AnyArray, mask_type: int, batch: Batch) -> AnyArray:
     return first_rows.reshape(len(first_rows), 1, -1)
 
 
+def _with_all_axes(mask: AnyArray, mask_type: int) -> AnyArray:
+    """As [sequence, head, token, key]."""
+    if mask.ndim == 2:
+        return mask[None, None]
+    if mask.ndim == 4:
+        return mask
+    return mask[None] if mask_type == ALIBI else mask[:, None]
+
+
 def from_nd(mask: AnyArray, mask_type: int, batch: Batch) -> AnyArray:
     if mask_type == SPEC:
         return mask[: batch.rows, None]
     square = mask.ndim == 2 and mask.shape[0] == mask.shape[1]
-    # [sequence, head, token, key]
-    full = (
-        mask[None, None]
-        if mask.ndim == 2
-        else mask
-        if mask.ndim == 4
-        else mask[None]
-        if mask_type == ALIBI
-        else mask[:, None]
-    )
+    full = _with_all_axes(mask, mask_type)
     if not square and max(batch.counts) == 1 == min(batch.counts):
         return full[: batch.rows, :, 0]
 

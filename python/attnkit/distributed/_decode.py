@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 import attnkit
+from attnkit._arrays import dense_copy
 from attnkit.distributed._ranks import Group, Ranks, describe
 
 _SHARED_OPTIONS = ("scale", "causal", "window", "softcap", "alibi_slopes", "sequence_scale")
@@ -69,7 +70,7 @@ def context_parallel_decode(
         if derives_positions and context_lens.ndim != 1:
             raise ValueError("query_positions is missing, but these options need it with a history per head")
     if ranks.size > 1:
-        query = query.clone(memory_format=torch.contiguous_format)
+        query = dense_copy(query)
         dist.broadcast(query, group=group, group_src=0)
     onward = sum(ranks.gather(context_lens.long())[ranks.rank :]) if derives_positions else None
 
