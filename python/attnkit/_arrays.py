@@ -85,6 +85,14 @@ def dense_copy(array: AnyArray) -> AnyArray:
     return array.clone(memory_format=torch.contiguous_format)
 
 
+def with_values_in_keys(arrays: dict[str, AnyArray], value_size: int) -> dict[str, AnyArray]:
+    """Adds MLA's values, which are the keys' first channels, to a ``key_cache`` and any ``key_scale``."""
+    return arrays | {
+        "value_cache": arrays["key_cache"][..., :value_size],
+        "value_scale": arrays.get("key_scale"),
+    }
+
+
 def indices(like: AnyArray, values: Any) -> AnyArray:
     """An int64 array of the same kind as ``like``."""
     array = np.array(values, np.int64)

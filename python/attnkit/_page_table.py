@@ -75,10 +75,18 @@ class PageTable:
         history.length = whole_number("length", length, 0, history.length)
         history.revision += 1
         while len(history.pages) > self._pages_for(history.length):
-            page = history.pages.pop()
-            self.owners[page] -= 1
-            if self.owners[page] == 0:
-                self.free.append(page)
+            self._release_page(history.pages.pop())
+
+    def discard(self, sequence: int, count: int) -> int:
+        history = self[sequence]
+        pages = whole_number("count", count, 0, history.length) // self.page_size
+        if pages:
+            for page in history.pages[:pages]:
+                self._release_page(page)
+            del history.pages[:pages]
+            history.length -= pages * self.page_size
+            history.revision += 1
+        return pages * self.page_size
 
     def extend(self, histories: Sequence[History], counts: Sequence[int]) -> list[tuple[int, int]]:
         """Lengthens all the histories or none. Returns the (source, target) pages that need copying."""
@@ -109,6 +117,11 @@ class PageTable:
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self.page_size)
+
+    def _release_page(self, page: int) -> None:
+        self.owners[page] -= 1
+        if self.owners[page] == 0:
+            self.free.append(page)
 
     def _take_page(self) -> int:
         page = self.free.pop()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attnkit._arrays import AnyArray, DType, lasting_empty, library_of_dtype
+from attnkit._arrays import AnyArray, DType, lasting_empty, library_of_dtype, with_values_in_keys
 from attnkit._page_table import History, OutOfPagesError, PageTable, whole_number
 from attnkit._serving import paged_attention, write_kv_cache
 
@@ -99,6 +99,13 @@ class PagedKVCache:
         """Keeps the first ``length`` tokens, as after a rejected draft."""
         self._table.truncate(sequence, length)
 
+    def discard(self, sequence: int, count: int) -> int:
+        """Gives back the whole pages among the first ``count`` tokens, as behind a sliding window.
+
+        Returns how many tokens went. Those that stay move forward by that many positions.
+        """
+        return self._table.discard(sequence, count)
+
     def free(self, sequence: int) -> None:
         self._table.remove_sequence(sequence)
 
@@ -155,8 +162,7 @@ class PagedKVCache:
         self._check_current(step)
         arrays = self.layer(layer)
         if "value_cache" not in arrays:
-            arrays["value_cache"] = arrays["key_cache"][..., : self._value_size]
-            arrays["value_scale"] = arrays.get("key_scale")
+            arrays = with_values_in_keys(arrays, self._value_size)
         arrays |= {"block_tables": step.block_tables, "context_lens": step.context_lens}
         return paged_attention(query, query_lens=step.query_lens, **arrays, **options)
 
@@ -181,5 +187,5 @@ class PagedKVCache:
             raise ValueError("PagedKVCache: step is another cache's, but needs to be this one's")
         if any(history.revision != revision for history, revision in step._revisions):
             raise ValueError(
-                "PagedKVCache: step is outdated: one of its sequences was forked, truncated or freed"
+                "PagedKVCache: step is outdated: one of its sequences was forked, shortened or freed"
             )

@@ -56,6 +56,13 @@ class CacheBesideLists(RuleBasedStateMachine):
         self.cache.truncate(sequence, length)
         del self.tokens[sequence][length:]
 
+    @rule(sequence=sequences, count=st.integers(0, 9))
+    def discard(self, sequence, count):
+        count = min(count, len(self.tokens[sequence]))
+        gone = self.cache.discard(sequence, count)
+        assert gone == count - count % self.cache.layer(0)["key_cache"].shape[1]
+        del self.tokens[sequence][:gone]
+
     @rule(sequence=consumes(sequences))
     def free(self, sequence):
         self.cache.free(sequence)

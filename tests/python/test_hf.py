@@ -1,57 +1,41 @@
 import copy
-import pathlib
-import subprocess
-import sys
+import pickle
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from tiny_models import (
+    SIZES,
+    VOCABULARY,
+    WINDOW,
+    assert_same_generation,
+    assert_same_logits,
+    generate,
+    left_padded,
+    pair_of,
+    tiny_config,
+    tiny_pair,
+)
+from transformers import AutoConfig, DynamicCache, LlamaForCausalLM, LlamaModel
 
 import attnkit.hf
 from attnkit.hf import _MODEL_TYPES, PagedCache
 
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+# One of each way to keep a history: whole, in a window, in both, as latents, and with an indexer.
+KINDS = ("llama", "mistral", "gpt_oss", "deepseek_v3", "glm_moe_dsa")
 
 
-def tiny_pair(model_type="llama", kv_dtype=None, **changes):
-    """A small random model with eager attention, and an enabled copy."""
-    sizes = {"vocab_size": 97, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    if model_type != "gpt2":
-        sizes |= {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 16}
-    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-    config = AutoConfig.for_model(model_type, **sizes | tokens | changes, initializer_range=0.2)
-    stock = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    return stock, attnkit.hf.enable(copy.deepcopy(stock), kv_dtype)
+def test_every_supported_family_is_tested():
+    assert {*SIZES, "gemma3"} == set(_MODEL_TYPES)
 
 
-def left_padded(*lengths):
-    mask = torch.arange(max(lengths)).flip(0) < torch.tensor(lengths)[:, None]
-    return {"input_ids": torch.randint(2, 97, mask.shape) * mask, "attention_mask": mask.long()}
-
-
-def generate(model, inputs, **options):
-    torch.manual_seed(1)
-    return model.generate(
-        **inputs, **{"max_new_tokens": 20} | options, return_dict_in_generate=True, output_logits=True
-    )
-
-
-def assert_same_generation(stock, ours, inputs, **options):
-    wanted, got = generate(stock, inputs, **options), generate(ours, inputs, **options)
-    assert torch.equal(got.sequences, wanted.sequences)
-    torch.testing.assert_close(got.logits, wanted.logits, atol=2e-4, rtol=1e-4)
-    return got
-
-
-@pytest.mark.parametrize("model_type", _MODEL_TYPES)
-@pytest.mark.parametrize("lengths", [(37,), (40, 3, 21)])
+@pytest.mark.parametrize("model_type", SIZES)
+@pytest.mark.parametrize("lengths", [(37,), (40, 3, 21), (5, 2)])
 def test_each_family_generates_as_eager_attention_does(model_type, lengths):
-    window = {"sliding_window": 8} if model_type in ("mistral", "phi3") else {}
-    got = assert_same_generation(*tiny_pair(model_type, **window), left_padded(*lengths))
+    got = assert_same_generation(*tiny_pair(model_type), left_padded(*lengths), max_new_tokens=30)
     assert isinstance(got.cache, PagedCache)
 
 
+@pytest.mark.parametrize("model_type", KINDS)
 @pytest.mark.parametrize(
     "options",
     [
@@ -59,104 +43,262 @@ def test_each_family_generates_as_eager_attention_does(model_type, lengths):
         {"do_sample": True, "num_return_sequences": 2},
         {"use_cache": False},
         {"cache_implementation": "static"},
+        {"cache_implementation": "dynamic"},
         {"prefill_chunk_size": 7},
     ],
+    ids=str,
 )
-@pytest.mark.parametrize("lengths", [(20,), (20, 9)])
-def test_other_ways_to_generate(options, lengths):
-    assert_same_generation(*tiny_pair(), left_padded(*lengths), **options)
+@pytest.mark.parametrize("lengths", [(30,), (30, 9)])
+def test_other_ways_to_generate(model_type, options, lengths):
+    assert_same_generation(*tiny_pair(model_type), left_padded(*lengths), **options)
 
 
-def test_rejected_drafts_are_cropped():
-    stock, ours = tiny_pair()
-    inputs = {"input_ids": torch.randint(2, 97, (1, 9)).repeat(1, 3)}
-    assert_same_generation(stock, ours, inputs, prompt_lookup_num_tokens=4)
-    assert_same_generation(stock, ours, inputs, assistant_model=tiny_pair()[1])
+@pytest.mark.parametrize("model_type", KINDS)
+def test_rejected_drafts_are_cropped(model_type):
+    stock, ours = tiny_pair(model_type)
+    inputs = {"input_ids": torch.randint(2, VOCABULARY, (1, 9)).repeat(1, 3)}
+    wanted = generate(stock, inputs, max_new_tokens=40)
+    # A slightly different model has some drafts accepted, and a random one none.
+    near = copy.deepcopy(ours)
+    near.lm_head.weight.data += 0.05 * torch.randn_like(near.lm_head.weight)
+    near.generation_config.assistant_confidence_threshold = 0
+    for options in (
+        {"prompt_lookup_num_tokens": 4},
+        {"assistant_model": near},
+        {"assistant_model": tiny_pair()[1]},
+    ):
+        got = generate(ours, inputs, max_new_tokens=40, **options)
+        assert torch.equal(got.sequences, wanted.sequences)
+        assert_same_logits(got.logits, wanted.logits)
 
 
-def test_a_conversation_goes_on_from_a_copy_of_its_cache():
-    stock, ours = tiny_pair()
-    first = generate(ours, left_padded(11))
-    longer = {"input_ids": torch.cat([first.sequences, torch.tensor([[5, 6, 7]])], 1)}
-    for cache in copy.deepcopy(first.cache), first.cache:
-        assert torch.equal(generate(ours, longer, cache=cache).sequences, generate(stock, longer).sequences)
+@pytest.mark.parametrize("model_type", KINDS)
+@pytest.mark.parametrize("turn", [(3, 3), (40, 2)])
+def test_a_conversation_goes_on_from_its_cache(model_type, turn):
+    stock, ours = tiny_pair(model_type)
+    opening, reply = left_padded(31, 6), left_padded(*turn)
+    first = generate(ours, opening)
+    answered = torch.nn.functional.pad(opening["attention_mask"], (0, 20), value=1)
+    longer = {
+        "input_ids": torch.cat([first.sequences, reply["input_ids"]], 1),
+        "attention_mask": torch.cat([answered, reply["attention_mask"]], 1),
+    }
+    wanted = generate(stock, longer)
+    for cache in copy.deepcopy(first.cache), pickle.loads(pickle.dumps(first.cache)), first.cache:
+        assert_same_logits(generate(ours, longer, cache=cache).logits, wanted.logits)
 
 
-def test_a_cache_that_the_caller_gives_is_kept():
-    stock, ours = tiny_pair()
-    inputs, cache = left_padded(5, 9), DynamicCache()
-    assert torch.equal(generate(ours, inputs, cache=cache).sequences, generate(stock, inputs).sequences)
-    assert cache.get_seq_length() == 28
+@pytest.mark.parametrize("model_type", KINDS)
+def test_a_cache_that_the_caller_gives_is_kept_as_transformers_would_fill_it(model_type):
+    stock, ours = tiny_pair(model_type)
+    inputs, cache = left_padded(15), DynamicCache(config=stock.config)
+    start = generate(ours, inputs, max_new_tokens=5, cache=cache).sequences
+    assert cache.get_seq_length() == 19
+    rest = generate(
+        stock, {"input_ids": start, "attention_mask": torch.ones_like(start)}, max_new_tokens=15, cache=cache
+    )
+    assert_same_logits(rest.logits, generate(stock, inputs).logits[5:])
 
 
-def test_a_forward_pass_keeps_its_masks_and_gradients():
-    stock, ours = tiny_pair()
-    ids = torch.randint(2, 97, (2, 12))
-    packed = {"position_ids": torch.arange(12)[None] % 5, "use_cache": False}
-    for options in {}, packed, {"attention_mask": torch.randn(2, 1, 12, 12)}:
-        with torch.no_grad():
-            torch.testing.assert_close(
-                ours(ids, **options).logits, stock(ids, **options).logits, atol=2e-4, rtol=1e-4
-            )
+@pytest.mark.parametrize("model_type", SIZES)
+def test_a_forward_pass_has_eager_attentions_logits_and_gradients(model_type):
+    stock, ours = tiny_pair(model_type)
+    inputs = left_padded(45, 20, 33)
+    inputs["attention_mask"][2] = inputs["attention_mask"][2].flip(0)
+    tokens = inputs["attention_mask"].bool()
+    with torch.no_grad():
+        assert_same_logits(ours(**inputs).logits[tokens], stock(**inputs).logits[tokens])
+    for model in stock, ours:
+        model(**inputs).logits[tokens].square().mean().backward()
+    gradients = [{n: p.grad for n, p in m.named_parameters() if p.grad is not None} for m in (ours, stock)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "deepseek_v32"])
+def test_gradient_checkpointing(model_type):
+    stock, ours = tiny_pair(model_type)
+    ours.train().activation_checkpointing_enable()
+    ids = torch.randint(2, VOCABULARY, (2, 30))
     for model in stock, ours:
         model(ids, labels=ids).loss.backward()
     torch.testing.assert_close(
-        *[[p.grad for p in model.parameters()] for model in (ours, stock)], atol=1e-4, rtol=1e-4
+        *[m.model.embed_tokens.weight.grad for m in (ours, stock)], atol=1e-4, rtol=1e-3
     )
 
 
-def test_asking_for_attention_weights_warns():
-    with pytest.warns(UserWarning, match="no attention weights"):
-        generate(tiny_pair()[1], left_padded(3), output_attentions=True)
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "deepseek_v3"])
+@torch.no_grad()
+def test_packed_rows_and_the_callers_own_masks(model_type):
+    stock, ours = tiny_pair(model_type)
+    ids = torch.randint(2, VOCABULARY, (2, 42))
+    packed = {"position_ids": torch.arange(42)[None] % 15, "use_cache": False}
+    assert_same_logits(ours(ids, **packed).logits, stock(ids, **packed).logits)
+    mask = torch.randn(2, 1, 42, 42)
+    wanted = stock(ids, attention_mask=mask).logits
+    for cache in None, PagedCache(ours.config):
+        assert_same_logits(ours(ids, attention_mask=mask, cache=cache).logits, wanted)
 
 
-def test_autocast():
-    stock, ours = tiny_pair()
-    inputs = left_padded(9, 4)
-    with torch.autocast("cpu", torch.bfloat16):
-        got = generate(ours, inputs, max_new_tokens=2)
-    torch.testing.assert_close(got.logits[0], generate(stock, inputs).logits[0], atol=0.3, rtol=0)
+@torch.no_grad()
+def test_the_callers_mask_covers_only_the_window_as_in_transformers():
+    stock, ours = tiny_pair("mistral")
+    ids, mask = torch.randint(2, VOCABULARY, (2, 28)), torch.randn(2, 1, 3, WINDOW + 2)
+    logits = []
+    for model, cache in (ours, PagedCache(ours.config)), (stock, DynamicCache(config=stock.config)):
+        for chunk in ids[:, :25].split(5, 1):
+            model(chunk, cache=cache)
+        logits.append(model(ids[:, 25:], attention_mask=mask, cache=cache).logits)
+    assert_same_logits(*logits)
 
 
-def test_an_int8_cache_is_close_and_small():
-    stock, ours = tiny_pair(kv_dtype=torch.int8)
-    inputs = left_padded(16, 9)
-    got = generate(ours, inputs, max_new_tokens=1)
-    assert 0 < (got.logits[0] - generate(stock, inputs).logits[0]).abs().max() < 0.3
+@pytest.mark.parametrize("changes", [{"use_bidirectional_attention": True}, {"is_causal": False}], ids=str)
+@pytest.mark.parametrize("lengths", [(3,), (30,), (30, 11)])
+@torch.no_grad()
+def test_bidirectional_gemma(changes, lengths):
+    stock, ours = tiny_pair("gemma3_text", **changes)
+    inputs = left_padded(*lengths)
+    tokens = inputs["attention_mask"].bool()
+    assert_same_logits(ours(**inputs).logits[tokens], stock(**inputs).logits[tokens])
+
+
+def test_gemma_3_with_an_image():
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "gemma3",
+        text_config=tiny_config("gemma3_text"),
+        vision_config=vision | {"image_size": 16, "patch_size": 4},
+        mm_tokens_per_image=4,
+        image_token_index=1,
+        initializer_range=0.2,
+    )
+    stock, ours = pair_of(config)
+    projection = torch.randn(32, 64)
+    for model in stock, ours:
+        model.model.multi_modal_projector.mm_input_projection_weight.data = projection
+    inputs = left_padded(30, 20) | {"pixel_values": torch.randn(2, 3, 16, 16)}
+    inputs["input_ids"][:, 22:26] = 1
+    inputs["token_type_ids"] = (inputs["input_ids"] == 1).long()
+    assert isinstance(assert_same_generation(stock, ours, inputs).cache, PagedCache)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("precision", ["autocast", "bfloat16", "int8"])
+def test_lower_precisions_are_close(model_type, precision):
+    dense = {"first_k_dense_replace": 2} if model_type == "deepseek_v3" else {}
+    experts = {"num_experts_per_tok": 4} if model_type == "gpt_oss" else {}  # so that no choice can flip
+    stock, ours = tiny_pair(model_type, torch.int8 if precision == "int8" else None, **dense | experts)
+    ids, cache = (
+        torch.randint(2, VOCABULARY, (2, 24)),
+        PagedCache(ours.config, torch.int8 if precision == "int8" else None),
+    )
+    ours = ours.bfloat16() if precision == "bfloat16" else ours
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
+        got = torch.cat([ours(chunk, cache=cache).logits for chunk in ids.split([6, 16, 1, 1], 1)], 1)
+    wanted = stock(ids).logits
+    assert 0 < (got - wanted).norm() / wanted.norm() < 0.06
+
+
+def test_an_int8_cache_is_small():
+    got = generate(tiny_pair(kv_dtype=torch.int8)[1], left_padded(16, 9), max_new_tokens=1)
     assert got.cache.nbytes == 2 * 16 * 2 * 2 * 2 * (16 + 4)  # rows, tokens, layers, K and V, heads, bytes
 
 
-def test_what_cannot_run_is_refused():
+@pytest.mark.parametrize(
+    "options", [{}, {"prefill_chunk_size": 50}, {"prompt_lookup_num_tokens": 3}], ids=str
+)
+def test_pages_behind_a_window_are_given_back(options):
+    got = generate(tiny_pair("mistral")[1], left_padded(200), max_new_tokens=60, **options)
+    assert 0 < got.cache.nbytes <= 2 * 16 * 2 * 2 * 2 * 16 * 4  # pages, slots, layers, K and V, heads, bytes
+
+
+@torch.no_grad()
+def test_a_crop_that_needs_discarded_tokens_is_refused():
+    stock, ours = tiny_pair("gemma2")
+    ids, cache = torch.randint(2, VOCABULARY, (1, 41)), PagedCache(ours.config)
+    ours(ids[:, :40], cache=cache)
+    with pytest.raises(ValueError, match="have left the window"):
+        cache.crop(-3)
+    assert_same_logits(ours(ids[:, 40:], cache=cache).logits, stock(ids).logits[:, 40:])
+    cache.crop(-41)
+    assert_same_logits(ours(ids, cache=cache).logits, stock(ids).logits)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2"])
+@torch.no_grad()
+def test_a_cache_is_not_read_after_a_pass_that_was_cut_short(model_type):
+    stock, ours = tiny_pair(model_type)
+    ids, cache = torch.randint(2, VOCABULARY, (1, 7)), PagedCache(ours.config)
+    ours(ids[:, :4], cache=cache)
+    with pytest.raises(ValueError, match="mask covers 3 keys"):
+        ours(ids[:, 4:], cache=cache, attention_mask=torch.zeros(1, 1, 3, 3))
+    with pytest.raises(ValueError, match="only 4 tokens are whole"):
+        ours(ids[:, 4:], cache=cache)
+    cache.crop(4 - cache.get_seq_length())
+    assert_same_logits(ours(ids[:, 4:], cache=cache).logits, stock(ids).logits[:, 4:])
+
+
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3", "deepseek_v32"])
+@pytest.mark.parametrize("tokens", [1, 30])
+def test_no_gradient_is_silently_lost_in_pages(model_type, tokens):
+    _, ours = tiny_pair(model_type)
+    ids, cache = torch.randint(2, VOCABULARY, (1, 20 + tokens)), PagedCache(ours.config)
+    for name, parameter in ours.named_parameters():
+        parameter.requires_grad = any(part in name for part in ("v_proj", "kv_a_proj", "lm_head"))
+    ours(ids[:, :20], cache=cache)
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        ours(ids[:, 20:], cache=cache).logits.sum().backward()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v32"])
+def test_what_fused_attention_cannot_compute_is_refused(model_type):
+    _, ours = tiny_pair(model_type, attention_dropout=0.1)
+    with pytest.raises(ValueError, match="output_attentions is set"):
+        generate(ours, left_padded(3), output_attentions=True)
+    with pytest.raises(ValueError, match=r"dropout 0\.1"):
+        ours.train()(**left_padded(3))
+
+
+def test_what_cannot_be_enabled_is_refused_and_left_as_it_was():
     stock, _ = tiny_pair()
     with pytest.raises(AttributeError, match=r"call attnkit\.hf\.enable"):
         stock(torch.tensor([[3]]), cache=PagedCache(stock.config))
     with pytest.raises(ValueError, match=r"kv_dtype is torch\.float16"):
         attnkit.hf.enable(stock, torch.float16)
-    with pytest.raises(ValueError, match="model is a gemma2"):
-        tiny_pair("gemma2")
+    with pytest.raises(ValueError, match="model is a bloom"):
+        pair_of(AutoConfig.for_model("bloom", vocab_size=9))
+    with pytest.raises(ValueError, match="cross-attention"):
+        tiny_pair("gpt2", add_cross_attention=True)
+    with pytest.raises(ValueError, match="code of its own"):
+        attnkit.hf.enable(type("RemoteModel", (LlamaModel,), {"__module__": __name__})(stock.config))
     with pytest.raises(TypeError, match="model has type str"):
         attnkit.hf.enable("gpt2")
     assert stock.config._attn_implementation == "eager"
 
 
-@pytest.fixture(scope="module")
-def run_example():
-    try:
-        AutoTokenizer.from_pretrained(REAL_MODEL)
-        AutoModelForCausalLM.from_pretrained(REAL_MODEL)
-    except OSError as error:
-        pytest.skip(f"{REAL_MODEL} cannot be downloaded: {error}")
-    return lambda name, *flags: subprocess.check_output([sys.executable, EXAMPLES / name, *flags], text=True)
+@pytest.mark.parametrize("model_type", ["gpt_oss", "glm_moe_dsa"])
+def test_disable_restores_the_model(model_type):
+    stock, ours = tiny_pair(model_type)
+    ours = copy.deepcopy(attnkit.hf.enable(ours, torch.int8))
+    assert attnkit.hf.disable(attnkit.hf.disable(ours)) is ours
+    assert [vars(m).keys() for m in ours.modules()] == [vars(m).keys() for m in stock.modules()]
+    assert not ours._forward_pre_hooks
+    inputs = left_padded(20, 7)
+    got = generate(ours, inputs)
+    assert type(got.cache) is DynamicCache
+    torch.testing.assert_close(got.logits, generate(stock, inputs).logits, atol=0, rtol=0)
 
 
-def test_the_real_model_gives_stock_tokens(run_example):
-    output = run_example("generate.py", "--model", REAL_MODEL, "--new-tokens", "16")
-    assert "4 of 4 sequences have the same tokens as stock" in output
-    assert "Paris" in output
+def test_an_enabled_model_is_saved_as_any_other(tmp_path):
+    stock, ours = tiny_pair()
+    ours.save_pretrained(tmp_path)
+    assert "attnkit" not in (tmp_path / "config.json").read_text()
+    assert_same_generation(stock, LlamaForCausalLM.from_pretrained(tmp_path), left_padded(9))
+    assert_same_generation(stock, pickle.loads(pickle.dumps(ours)), left_padded(9))
 
 
-def test_the_real_models_perplexity_survives_an_int8_cache(run_example):
-    lines = run_example("perplexity.py", "--model", REAL_MODEL, "--windows", "1").splitlines()
-    stock, paged, int8 = (float(line.split()[2].rstrip(",")) for line in lines)
-    assert paged == pytest.approx(stock, rel=1e-4)
-    assert int8 == pytest.approx(stock, rel=0.02)
+@torch.no_grad()
+def test_a_compiled_model():
+    stock, _ = tiny_pair("gemma2")
+    ours = attnkit.hf.enable(torch.compile(copy.deepcopy(stock), backend="aot_eager", fullgraph=True))
+    inputs = left_padded(20, 12)
+    assert_same_logits(ours(**inputs).logits[:, -12:], stock(**inputs).logits[:, -12:])

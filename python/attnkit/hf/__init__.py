@@ -1,45 +1,116 @@
-"""Runs transformers' models on attnkit."""
+"""Runs transformers' models on attnkit. docs/models.md is the manual."""
 
 import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+from torch.utils.hooks import RemovableHandle
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
-from attnkit.hf._attention import attend, make_mask
+from attnkit.hf._attention import IMPLEMENTATION, attend
+from attnkit.hf._batching import init_continuous_batching, read_cache_in_place
 from attnkit.hf._cache import PagedCache, check_kv_dtype
+from attnkit.hf._latent import latent_forward
+from attnkit.hf._masks import make_mask
+from attnkit.hf._rotary import ROTARY_MODULES, rotary_forward
 
-__all__ = ["PagedCache", "enable"]
+__all__ = ["PagedCache", "disable", "enable"]
 
-# Those whose attention passes the cache's result straight to the attention function, and is tested.
-_MODEL_TYPES = ("gemma", "gpt2", "granite", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3")
+_LATENT_TYPES = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa")
+# The others pass the cache's result straight to the attention function. Each is tested.
+_MODEL_TYPES = (
+    *_LATENT_TYPES,
+    *("gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "gpt_oss", "granite", "llama", "mistral"),
+    *("olmo2", "phi3", "qwen2", "qwen3", "smollm3"),
+)
 
-AttentionInterface.register("attnkit", attend)
-AttentionMaskInterface.register("attnkit", make_mask)
+AttentionInterface.register(IMPLEMENTATION, attend)
+AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
+
+
+@dataclass
+class _Changes:
+    """What `disable` undoes."""
+
+    implementation: str
+    hook: RemovableHandle
+    methods: list[tuple[Any, str, Any]] = field(default_factory=list)  # with what the instance had before
+
+    def override(self, module: Any, name: str, function: Callable[..., Any], *arguments: Any) -> None:
+        self.methods.append((module, name, vars(module).get(name)))
+        # Unlike a closure, a partial follows its module through deepcopy and pickle.
+        setattr(module, name, functools.partial(function, module, *arguments))
 
 
 def enable(model: Any, kv_dtype: torch.dtype | None = None) -> Any:
-    """Makes the model attend with :func:`attnkit.paged_attention`, and ``generate`` keep its cache in pages.
+    """Makes the model attend with attnkit's operators, and ``generate`` keep its cache in pages.
 
     ``kv_dtype`` is ``torch.int8`` for a quantised cache, and otherwise the model's. Returns the model.
     """
-    if not hasattr(model, "set_attn_implementation"):
-        raise TypeError(
-            f"hf.enable: model has type {type(model).__name__}, but needs to be a transformers model"
-        )
-    if model.config.model_type not in _MODEL_TYPES:
+    inner = _unwrapped(model, "enable")
+    _check_supported(inner)
+    check_kv_dtype(kv_dtype, inner.dtype)
+    disable(inner)
+    implementation = inner.config._attn_implementation
+    inner.set_attn_implementation(IMPLEMENTATION)
+    changes = _Changes(implementation, inner.register_forward_pre_hook(read_cache_in_place, with_kwargs=True))
+    inner._attnkit_changes = changes
+
+    # transformers has no public hook for any of these.
+    if inner.can_generate():
+        changes.override(inner, "_prepare_cache_for_generation", _prepare_cache, kv_dtype)
+        changes.override(inner, "init_continuous_batching", init_continuous_batching)
+    for module in inner.modules():
+        if hasattr(module, "expand_kv"):
+            changes.override(module, "forward", latent_forward)
+        elif type(module).__name__ in ROTARY_MODULES:
+            changes.override(module, "forward", rotary_forward)
+    return model
+
+
+def disable(model: Any) -> Any:
+    """Undoes :func:`enable`, if the model had it. Returns the model."""
+    inner = _unwrapped(model, "disable")
+    changes: _Changes | None = vars(inner).pop("_attnkit_changes", None)
+    if changes is None:
+        return model
+    if inner.can_generate():
+        inner.destroy_cached_continuous_batching_manager()  # it makes none of the masks that others need
+    for module, name, previous in changes.methods:
+        vars(module).pop(name, None)
+        if previous is not None:
+            setattr(module, name, previous)
+    changes.hook.remove()
+    if inner.config._attn_implementation == IMPLEMENTATION:
+        inner.set_attn_implementation(changes.implementation)
+    return model
+
+
+def _unwrapped(model: Any, caller: str) -> Any:
+    """The model itself, or the one inside a wrapper such as PEFT's or ``torch.compile``'s."""
+    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise TypeError(
+        f"hf.{caller}: model has type {type(model).__name__}, but needs to be a transformers model"
+    )
+
+
+def _check_supported(model: Any) -> None:
+    kind = model.config.model_type
+    if kind not in _MODEL_TYPES:
+        raise ValueError(f"hf.enable: model is a {kind}, but needs to be one of {', '.join(_MODEL_TYPES)}")
+    if not type(model.base_model).__module__.startswith(f"transformers.models.{kind.removesuffix('_text')}."):
         raise ValueError(
-            f"hf.enable: model is a {model.config.model_type}, but needs to be one of {_MODEL_TYPES}"
+            f"hf.enable: model has code of its own in {type(model.base_model).__module__}, "
+            "but needs transformers': load it without trust_remote_code"
         )
     if getattr(model.config, "add_cross_attention", False):
         raise ValueError("hf.enable: model has cross-attention, but needs to be a decoder alone")
     if model.device.type != "cpu":
         raise ValueError(f"hf.enable: model is on {model.device}, but needs to be on the CPU")
-    check_kv_dtype(kv_dtype, model.dtype)
-    model.set_attn_implementation("attnkit")
-    # transformers has no public hook for the cache that `generate` makes.
-    model._prepare_cache_for_generation = functools.partial(_prepare_cache, model, kv_dtype)
-    return model
 
 
 def _prepare_cache(
@@ -55,7 +126,9 @@ def _prepare_cache(
     result = type(model)._prepare_cache_for_generation(
         model, generation_config, model_kwargs, *args, **kwargs
     )
-    enabled = model.config._attn_implementation == "attnkit"
+    enabled = model.config._attn_implementation == IMPLEMENTATION
     if enabled and not chosen and type(model_kwargs.get("cache")) is DynamicCache:
         model_kwargs["cache"] = PagedCache(model.config, kv_dtype)
+        if generation_config.is_assistant:
+            model_kwargs["cache"].activate_past_recording()
     return result

@@ -1,40 +1,29 @@
-"""The attention function and the mask function that transformers calls."""
+"""The attention function that transformers calls."""
 
-import warnings
 from typing import Any
 
 import torch
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
 import attnkit
-from attnkit.hf._cache import LayerPages, token_rows
+from attnkit.hf._masks import Visibility, visibility_of
+from attnkit.hf._pages import Pages, token_rows
+
+IMPLEMENTATION = "attnkit"
 
 
-def make_mask(
-    *,
-    q_length: int,
-    kv_length: int,
-    q_offset: int = 0,
-    kv_offset: int = 0,
-    allow_is_causal_skip: bool = True,
-    **others: Any,
-) -> torch.Tensor | None:
-    """SDPA's boolean mask [B, 1, Lq, Lk], or None where causality says it all."""
-    # A static cache has unused slots after the queries, where our causal alignment would be wrong.
-    causal = allow_is_causal_skip and bool(q_offset + q_length == kv_offset + kv_length)
-    sizes: dict[str, Any] = {
-        "q_length": q_length,
-        "kv_length": kv_length,
-        "q_offset": q_offset,
-        "kv_offset": kv_offset,
-    }
-    mask: Any = sdpa_mask(**sizes, allow_is_causal_skip=causal, **others)
-    if mask is None:
-        return None
-    dense: torch.Tensor = mask.contiguous()  # once, so that each layer's reshaping is a view
-    dense.__dict__["hides_the_future"] = causal  # so those keys can be skipped
-    return dense
+def refuse_inexact(dropout: float, arguments: dict[str, Any]) -> None:
+    if dropout:
+        raise ValueError(
+            f"hf: the attention has dropout {dropout}, which attnkit does not compute: call model.eval(), "
+            "load the model with an attention dropout of 0, or call attnkit.hf.disable(model)"
+        )
+    if arguments.get("output_attentions"):
+        raise ValueError(
+            "hf: output_attentions is set, but fused attention never forms the weights: "
+            "call attnkit.hf.disable(model), and use eager attention"
+        )
+    if arguments.get("position_bias") is not None:
+        raise ValueError("hf: the attention has a position_bias, which attnkit does not apply")
 
 
 def attend(
@@ -42,44 +31,34 @@ def attend(
     query: torch.Tensor,
     key: Any,
     value: Any,
-    attention_mask: torch.Tensor | None,
+    attention_mask: Visibility | torch.Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    if others.get("output_attentions"):
-        warnings.warn(
-            "attnkit gives no attention weights: output_attentions needs eager attention", stacklevel=2
-        )
-    paged = isinstance(key, LayerPages)
-    if not paged and (dropout or any(x.requires_grad for x in (query, key, value))):
-        # paged_attention has neither dropout nor a gradient.
-        return sdpa_attention_forward(
-            module, query, key, value, attention_mask, dropout, scaling, is_causal, **others
-        )
-    if dropout:
-        raise ValueError(
-            f"hf: the attention has dropout {dropout}, but a PagedCache needs none: call model.eval()"
-        )
-
+    """From queries [B, H, L, D] to results [B, L, H, Dv]. ``key`` and ``value`` are tensors, or one Pages."""
+    refuse_inexact(dropout, others)
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    visibility = visibility_of(attention_mask, causal, sliding_window)
     # Under autocast the rotated query and key are still fp32, and the values already are not.
-    query = query if query.dtype == value.dtype else query.to(value.dtype)
-    batch, heads, tokens, _ = query.shape
-    options: dict[str, Any] = {"scale": scaling}
-    if attention_mask is None:
-        options["causal"] = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    else:
-        options["causal"] = getattr(attention_mask, "hides_the_future", False)
-        options["mask"] = token_rows(attention_mask.expand(batch, -1, tokens, -1))
-    if paged:
-        out = key.pool.attend(key.layer, key.step, token_rows(query), **options)
-    else:
-        # Each sequence's contiguous keys are one page.
-        caches = (key.to(value.dtype).transpose(1, 2), value.transpose(1, 2))
-        lengths = torch.full((batch,), key.shape[2])
-        options["query_lens"] = torch.full((batch,), tokens)
-        out = attnkit.paged_attention(
-            token_rows(query), *caches, torch.arange(batch)[:, None], lengths, **options
-        )
-    return out.view(batch, tokens, heads, -1), None
+    dtype = value.dtype
+    query = query if query.dtype == dtype else query.to(dtype)
+    if isinstance(key, Pages):
+        out = key.attend(token_rows(query), visibility, scale=scaling, softcap=softcap, sinks=s_aux)
+        return out.view(query.shape[0], -1, *out.shape[1:]), None
+    out = attnkit.attention(
+        query.transpose(1, 2),
+        key.to(dtype).transpose(1, 2),
+        value.transpose(1, 2),
+        causal=visibility.causal,
+        window=visibility.window,
+        mask=visibility.mask,
+        scale=scaling,
+        softcap=softcap,
+        sinks=s_aux,
+    )
+    return out, None

@@ -1,0 +1,183 @@
+"""Continuous batching: attention over transformers' own paged cache, in place."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.generation.continuous_batching.cache import PagedAttentionCache
+
+import attnkit
+from attnkit.hf._attention import IMPLEMENTATION
+from attnkit.hf._pages import Pages
+
+
+def init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The manager takes only attention functions that it knows by name, so it is shown a stand-in."""
+    stand_in = model
+    if model.config._attn_implementation == IMPLEMENTATION:
+        if hasattr(model.config, "index_topk"):
+            raise ValueError("hf: continuous batching has no cache for the keys of this model's indexer")
+        stand_in = copy.copy(model)
+        stand_in.config = copy.deepcopy(model.config)
+        stand_in.config._attn_implementation = "paged|eager"
+    manager = type(model).init_continuous_batching(stand_in, *args, **kwargs)
+    manager.model = model.eval()
+    return manager
+
+
+def read_cache_in_place(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A forward pre-hook. The cache's own ``update`` would gather every history."""
+    if (
+        isinstance(kwargs.get("cache"), PagedAttentionCache)
+        and model.config._attn_implementation == IMPLEMENTATION
+    ):
+        return args, kwargs | {"cache": _Batch(kwargs), "attention_mask": None}
+    return None
+
+
+class _Batch:
+    """Stands for the cache during one forward pass, whose sequences are packed into one row."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __init__(self, inputs: dict[str, Any]) -> None:
+        self._layers: dict[int, tuple[_Blocks, int]] = {}
+        for allocator in inputs["cache"].cache_allocators.values():
+            blocks = _Blocks(allocator, inputs)
+            self._layers |= {layer: (blocks, index) for index, layer in enumerate(allocator.layer_indices)}
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return 0
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return query_length, 0
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int, **others: Any) -> Any:
+        blocks, index = self._layers[layer_idx]
+        pages = blocks.pages(index)
+        pages.write(keys, values)
+        return pages, pages
+
+
+def _ranges(starts: torch.Tensor, lens: torch.Tensor, stride: int = 1) -> torch.Tensor:
+    """[B, W]: from each start, as far as the longest needs. Past its own end, a row repeats its start."""
+    steps = torch.arange(0, max(int(lens.max()), 1), stride)
+    return starts[:, None] + steps * (steps < lens[:, None])
+
+
+class _Blocks:
+    """One allocator's blocks, and where this step's sequences lie in them.
+
+    A block has a page of keys and a page of values for each layer, or in MLA one page of latent rows. The
+    scheduler names each token by its row in the first layer's keys. Layers with a window keep it as a ring.
+    """
+
+    def __init__(self, allocator: Any, inputs: dict[str, Any]) -> None:
+        page, stride = allocator.tokens_per_page, allocator.block_physical_stride
+        self._latent = allocator.rows_per_token == 1
+        row = (1, allocator.row_numel) if self._latent else allocator.cache_tensor.shape[2:]
+        self._arrays = allocator.cache_tensor.view(-1, stride // page, page, *row).unbind(1)
+        self._window = getattr(allocator, "sliding_window", None)
+
+        writes = inputs["write_index"][allocator.index]
+        self._slots = (writes // stride * page + writes % stride).masked_fill(
+            writes == allocator.write_trash_index, -1
+        )
+        query_starts = inputs["cu_seq_lens_q"].long()
+        key_starts = inputs["cu_seq_lens_k"][allocator.layer_type].long()
+        present = query_starts.diff() > 0  # a padded batch ends in empty sequences
+        query_lens, key_lens = query_starts.diff()[present], key_starts.diff()[present]
+        query_starts, key_starts = query_starts[:-1][present], key_starts[:-1][present]
+        positions = inputs["position_ids"][0].long()
+        past_lens, old_lens = positions[query_starts], key_lens - query_lens
+        self._tokens = int(query_lens.sum())
+
+        # The row of each token that is seen. Nothing is listed as read if no sequence has a past.
+        rows = inputs["read_index"][allocator.index] if old_lens.any() else writes
+        self._new_tables: dict[str, torch.Tensor] | None = None
+        if self._window is None:
+            tables = rows[_ranges(key_starts, key_lens, page)] // stride
+            self._tables = {"block_tables": tables, "context_lens": key_lens, "query_lens": query_lens}
+            return
+        if old_lens.any():
+            rows = rows.masked_scatter(rows == allocator.sentinel_index, writes)
+        if ((query_lens == 1) | (past_lens + query_lens <= self._window)).all():
+            # Nothing still needed is overwritten. A ring that has turned meets one query, which sees it all.
+            in_ring = _ranges(torch.zeros_like(key_lens), key_lens, page)
+            tables = rows[key_starts[:, None] + (in_ring - (past_lens - old_lens)[:, None]) % self._window]
+            self._tables = {
+                "block_tables": tables // stride,
+                "context_lens": key_lens,
+                "query_lens": query_lens,
+            }
+            return
+        # The old tokens are read in their order, as pages of one, and the new ones where the model left them.
+        places = torch.arange(self._tokens) + (old_lens - query_starts).repeat_interleave(query_lens)
+        self._tables = {
+            "block_tables": rows[_ranges(key_starts, old_lens)],
+            "context_lens": old_lens,
+            "query_lens": query_lens,
+            "query_positions": places,
+        }
+        self._new_tables = {
+            "block_tables": _ranges(query_starts, query_lens),
+            "context_lens": query_lens,
+            "query_lens": query_lens,
+        }
+
+    def pages(self, layer: int) -> Pages:
+        if self._latent:
+            arrays = {"key_cache": self._arrays[layer]}
+        else:
+            arrays = {"key_cache": self._arrays[2 * layer], "value_cache": self._arrays[2 * layer + 1]}
+        common: dict[str, Any] = {
+            "dtype": self._arrays[0].dtype,
+            "window": self._window,
+            "tokens": self._tokens,
+        }
+        if self._new_tables is None:
+            return _PackedPages(arrays, self._tables, self._slots, **common)
+        nowhere = torch.full_like(self._slots, -1)
+        return _TurningRing(
+            arrays, self._tables, nowhere, new_tables=self._new_tables, late_slots=self._slots, **common
+        )
+
+
+@dataclass(kw_only=True)
+class _PackedPages(Pages):
+    tokens: int  # any queries after these pad a compiled batch
+
+    def _run(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
+        if len(query) == self.tokens:
+            return self._run_tokens(query, **options)
+        out = self._run_tokens(query[: self.tokens], **options)
+        return torch.nn.functional.pad(out, (0, 0, 0, 0, 0, len(query) - self.tokens))
+
+    def _run_tokens(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
+        return super()._run(query, **options)
+
+
+@dataclass(kw_only=True)
+class _TurningRing(_PackedPages):
+    """A step whose tokens would overwrite some that it sees, and so are written after it has attended."""
+
+    new_tables: dict[str, Any]
+    late_slots: torch.Tensor
+
+    def _run_tokens(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
+        keys, values = self.written
+        options["return_lse"] = True
+        new = attnkit.paged_attention(query, keys[:, None], values[:, None], **self.new_tables, **options)
+        options["sinks"] = None  # they count once
+        rings: dict[str, Any] = {name: _single_rows(pages) for name, pages in self.arrays.items()}
+        old = attnkit.paged_attention(query, **rings, **self.tables, **options)
+        attnkit.write_kv_cache(keys, values, slots=self.late_slots, **self.arrays)
+        merged: torch.Tensor = attnkit.merge_attention(*old, *new)[0]
+        return merged
+
+
+def _single_rows(pages: torch.Tensor) -> torch.Tensor:
+    """The same memory as pages of one token, numbered as the scheduler numbers its rows."""
+    blocks, page, *row = pages.shape
+    rows = (blocks - 1) * pages.stride(0) // pages.stride(1) + page
+    return pages.as_strided((rows, 1, *row), (pages.stride(1), *pages.stride()[1:]))

@@ -1,0 +1,129 @@
+"""What a layer gets from a cache in place of its keys and values, and attention over it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+import attnkit
+from attnkit._arrays import with_values_in_keys
+from attnkit._torch_library import without_gradient
+from attnkit.hf._masks import PAST_ANY_HISTORY, Visibility
+
+
+def token_rows(states: torch.Tensor) -> torch.Tensor:
+    """From transformers' [B, H, L, D] to [B * L, H, D]."""
+    return states.squeeze(2) if states.shape[2] == 1 else states.transpose(1, 2).flatten(0, 1)
+
+
+def without_silent_gradient(result: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+    """Pages are written detached, so a backward pass through what is read from them has to raise."""
+    if torch.is_grad_enabled() and any(source.requires_grad for source in sources):
+        guarded: torch.Tensor = without_gradient("attention over a paged cache", result, sources)
+        return guarded
+    return result
+
+
+@dataclass
+class Pages:
+    """One layer's history in one step. The step's tokens are written to it, and then it is attended."""
+
+    arrays: dict[str, Any]  # the caches and their scales, by the operators' names
+    tables: dict[str, Any]  # block_tables, context_lens and query_lens
+    slots: torch.Tensor
+    dtype: torch.dtype  # of the keys and values before they are stored
+    length: int | None = None  # of the keys that a mask covers; None if the sequences' lengths differ
+    stale: int = 0  # tokens before those, which have left the window but still have a page
+    window: int | None = None
+    written: tuple[Any, ...] = ()  # the step's keys and values [T, Hkv, D]
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"a PagedCache gives no tensor with a {name!r}: call attnkit.hf.enable(model) first"
+        )
+
+    def write(self, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """Takes them as transformers has them: [B, Hkv, L, D], and in MLA the latent and the rotated key."""
+        if keys.dtype != self.dtype or values.dtype != self.dtype:
+            keys, values = keys.to(self.dtype), values.to(self.dtype)
+        if "value_cache" in self.arrays:
+            self.written = token_rows(keys), token_rows(values)
+            attnkit.write_kv_cache(*self.written, slots=self.slots, **self.arrays)
+            return
+        self.written = (token_rows(torch.cat([keys, values], -1)),)
+        attnkit.write_kv_cache(self.written[0], None, value_cache=None, slots=self.slots, **self.arrays)
+        self.arrays = with_values_in_keys(self.arrays, keys.shape[3])
+
+    def rotate_and_write(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        cos: torch.Tensor,
+        sin: torch.Tensor,
+    ) -> torch.Tensor:
+        """Takes token rows, and returns the rotated query."""
+        query, key = attnkit.rope_quant_kvcache(query, key, value, cos, sin, slots=self.slots, **self.arrays)
+        self.written = key, value
+        return query
+
+    def attend(self, query: torch.Tensor, visibility: Visibility, **options: Any) -> torch.Tensor:
+        """From queries [T, H, D] to results [T, H, Dv]."""
+        mask = visibility.mask
+        if mask is None:
+            out = self._run(
+                query, causal=visibility.causal, window=visibility.window or self.window, **options
+            )
+        elif visibility.shifted_starts is not None:
+            # A window that begins where the padding ends: unlike masked pages, those before it are not read.
+            edge = {"query_positions": visibility.shifted_starts, "window": PAST_ANY_HISTORY + 1 - self.stale}
+            out = self._run(query, causal=False, **edge, **options)
+        else:
+            out = self._attend_masked(
+                query, mask, causal=visibility.causal, window=visibility.window, **options
+            )
+        return without_silent_gradient(out, *self.written)
+
+    def gathered_keys(self) -> torch.Tensor:
+        """A copy [B, L, Hkv, D]."""
+        tables = self.tables["block_tables"]
+        keys = self.arrays["key_cache"][tables]
+        if "key_scale" in self.arrays:
+            keys = (keys * self.arrays["key_scale"][tables]).to(self.dtype)
+        return without_silent_gradient(keys.flatten(1, 2)[:, : self.length], *self.written)
+
+    def _run(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
+        out: torch.Tensor = attnkit.paged_attention(query, **self.arrays, **self.tables, **options)
+        return out
+
+    def _attend_masked(self, query: torch.Tensor, mask: torch.Tensor, **options: Any) -> torch.Tensor:
+        if mask.shape[-1] != self.length:
+            raise ValueError(f"hf: the mask covers {mask.shape[-1]} keys, but needs to cover {self.length}")
+        if self.stale:
+            hidden = False if mask.dtype == torch.bool else -torch.inf
+            mask = torch.nn.functional.pad(mask, (self.stale, 0), value=hidden)
+        batch = len(self.tables["context_lens"])
+        mask = mask.expand(batch, -1, -1, -1)
+        if len(query) == batch:
+            return self._run(query, mask=token_rows(mask), **options)
+        # Row by row, as a mask that broadcasts over a row's tokens has no flat view.
+        results = []
+        for row, queries in enumerate(query.chunk(batch)):
+            alone = replace(self, tables={name: x[row : row + 1] for name, x in self.tables.items()})
+            results.append(alone._run(queries, mask=mask[row].transpose(0, 1), **options))
+        return torch.cat(results)
+
+
+class LongPrompt(Pages):
+    """A first step that outgrows the window. Only its end is stored, so it is attended as it came."""
+
+    def _run(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
+        keys, values = (x.unflatten(0, (-1, self.length)) for x in self.written)
+        out: torch.Tensor = attnkit.paged_attention(query, keys, values, **self.tables, **options)
+        return out
+
+
+def rows_as_pages(batch: int, length: int) -> dict[str, Any]:
+    """The tables for contiguous keys [B, L, Hkv, D], all of which are new."""
+    lengths = torch.full((batch,), length)
+    return {"block_tables": torch.arange(batch)[:, None], "context_lens": lengths, "query_lens": lengths}
