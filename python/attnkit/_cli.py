@@ -1,7 +1,10 @@
 """The `attnkit` command."""
 
 import argparse
+import functools
+import importlib
 from collections.abc import Sequence
+from typing import Any
 
 import attnkit
 from attnkit import _core
@@ -10,6 +13,7 @@ from attnkit._plan import command as plan_command
 from attnkit._plan.operators import OPERATORS
 
 _DTYPES = ["bfloat16", "float16", "float32"]
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def count(text: str) -> int:
@@ -32,12 +36,30 @@ def _info(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _bench(arguments: argparse.Namespace) -> int:
+def _run_benchmark(module: str, extra: str, arguments: argparse.Namespace) -> int:
     try:
-        from attnkit._bench import command
+        command = importlib.import_module(f"attnkit._bench.{module}")
     except ModuleNotFoundError as error:
-        raise ValueError(f"it needs {error.name}: pip install 'attnkit[bench]'") from None
-    return command.run(arguments)
+        raise ValueError(f"it needs {error.name}: pip install 'attnkit[{extra}]'") from None
+    return int(command.run(arguments))
+
+
+def _add_bench_model(bench: argparse.ArgumentParser) -> None:
+    bench.set_defaults(run=functools.partial(_run_benchmark, "model", "hf"))
+    bench.add_argument("model", nargs="?", default=_MODEL, help=f"a hub name or a folder (default: {_MODEL})")
+    sizes: dict[str, Any] = {"type": count, "metavar": "N"}
+    bench.add_argument(
+        "--lengths", nargs="+", **sizes, help="of the prompts (default: 512 to the model's limit)"
+    )
+    bench.add_argument("--batches", nargs="+", **sizes, default=[1, 4, 16], help="default: 1 4 16")
+    bench.add_argument("--new-tokens", **sizes, default=32, help="default: 32")
+    bench.add_argument("--dtype", choices=_DTYPES, default="float32", help="default: float32")
+    bench.add_argument("--int8-cache", action="store_true", help="for attnkit's side")
+    bench.add_argument(
+        "--continuous", action="store_true", help="time generate_batch, on prompts of up to each length"
+    )
+    bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    bench.add_argument("--threads", **sizes, help="default: PyTorch's")
 
 
 def _add_plan(plan: argparse.ArgumentParser) -> None:
@@ -62,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="version, instruction set, threads, back ends").set_defaults(run=_info)
     bench = commands.add_parser("bench", help="check and time the operators beside PyTorch")
-    bench.set_defaults(run=_bench)
+    bench.set_defaults(run=functools.partial(_run_benchmark, "command", "bench"))
     bench.add_argument(
         "filter",
         nargs="*",
@@ -75,6 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     shape.add_argument("--dtype", choices=_DTYPES)
     for name in "batch", "heads", "kv-heads", "head-size", "length", "queries", "page-size":
         shape.add_argument(f"--{name}", type=count, metavar="N")
+    _add_bench_model(commands.add_parser("bench-model", help="time a transformers model, stock and enabled"))
     _add_plan(commands.add_parser("plan", help="show how this CPU or an Ascend chip splits a call"))
     return parser
 

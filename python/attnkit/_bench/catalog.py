@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from attnkit._bench import ascend, attention, sparse, training, writes
+from attnkit._bench import ascend, attention, deepseek, sparse, training, writes
 from attnkit._bench.attention import against_plain, against_sdpa
 from attnkit._bench.workload import Shape, Workload
 
@@ -54,6 +54,14 @@ WORKLOADS = (
             target,
         )
         for k, target in ((4, None), (16, None), (64, None), (128, 8))
+    ),
+    Workload(
+        "deepseek-layer",
+        Shape(heads=128, kv_heads=1, length=16384, dtype="float32"),
+        deepseek.sparse_layer,
+        "transformers",
+        10,
+        only_by_name=True,
     ),
     Workload("floyd-forward", _FLOYD, _floyd_forward, "einsum", 3),
     Workload("floyd-train", _FLOYD, _floyd_step, "einsum", 2.5, slow=True),

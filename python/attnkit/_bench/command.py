@@ -10,10 +10,8 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-import attnkit
-from attnkit import _core
 from attnkit._bench.catalog import WORKLOADS
-from attnkit._bench.measure import Result, measure
+from attnkit._bench.measure import Result, machine, measure
 from attnkit._bench.workload import Shape, Workload
 
 
@@ -91,19 +89,12 @@ def run(arguments: Namespace) -> int:
             progress.update(task, description=workload.name, completed=done, refresh=True)
             results.append(measure(workload, seconds, least_rounds, memory))
 
-    machine = {
-        "attnkit": attnkit.__version__,
-        "isa": attnkit.isa(),
-        "threads": _core.threads(torch.get_num_threads()),
-        "torch": torch.__version__,
-        "torch_isa": torch.backends.cpu.get_cpu_capability(),
-    }
     if arguments.json:
         print(
-            json.dumps({**machine, "results": [dataclasses.asdict(result) for result in results]}, indent=2)
+            json.dumps({**machine(), "results": [dataclasses.asdict(result) for result in results]}, indent=2)
         )
     else:
-        caption = ", ".join(f"{name} {value}" for name, value in machine.items())
+        caption = ", ".join(f"{name} {value}" for name, value in machine().items())
         changed = [f"\n{w.name}: {w.shape}" for w in workloads if w not in WORKLOADS]
         console = Console(width=115, highlight=False)
         console.print(_table(results, caption + "".join(changed)))

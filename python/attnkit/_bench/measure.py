@@ -7,9 +7,11 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+import attnkit
 from attnkit import _core
 from attnkit._bench.workload import Workload
 
@@ -37,6 +39,16 @@ class Result:
     error: float
     correct: bool
     rounds: int
+
+
+def machine() -> dict[str, Any]:
+    return {
+        "attnkit": attnkit.__version__,
+        "isa": attnkit.isa(),
+        "threads": _core.threads(torch.get_num_threads()),
+        "torch": torch.__version__,
+        "torch_isa": torch.backends.cpu.get_cpu_capability(),
+    }
 
 
 def _time(function: Callable[[], object], calls: int = 1) -> float:
