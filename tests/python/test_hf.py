@@ -179,6 +179,12 @@ def test_gemma_3_with_an_image():
     inputs["input_ids"][:, 22:26] = 1
     inputs["token_type_ids"] = (inputs["input_ids"] == 1).long()
     assert isinstance(assert_same_generation(stock, ours, inputs).cache, PagedCache)
+    stock.set_attn_implementation({"vision_config": "sdpa"})
+    config = attnkit.hf.disable(attnkit.hf.enable(stock)).config
+    assert [part._attn_implementation for part in (config.text_config, config.vision_config)] == [
+        "eager",
+        "sdpa",
+    ]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt_oss", "deepseek_v3"])
@@ -249,9 +255,12 @@ def test_no_gradient_is_silently_lost_in_pages(model_type, tokens):
         ours(ids[:, 20:], cache=cache).logits.sum().backward()
 
 
-@pytest.mark.parametrize("model_type", ["llama", "deepseek_v32"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "deepseek_v32"])
 def test_what_fused_attention_cannot_compute_is_refused(model_type):
-    _, ours = tiny_pair(model_type, attention_dropout=0.1)
+    stock, ours = tiny_pair(model_type, attention_dropout=0.1)
+    stock.config.output_attentions = True
+    with pytest.raises(ValueError, match="config sets output_attentions"):
+        attnkit.hf.enable(stock)
     with pytest.raises(ValueError, match="output_attentions is set"):
         generate(ours, left_padded(3), output_attentions=True)
     with pytest.raises(ValueError, match=r"dropout 0\.1"):
@@ -286,6 +295,22 @@ def test_disable_restores_the_model(model_type):
     got = generate(ours, inputs)
     assert type(got.cache) is DynamicCache
     torch.testing.assert_close(got.logits, generate(stock, inputs).logits, atol=0, rtol=0)
+
+
+def test_a_patched_attention_module_is_kept_or_refused():
+    def halved(model):
+        module = model.model.layers[0].self_attn
+        forward = module.forward
+        module.forward = lambda *args, **kwargs: (forward(*args, **kwargs)[0] / 2, None)
+        return model
+
+    stock, ours = tiny_pair()
+    patched_before, patched_after = attnkit.hf.enable(halved(copy.deepcopy(stock))), halved(ours)
+    halved(stock)
+    assert_same_generation(stock, patched_before, left_padded(9))
+    assert_same_generation(stock, attnkit.hf.disable(patched_after), left_padded(9))
+    with pytest.raises(ValueError, match="has a patched forward"):
+        attnkit.hf.enable(halved(tiny_pair("deepseek_v3")[0]))
 
 
 def test_an_enabled_model_is_saved_as_any_other(tmp_path):

@@ -66,13 +66,15 @@ def test_a_compiled_batch_is_padded(no_gather):
     assert_batch_equals_each_alone(*tiny_pair("gemma2"), prompts_of(19, 2, 6), **settings)
 
 
-def test_a_kept_manager_serves_again_and_does_not_outlive_disable():
+def test_a_kept_manager_serves_again_and_does_not_outlive_its_attention():
     stock, ours = tiny_pair()
     for _ in range(2):
         assert_batch_equals_each_alone(stock, ours, prompts_of(9, 5), persistent=True)
     assert ours.config._attn_implementation == "attnkit"
     assert_batch_equals_each_alone(stock, attnkit.hf.disable(ours), prompts_of(9, 5), persistent=True)
-    assert_batch_equals_each_alone(stock, attnkit.hf.enable(ours), prompts_of(9, 5))
+    assert_batch_equals_each_alone(stock, attnkit.hf.enable(ours), prompts_of(9, 5), persistent=True)
+    ours.set_attn_implementation("sdpa")
+    assert_batch_equals_each_alone(stock, ours, prompts_of(9, 5))
 
 
 def test_a_sparse_model_is_refused():

@@ -94,3 +94,19 @@ def test_packed_sequences_keep_their_own_keys():
     assert_same_logits(got, torch.cat([stock(part).logits for part in ids.split(30, 1)], 1))
     with pytest.raises(ValueError, match="cu_seq_lens_q packs"):
         ours(ids, cache=PagedCache(ours.config), **packed)
+
+
+def test_a_sparse_step_under_autocast():
+    # With top-k one short of the length, rounding can hardly change the choice.
+    stock, ours = tiny_pair("deepseek_v32", index_topk=30, first_k_dense_replace=2)
+    ids, cache = torch.randint(2, VOCABULARY, (1, 31)), PagedCache(ours.config)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        got = [ours(chunk, cache=cache).logits for chunk in ids.split(30, 1)][1]
+    torch.testing.assert_close(got.float(), stock(ids).logits[:, 30:], atol=0.4, rtol=0)
+
+
+def test_a_mask_that_forgets_earlier_padding_is_refused():
+    _, ours = tiny_pair("deepseek_v32")
+    first = generate(ours, left_padded(9, 4), max_new_tokens=1)
+    with pytest.raises(ValueError, match="attention_mask needs to show it"):
+        ours(first.sequences[:, -1:], cache=first.cache)

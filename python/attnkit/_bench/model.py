@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 import attnkit.hf
@@ -135,8 +136,8 @@ def run(arguments: Namespace) -> int:
         torch.set_num_threads(arguments.threads)
     try:
         stock: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
-    except OSError as error:
-        raise ValueError(error) from None
+    except (OSError, SafetensorError) as error:
+        raise ValueError(f"{arguments.model} cannot be loaded: {error}") from None
     config = stock.config.get_text_config()
     if getattr(config, "attn_logit_softcapping", None):
         stock.set_attn_implementation("eager")  # SDPA has no softcap
@@ -148,6 +149,10 @@ def run(arguments: Namespace) -> int:
     }
     shapes = _shapes(arguments, config.max_position_embeddings)
 
+    generate = _generate_continuously if arguments.continuous else _generate
+    for model in ours, stock:
+        generate(model, torch.ones(1, 1, dtype=torch.long), 2)  # brings the weights into memory
+
     setting = {"model": arguments.model, "dtype": arguments.dtype, "stock": stock.config._attn_implementation}
     setting |= machine()
     if not arguments.json:
@@ -158,9 +163,6 @@ def run(arguments: Namespace) -> int:
                 "prompt", "batch", "first token, s", "tokens a second", "ratio", "cache, MiB", "same tokens"
             )
         )
-    for model in models.values():
-        _generate(model, torch.ones(1, 1, dtype=torch.long), 2)  # brings the weights into memory
-    generate = _generate_continuously if arguments.continuous else _generate
     rows = []
     for length, batch in shapes:
         prompts = torch.randint(

@@ -9,8 +9,8 @@ import torch
 from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
-from attnkit.hf._attention import IMPLEMENTATION, attend
-from attnkit.hf._batching import init_continuous_batching, read_cache_in_place
+from attnkit.hf._attention import IMPLEMENTATION, attend, refuse_inexact
+from attnkit.hf._batching import init_continuous_batching, with_cache_read_in_place
 from attnkit.hf._cache import PagedCache, check_kv_dtype
 from attnkit.hf._latent import latent_forward
 from attnkit.hf._masks import make_mask
@@ -34,14 +34,14 @@ AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
 class _Changes:
     """What `disable` undoes."""
 
-    implementation: str
+    implementations: dict[str, str]  # by sub-configuration
     hook: RemovableHandle
-    methods: list[tuple[Any, str, Any]] = field(default_factory=list)  # with what the instance had before
+    methods: list[tuple[Any, str, Any]] = field(default_factory=list)
 
     def override(self, module: Any, name: str, function: Callable[..., Any], *arguments: Any) -> None:
-        self.methods.append((module, name, vars(module).get(name)))
         # Unlike a closure, a partial follows its module through deepcopy and pickle.
         setattr(module, name, functools.partial(function, module, *arguments))
+        self.methods.append((module, name, vars(module)[name]))
 
 
 def enable(model: Any, kv_dtype: torch.dtype | None = None) -> Any:
@@ -53,9 +53,10 @@ def enable(model: Any, kv_dtype: torch.dtype | None = None) -> Any:
     _check_supported(inner)
     check_kv_dtype(kv_dtype, inner.dtype)
     disable(inner)
-    implementation = inner.config._attn_implementation
+    configs = {"": inner.config} | {name: getattr(inner.config, name) for name in inner.config.sub_configs}
+    implementations = {name: config._attn_implementation for name, config in configs.items()}
     inner.set_attn_implementation(IMPLEMENTATION)
-    changes = _Changes(implementation, inner.register_forward_pre_hook(read_cache_in_place, with_kwargs=True))
+    changes = _Changes(implementations, inner.register_forward_pre_hook(_before_forward, with_kwargs=True))
     inner._attnkit_changes = changes
 
     # transformers has no public hook for any of these.
@@ -65,7 +66,7 @@ def enable(model: Any, kv_dtype: torch.dtype | None = None) -> Any:
     for module in inner.modules():
         if hasattr(module, "expand_kv"):
             changes.override(module, "forward", latent_forward)
-        elif type(module).__name__ in ROTARY_MODULES:
+        elif type(module).__name__ in ROTARY_MODULES and "forward" not in vars(module):
             changes.override(module, "forward", rotary_forward)
     return model
 
@@ -78,13 +79,12 @@ def disable(model: Any) -> Any:
         return model
     if inner.can_generate():
         inner.destroy_cached_continuous_batching_manager()  # it makes none of the masks that others need
-    for module, name, previous in changes.methods:
-        vars(module).pop(name, None)
-        if previous is not None:
-            setattr(module, name, previous)
+    for module, name, method in changes.methods:
+        if vars(module).get(name) is method:  # under a later wrapper it stays, and passes every call on
+            delattr(module, name)
     changes.hook.remove()
     if inner.config._attn_implementation == IMPLEMENTATION:
-        inner.set_attn_implementation(changes.implementation)
+        inner.set_attn_implementation(changes.implementations)
     return model
 
 
@@ -109,8 +109,21 @@ def _check_supported(model: Any) -> None:
         )
     if getattr(model.config, "add_cross_attention", False):
         raise ValueError("hf.enable: model has cross-attention, but needs to be a decoder alone")
+    if model.config.output_attentions:
+        raise ValueError("hf.enable: the config sets output_attentions, but fused attention has no weights")
+    for module in model.modules():
+        forward = vars(module).get("forward", latent_forward)
+        if hasattr(module, "expand_kv") and getattr(forward, "func", forward) is not latent_forward:
+            raise ValueError(f"hf.enable: a {type(module).__name__} has a patched forward, but needs ours")
     if model.device.type != "cpu":
         raise ValueError(f"hf.enable: model is on {model.device}, but needs to be on the CPU")
+
+
+def _before_forward(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if model.config._attn_implementation != IMPLEMENTATION:
+        return None
+    refuse_inexact(0, kwargs)  # GPT-2 does not pass its arguments on
+    return args, with_cache_read_in_place(kwargs)
 
 
 def _prepare_cache(

@@ -14,26 +14,27 @@ from attnkit.hf._pages import Pages
 
 def init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
     """The manager takes only attention functions that it knows by name, so it is shown a stand-in."""
+    enabled = model.config._attn_implementation == IMPLEMENTATION
+    kept = getattr(model, "_cached_continuous_batching_manager", None)
+    if kept is not None and getattr(kept, "_made_for_attnkit", False) != enabled:
+        model.destroy_cached_continuous_batching_manager()  # other attention needs masks, and ours none
     stand_in = model
-    if model.config._attn_implementation == IMPLEMENTATION:
+    if enabled:
         if hasattr(model.config, "index_topk"):
             raise ValueError("hf: continuous batching has no cache for the keys of this model's indexer")
         stand_in = copy.copy(model)
         stand_in.config = copy.deepcopy(model.config)
         stand_in.config._attn_implementation = "paged|eager"
     manager = type(model).init_continuous_batching(stand_in, *args, **kwargs)
-    manager.model = model.eval()
+    manager.model, manager._made_for_attnkit = model.eval(), enabled
     return manager
 
 
-def read_cache_in_place(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A forward pre-hook. The cache's own ``update`` would gather every history."""
-    if (
-        isinstance(kwargs.get("cache"), PagedAttentionCache)
-        and model.config._attn_implementation == IMPLEMENTATION
-    ):
-        return args, kwargs | {"cache": _Batch(kwargs), "attention_mask": None}
-    return None
+def with_cache_read_in_place(inputs: dict[str, Any]) -> dict[str, Any]:
+    """A forward pass's arguments. The cache's own ``update`` would gather every history."""
+    if not isinstance(inputs.get("cache"), PagedAttentionCache):
+        return inputs
+    return inputs | {"cache": _Batch(inputs), "attention_mask": None, "is_causal": True}
 
 
 class _Batch:

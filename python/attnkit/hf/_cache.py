@@ -220,6 +220,9 @@ class PagedCache(Cache):
             self._index_pool = RowPool(len(new_lens), dtype=keys.dtype, values_in_keys=True, **sizes)
         pool, index = self._index_pool, self._indexed_layers.index(layer)
         if index == 0:
+            stored = [pool.cache.length(sequence) for sequence in pool.sequences]
+            if any(wanted > length for wanted, length in zip(past_lens.tolist(), stored, strict=True)):
+                raise ValueError("PagedCache: earlier steps had padding, so attention_mask needs to show it")
             pool.truncate(past_lens.tolist())  # here and not in `crop`, which cannot tell what was padding
             self._index_step = pool.append(new_lens.tolist())
         pool.cache.write(index, self._index_step, keys)

@@ -114,7 +114,7 @@ class _Layer:
             chunk = slice(start, start + _SPARSE_CHUNK)
             indices = positions[:, chunk]
             out = attnkit.sparse_attention(
-                token_rows(self._absorbed(chunk)),
+                token_rows(self._absorbed(chunk)).to(history.dtype),
                 indices=indices.reshape(-1, 1, top_k),
                 scale=self._module.scaling,
                 **arrays,
