@@ -6,9 +6,10 @@ export PATH := $(BIN):$(PATH)
 # The folders, because an editable install lists their files.
 SOURCES := CMakeLists.txt $(shell find cmake include src python/binding -type f) \
   $(shell find python/attnkit -type d -not -name __pycache__)
-CXX_FILES := $(shell find examples include python src tests -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find examples include python src tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
+KERNEL_TESTS := $(patsubst %,tests/python/test_%.py,attention_edges attention_properties cuda dense floyd merge sparse writes)
 
-.PHONY: install demo test test-emulated lint release-check
+.PHONY: install demo test test-stand-in test-emulated lint release-check
 
 install: .venv/installed
 
@@ -28,6 +29,15 @@ test: install
 	$(BIN)/cmake --build $(BUILD)
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
 	$(BIN)/pytest
+	$(MAKE) test-stand-in
+
+# The kernels' tests again, on the CUDA kernels as compiled for the host. PyTorch is not built with the sanitizer,
+# whose library has to come first.
+test-stand-in: CORE = $(wildcard $(BUILD)/tests/cuda/_core*.so)
+test-stand-in:
+	$(if $(CORE),LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 ATTNKIT_TEST_CORE=$(CORE) ATTNKIT_TEST_CUDA=stand-in \
+	  $(BIN)/pytest --capture=sys $(KERNEL_TESTS) $(PYTEST_FLAGS),@echo "This build has no stand-in for a GPU.")
 
 # The AVX-512 kernels' tests, for an x86 CPU that cannot run those instructions.
 test-emulated: install

@@ -28,6 +28,8 @@ struct FloydAttention {
 
   double dropout = 0;  // the chance that a weight is dropped
   uint64_t seed = 0;   // with the shapes, decides which ones are
+  // [], int64: read in place of `seed` when the call runs, so that a replayed graph can have a new one.
+  std::optional<Tensor> stored_seed = {};
 
   MutableTensor out = {};  // [B, H, N, M, D]
   // [B, H, N, M], fp32: each pair's largest score, and its sum of exp(score - largest).

@@ -44,7 +44,11 @@ def isa() -> str:
 
 
 def check_errors() -> None:
-    """Raises any error that a back end has deferred. The CPU's defers none: each call raises its own."""
+    """Waits for the GPUs, and raises ``ValueError`` if a kernel has met a bad length, page, slot or index.
+
+    On the CPU each call raises its own.
+    """
+    _core.check_errors()
 
 
 def __getattr__(name: str) -> ModuleType:

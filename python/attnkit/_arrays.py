@@ -65,7 +65,7 @@ def as_array(like: AnyArray, value: Any) -> AnyArray:
     number: Any = value
     if isinstance(like, np.ndarray) or not HAVE_TORCH:
         return np.full((), number, np.float32)
-    return torch.scalar_tensor(number, dtype=torch.float32, device="cpu")
+    return torch.scalar_tensor(number, dtype=torch.float32, device=getattr(like, "device", "cpu"))
 
 
 def dtype_named(like: AnyArray, name: str) -> DType:

@@ -31,7 +31,7 @@ def _info(arguments: argparse.Namespace) -> int:
     print(f"version: {attnkit.__version__}")
     print(f"instruction set: {attnkit.isa()} (this CPU has {', '.join(_core.supported_isas())})")
     print(f"threads: {_core.threads(threads)}")
-    print("back ends: cpu")
+    print(f"back ends: cpu{', cuda' if _core.has_cuda() else ''}")
     print(f"torch: {torch_version}")
     return 0
 

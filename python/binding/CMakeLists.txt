@@ -2,7 +2,10 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
-  arguments.cpp ascend.cpp module.cpp planning.cpp serving.cpp training.cpp)
+  arguments.cpp ascend.cpp gpu.cpp module.cpp planning.cpp serving.cpp training.cpp)
 attnkit_use_internals(_core)
 target_link_libraries(_core PRIVATE attnkit)
+if(ATTNKIT_HAS_CUDA)
+  target_compile_definitions(_core PRIVATE ATTNKIT_GPU_DEVICE=cuda)
+endif()
 install(TARGETS _core LIBRARY DESTINATION attnkit)

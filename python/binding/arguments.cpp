@@ -2,15 +2,10 @@
 
 #include <string>
 
+#include "gpu.h"
+
 namespace attnkit::python {
 namespace {
-
-// Looked up once and never released. Importing can let go of the GIL, so no C++ static may be under
-// construction meanwhile: a second thread would wait for it while holding the GIL.
-nb::handle lookup(nb::handle& cached, const char* module, const char* name) {
-  if (!cached) cached = nb::object(nb::module_::import_(module).attr(name)).release();
-  return cached;
-}
 
 bool is_numpy(nb::handle object) {
   static nb::handle ndarray;
@@ -52,6 +47,11 @@ std::optional<DType> from_dlpack(nb::dlpack::dtype dtype) {
 }
 
 }  // namespace
+
+nb::handle lookup(nb::handle& cached, const char* module, const char* name) {
+  if (!cached) cached = nb::object(nb::module_::import_(module).attr(name)).release();
+  return cached;
+}
 
 Arguments::Arguments(std::string_view op, const nb::args& objects)
     : checker_(op), objects_(objects), numpy_(is_numpy(objects[0])) {}
@@ -110,9 +110,7 @@ MutableTensor Arguments::torch_view(std::string_view name, nb::handle tensor) {
   static nb::handle to_dlpack;
   nb::ndarray<>& array = tensors_.at(held_++);
   array = nb::cast<nb::ndarray<>>(lookup(to_dlpack, "torch.utils.dlpack", "to_dlpack")(tensor), false);
-  if (array.device_type() != nb::device::cpu::value) {
-    checker_.fail(name, " is on ", attribute_text(tensor, "device"), ", but needs to be on the CPU");
-  }
+  check_device(name, tensor, array);
   const std::optional<DType> dtype = from_dlpack(array.dtype());
   if (!dtype) refuse_dtype(name, tensor);
   Dims shape = blank_dims(name, array.ndim());
@@ -122,6 +120,24 @@ MutableTensor Arguments::torch_view(std::string_view name, nb::handle tensor) {
     strides[axis] = array.stride(axis);
   }
   return {array.data(), *dtype, shape, strides};
+}
+
+void Arguments::check_device(std::string_view name, nb::handle tensor, const nb::ndarray<>& array) {
+  const auto refuse = [&](const auto&... need) {
+    checker_.fail(name, " is on ", attribute_text(tensor, "device"), ", but ", need...);
+  };
+  const std::optional<int> gpu =
+      is_gpu(array.device_type()) ? std::optional(array.device_id()) : std::nullopt;
+  if (!gpu && array.device_type() == nb::device::cuda::value) {
+    refuse(
+        "this build of attnkit has no CUDA kernels. With nvcc on the PATH, install it again with pip's "
+        "option ",
+        "--config-settings=cmake.define.ATTNKIT_CUDA=ON");
+  }
+  if (!gpu && array.device_type() != nb::device::cpu::value)
+    refuse("needs to be on the CPU or an NVIDIA GPU");
+  if (held_ == 1) gpu_ = gpu;
+  if (gpu != gpu_) refuse("needs to be on ", attribute_text(objects_[0], "device"), " with the others");
 }
 
 void Arguments::refuse_dtype(std::string_view name, nb::handle array) const {

@@ -14,6 +14,10 @@ namespace attnkit::python {
 
 namespace nb = nanobind;
 
+// Looked up once and never released. Importing can let go of the GIL, so no C++ static may be under
+// construction meanwhile: a second thread would wait for it while holding the GIL.
+nb::handle lookup(nb::handle& cached, const char* module, const char* name);
+
 // Reads one call's arguments in order, and keeps their memory alive. The arrays are all NumPy's or all
 // PyTorch's, as the first one is. PyTorch leaves out trailing arguments that have their default value.
 //
@@ -40,6 +44,9 @@ class Arguments {
   // PyTorch's setting for its tensors, and otherwise 0 for OpenMP's.
   int threads() const;
 
+  // The tensors' device, unless that is the CPU.
+  std::optional<int> gpu() const { return gpu_; }
+
   const detail::Checker& checker() const { return checker_; }
 
  private:
@@ -50,6 +57,7 @@ class Arguments {
   MutableTensor view(std::string_view name, nb::handle array, bool written);
   MutableTensor numpy_view(std::string_view name, nb::handle array, bool written);
   MutableTensor torch_view(std::string_view name, nb::handle tensor);
+  void check_device(std::string_view name, nb::handle tensor, const nb::ndarray<>& array);
   [[noreturn]] void refuse_dtype(std::string_view name, nb::handle array) const;
   Dims blank_dims(std::string_view name, size_t rank) const;
 
@@ -57,6 +65,7 @@ class Arguments {
   const nb::args& objects_;
   size_t taken_ = 0;
   bool numpy_;
+  std::optional<int> gpu_;
   int held_ = 0;
   std::array<Py_buffer, kMaxArrays> buffers_;
   std::array<nb::ndarray<>, kMaxArrays> tensors_;

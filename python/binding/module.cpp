@@ -61,6 +61,8 @@ NB_MODULE(_core, m) {
 
   m.def("version", version);
   m.def("isa", [] { return name_of(platform_with(1).isa); });
+  m.def("has_cuda", has_cuda);
+  m.def("check_errors", check_gpu_errors);
   m.def("supported_isas", supported_isa_names);
   m.def("force_isa", force_isa, nb::arg("name").none());
   m.def("threads", [](int requested) { return cpu::usable_threads(platform_with(requested).threads); });

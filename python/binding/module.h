@@ -2,6 +2,7 @@
 
 #include "arguments.h"
 #include "attnkit/attnkit.h"
+#include "gpu.h"
 
 namespace attnkit::python {
 
@@ -17,6 +18,7 @@ extern thread_local PlanRequest* plan_request;
 
 template <class Op>
 void launch(void (*function)(const Op&, const Platform&), const Op& op, const Arguments& arguments) {
+  if (arguments.gpu()) return launch_on_gpu(&op, *arguments.gpu());
   if (plan_request != nullptr) {
     plan_request->plan = plan(op, platform_with(plan_request->threads));
     return;

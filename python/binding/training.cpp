@@ -17,10 +17,7 @@ FloydAttention read_floyd(Arguments& a) {
   op.softcap = a.optional_number<double>();
   op.excluded_score = a.optional_number<double>();
   op.dropout = a.optional_number<double>().value_or(0);
-  // A tensor, so that a compiled graph draws a new one each time that it runs.
-  if (const std::optional<Tensor> seed = a.optional_input("seed")) {
-    op.seed = detail::Checker(a.checker().op()).exact("seed", *seed, {DType::kInt64}, {}).integer(0);
-  }
+  op.stored_seed = a.optional_input("seed");
   op.out = a.output("out");
   op.softmax_max = a.optional_output("softmax_max");
   op.softmax_sum = a.optional_output("softmax_sum");

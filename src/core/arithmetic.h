@@ -2,6 +2,13 @@
 
 #include <cstdint>
 
+// For what the CUDA kernels call too, and cannot be constexpr.
+#ifdef __CUDACC__
+#define ATTNKIT_HOST_DEVICE __host__ __device__
+#else
+#define ATTNKIT_HOST_DEVICE
+#endif
+
 namespace attnkit::detail {
 
 inline constexpr int64_t kCacheLine = 64;
@@ -19,17 +26,17 @@ struct Range {
   int64_t begin = 0;
   int64_t end = 0;
 
-  int64_t size() const { return end - begin; }
-  bool empty() const { return end <= begin; }
+  constexpr int64_t size() const { return end - begin; }
+  constexpr bool empty() const { return end <= begin; }
 
-  Range intersect(Range other) const {
+  constexpr Range intersect(Range other) const {
     const int64_t first = begin > other.begin ? begin : other.begin;
     const int64_t last = end < other.end ? end : other.end;
     return first < last ? Range{first, last} : Range{};
   }
 
   // The smallest range that holds both.
-  Range hull(Range other) const {
+  constexpr Range hull(Range other) const {
     if (empty()) return other;
     if (other.empty()) return *this;
     return {begin < other.begin ? begin : other.begin, end > other.end ? end : other.end};

@@ -20,7 +20,7 @@ QuantParameter check_parameter(Checker& checker, std::string_view name, Role rol
   const View values = checker.broadcast(name, tensor, dtypes, {heads, channels});
   const int64_t distinct_heads = values.strides[0] == 0 ? 1 : heads.size;
   const int64_t distinct_channels = values.strides[1] == 0 ? 1 : channels.size;
-  for (int64_t head = 0; head < distinct_heads; ++head) {
+  for (int64_t head = 0; checker.reads_values() && head < distinct_heads; ++head) {
     for (int64_t channel = 0; channel < distinct_channels; ++channel) {
       const float value = values.number(head, channel);
       // The kernels flush subnormals, so a subnormal scale is a zero one.

@@ -22,7 +22,7 @@ struct KvWrite {
   CacheWrite keys;
   CacheWrite values;
 
-  int64_t slot_count() const { return keys.cache.pages * keys.cache.slots; }
+  constexpr int64_t slot_count() const { return keys.cache.pages * keys.cache.slots; }
   // In multiply-adds or their like: an element takes about as long to move as eight take.
   double cost_per_row() const { return 8.0 * (keys.cache.channels + values.cache.channels); }
 };

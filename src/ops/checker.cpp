@@ -150,6 +150,7 @@ Axis Checker::axis_of(std::string_view name, const Tensor& tensor, int index, st
 
 void Checker::check_packing(std::string_view name, const View& lengths, int64_t sequences,
                             std::string_view packed_name, int64_t tokens) const {
+  if (!reads_values()) return;
   int64_t total = 0;
   for (int64_t sequence = 0; sequence < sequences; ++sequence) {
     const int64_t length = lengths.integer(sequence);

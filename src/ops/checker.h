@@ -34,12 +34,16 @@ inline constexpr DTypes kFloatTypes = {DType::kFloat32, DType::kFloat16, DType::
 inline constexpr DTypes kDataTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt8};
 inline constexpr DTypes kIndexTypes = {DType::kInt32, DType::kInt64};
 
+// Where a call's tensors lie. Values on a device cannot be read here, and its kernels check them.
+enum class Memory { kHost, kDevice };
+
 // Checks one call's arguments, and words the errors. It allocates only to throw.
 class Checker {
  public:
-  explicit Checker(std::string_view op) : op_(op) {}
+  explicit Checker(std::string_view op, Memory memory = Memory::kHost) : op_(op), memory_(memory) {}
 
   std::string_view op() const { return op_; }
+  bool reads_values() const { return memory_ == Memory::kHost; }
 
   template <class... Parts>
   [[noreturn, gnu::cold]] void fail(const Parts&... parts) const {
@@ -85,6 +89,7 @@ class Checker {
   static constexpr int kMaxArguments = 24;
 
   std::string_view op_;
+  Memory memory_;
   std::array<Argument, kMaxArguments> arguments_;
   int argument_count_ = 0;
 };

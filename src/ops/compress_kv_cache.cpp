@@ -15,7 +15,7 @@ void check_head(const Checker& checker, const CompressProblem& p, int64_t sequen
   const int64_t window = p.windows.integer(sequence, head);
   if (window < 0) checker.fail("windows", index, " is ", window, ", but needs to be at least 0");
   const int64_t start = p.merge_starts ? p.merge_starts.integer(sequence, head) : -1;
-  if (start < -1 || (start >= 0 && window > rows.size() - start)) {
+  if (!CompressProblem::merge_fits(start, window, rows)) {
     checker.fail("merge_starts", index, " is ", start, " with a window of ", window,
                  ", but needs to keep the window within the sequence's ", rows.size(), " tokens, or be -1");
   }
@@ -45,21 +45,8 @@ void check_slots_are_apart(const CompressProblem& p, std::vector<CompressItem> i
 
 }  // namespace
 
-CompressItem CompressProblem::item(int64_t sequence, int64_t head, Range rows) const {
-  CompressItem item{sequence, head, {}, {}, first_slots.integer(sequence, head)};
-  if (item.first_slot < 0) return item;
-  const int64_t window = windows.integer(sequence, head);
-  item.tokens = rows;
-  if (!merge_starts) {
-    item.tokens.begin = rows.end - std::min(window, rows.size());
-  } else if (const int64_t start = merge_starts.integer(sequence, head); start >= 0 && window > 1) {
-    item.merged = {rows.begin + start, rows.begin + start + window};
-  }
-  return item;
-}
-
-CompressProblem make_problem(const CompressKvCache& op) {
-  Checker checker(CompressProblem::name());
+CompressProblem make_problem(const CompressKvCache& op, Memory memory) {
+  Checker checker(CompressProblem::name(), memory);
   CompressProblem p;
   static_cast<KvWrite&>(p) = check_kv_write(checker, KvArguments(op), CacheHeads::kAllOrOne);
   p.sequence_lens = checker.exact("sequence_lens", op.sequence_lens, kIndexTypes, {{"B"}});
@@ -70,8 +57,10 @@ CompressProblem make_problem(const CompressKvCache& op) {
   p.first_slots = checker.exact("first_slots", op.first_slots, kIndexTypes, per_head);
   p.windows = checker.exact("windows", op.windows, kIndexTypes, per_head);
   p.merge_starts = checker.exact("merge_starts", op.merge_starts, kIndexTypes, per_head);
-  p.for_each_head(
-      [&](int64_t sequence, int64_t head, Range rows) { check_head(checker, p, sequence, head, rows); });
+  if (checker.reads_values()) {
+    p.for_each_head(
+        [&](int64_t sequence, int64_t head, Range rows) { check_head(checker, p, sequence, head, rows); });
+  }
   if (op.context_lens) {
     p.context_lens = checker.exact("context_lens", *op.context_lens, {DType::kInt32}, per_head);
     checker.check_output(*op.context_lens);

@@ -18,7 +18,8 @@ struct CompressItem {
   Range merged;  // those of them that become one
   int64_t first_slot = 0;
 
-  int64_t stored() const { return tokens.size() - (merged.empty() ? 0 : merged.size() - 1); }
+  constexpr int64_t stored() const { return tokens.size() - (merged.empty() ? 0 : merged.size() - 1); }
+  constexpr Range slots() const { return {first_slot, first_slot + stored()}; }
 };
 
 // A checked call.
@@ -32,8 +33,23 @@ struct CompressProblem : KvWrite {
   View merge_starts;
   View context_lens;
 
-  // `rows` are the sequence's own.
-  CompressItem item(int64_t sequence, int64_t head, Range rows) const;
+  // In both, `rows` are the sequence's own.
+  static constexpr bool merge_fits(int64_t start, int64_t window, Range rows) {
+    return start == -1 || (start >= 0 && window <= rows.size() - start);
+  }
+
+  ATTNKIT_HOST_DEVICE CompressItem item(int64_t sequence, int64_t head, Range rows) const {
+    CompressItem item{sequence, head, {}, {}, first_slots.integer(sequence, head)};
+    if (item.first_slot < 0) return item;
+    const int64_t window = windows.integer(sequence, head);
+    item.tokens = rows;
+    if (!merge_starts) {
+      if (window < rows.size()) item.tokens.begin = rows.end - window;
+    } else if (const int64_t start = merge_starts.integer(sequence, head); start >= 0 && window > 1) {
+      item.merged = {rows.begin + start, rows.begin + start + window};
+    }
+    return item;
+  }
 
   template <class Visit>
   void for_each_head(Visit visit) const {
@@ -64,7 +80,7 @@ struct CompressSchedule : Schedule {
   std::vector<CompressItem> items;
 };
 
-CompressProblem make_problem(const CompressKvCache& op);
+CompressProblem make_problem(const CompressKvCache& op, Memory memory = Memory::kHost);
 // Also refuses heads whose slots collide, which takes a sort.
 std::shared_ptr<CompressSchedule> make_schedule(const CompressProblem& problem, const Platform& platform);
 

@@ -92,7 +92,7 @@ Cache as_pages(const AttentionGradProblem& p, const View& view, int channels) {
 
 }  // namespace
 
-AttentionProblem make_problem(const Attention& op) {
+AttentionProblem make_problem(const Attention& op, Memory /*memory*/) {
   const DenseChecker checker("attention", op);
   checker.check_output(op.out);
   for (const auto* statistic : {&op.lse, &op.softmax_max, &op.softmax_sum}) {
@@ -123,7 +123,7 @@ AttentionProblem make_problem(const Attention& op) {
   return p;
 }
 
-AttentionGradProblem make_problem(const AttentionGrad& op) {
+AttentionGradProblem make_problem(const AttentionGrad& op, Memory /*memory*/) {
   DenseChecker checker(AttentionGradProblem::name(), op.forward);
   checker.check_gradients(op);
   return checker.p;

@@ -37,8 +37,8 @@ struct AttentionGradProblem {
   }
 };
 
-AttentionProblem make_problem(const Attention& op);
-AttentionGradProblem make_problem(const AttentionGrad& op);
+AttentionProblem make_problem(const Attention& op, Memory memory = Memory::kHost);
+AttentionGradProblem make_problem(const AttentionGrad& op, Memory memory = Memory::kHost);
 
 // Its n are the queries. After the rounds comes a phase for the sinks' gradient, with an item for each head.
 std::shared_ptr<GradientSchedule> make_schedule(const AttentionGradProblem& problem,

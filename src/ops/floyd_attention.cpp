@@ -15,7 +15,8 @@ struct OperandNames {
 
 class FloydChecker : public Checker {
  public:
-  FloydChecker(std::string_view op, FloydProblem& problem) : Checker(op), p_(problem) {}
+  FloydChecker(std::string_view op, Memory memory, FloydProblem& problem)
+      : Checker(op, memory), p_(problem) {}
 
   void check_forward(const FloydAttention& op) {
     check_sizes(op);
@@ -26,6 +27,8 @@ class FloydChecker : public Checker {
                .softcap = check_softcap(*this, op.softcap)};
     if (op.excluded_score) check_exclusion(*op.excluded_score);
     check_dropout(op.dropout, op.seed);
+    p_.stored_seed = exact("seed", op.stored_seed, {DType::kInt64}, {});
+    if (p_.stored_seed && reads_values()) p_.rule.seed = p_.stored_seed.integer(0);
     p_.out = like_query("out", op.out);
     if (op.softmax_max) p_.softmax_max = statistic("softmax_max", *op.softmax_max);
     if (op.softmax_sum) p_.softmax_sum = statistic("softmax_sum", *op.softmax_sum);
@@ -91,9 +94,9 @@ class FloydChecker : public Checker {
 
 }  // namespace
 
-FloydProblem make_problem(const FloydAttention& op) {
+FloydProblem make_problem(const FloydAttention& op, Memory memory) {
   FloydProblem p;
-  FloydChecker checker(FloydProblem::name(), p);
+  FloydChecker checker(FloydProblem::name(), memory, p);
   checker.check_forward(op);
   checker.check_output(op.out);
   if (op.softmax_max) checker.check_output(*op.softmax_max);
@@ -101,9 +104,9 @@ FloydProblem make_problem(const FloydAttention& op) {
   return p;
 }
 
-FloydGradProblem make_problem(const FloydAttentionGrad& op) {
+FloydGradProblem make_problem(const FloydAttentionGrad& op, Memory memory) {
   FloydGradProblem p;
-  FloydChecker checker(FloydGradProblem::name(), p);
+  FloydChecker checker(FloydGradProblem::name(), memory, p);
   checker.check_forward(op.forward);
   if (!p.softmax_max || !p.softmax_sum) {
     checker.fail(p.softmax_max ? "softmax_sum" : "softmax_max", " is missing, but the gradient needs it");

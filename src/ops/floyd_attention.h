@@ -33,6 +33,7 @@ struct FloydProblem {
   FloydOperands inputs = {};
   View mask = {};  // [batch, head, n, m, pivot]
   ScoreRule rule = {};
+  View stored_seed = {};  // on the host it is already in the rule
   View out = {};
   View softmax_max = {};  // [batch, head, n, m]
   View softmax_sum = {};
@@ -51,8 +52,8 @@ struct FloydGradProblem : FloydProblem {
   FloydOperands gradients;
 };
 
-FloydProblem make_problem(const FloydAttention& op);
-FloydGradProblem make_problem(const FloydAttentionGrad& op);
+FloydProblem make_problem(const FloydAttention& op, Memory memory = Memory::kHost);
+FloydGradProblem make_problem(const FloydAttentionGrad& op, Memory memory = Memory::kHost);
 
 // One phase, whose items are [batch and head][tile of n][tile of m].
 std::shared_ptr<TiledSchedule> make_schedule(const FloydProblem& problem, const Platform& platform);

@@ -44,8 +44,8 @@ void add_parts(const IndexerProblem& p, const AttentionItem& whole, IndexerSched
 
 }  // namespace
 
-IndexerProblem make_problem(const LightningIndexer& op) {
-  Checker checker("lightning_indexer");
+IndexerProblem make_problem(const LightningIndexer& op, Memory memory) {
+  Checker checker("lightning_indexer", memory);
   checker.admit("query", op.query, kFloatTypes);
   if (op.top_k < 1 || op.top_k > kMaxTopK) {
     checker.fail("top_k is ", op.top_k, ", but needs to be from 1 to ", kMaxTopK);

@@ -41,7 +41,7 @@ struct IndexerSchedule : Schedule {
   int64_t list_bytes() const { return round_up(list_capacity * int64_t{sizeof(Candidate)} + 8, kCacheLine); }
 };
 
-IndexerProblem make_problem(const LightningIndexer& op);
+IndexerProblem make_problem(const LightningIndexer& op, Memory memory = Memory::kHost);
 std::shared_ptr<IndexerSchedule> make_schedule(const IndexerProblem& problem, const Platform& platform);
 
 }  // namespace attnkit::detail

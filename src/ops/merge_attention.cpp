@@ -50,7 +50,7 @@ void check_sequence_starts(Checker& checker, const RingAttentionUpdate& op, Merg
   checker.check_count("sequence_starts", "entries", op.sequence_starts->shape[0], 1, kMaxLength);
   p.sequences = op.sequence_starts->shape[0] - 1;
   const int64_t tokens = op.prev_out.shape[0];
-  for (int64_t index = 0, before = 0; index <= p.sequences; ++index) {
+  for (int64_t index = 0, before = 0; checker.reads_values() && index <= p.sequences; ++index) {
     const int64_t start = p.sequence_starts.integer(index);
     if (start < before || (index == 0 && start != 0) || (index == p.sequences && start != tokens)) {
       checker.fail("sequence_starts[", index, "] is ", start, ", but they need to rise from 0 to the ",
@@ -62,17 +62,8 @@ void check_sequence_starts(Checker& checker, const RingAttentionUpdate& op, Merg
 
 }  // namespace
 
-Range MergeProblem::sequence_of(int64_t token) const {
-  int64_t low = 0;
-  for (int64_t high = sequences; high - low > 1;) {
-    const int64_t middle = (low + high) / 2;
-    (sequence_starts.integer(middle) <= token ? low : high) = middle;
-  }
-  return {sequence_starts.integer(low), sequence_starts.integer(low + 1)};
-}
-
-MergeProblem make_problem(const MergeAttention& op) {
-  Checker checker("merge_attention");
+MergeProblem make_problem(const MergeAttention& op, Memory memory) {
+  Checker checker("merge_attention", memory);
   checker.admit("out_a", op.out_a, kFloatTypes);
   const Dims& shape = op.out_a.shape;
   checker.check_count("out_a", "axes", shape.rank(), 1, Dims::kMaxRank);
@@ -100,8 +91,8 @@ MergeProblem make_problem(const MergeAttention& op) {
   return p;
 }
 
-MergeProblem make_problem(const RingAttentionUpdate& op) {
-  Checker checker("ring_attention_update");
+MergeProblem make_problem(const RingAttentionUpdate& op, Memory memory) {
+  Checker checker("ring_attention_update", memory);
   MergeProblem p;
   p.op = checker.op();
   const Dims& shape = op.prev_out.shape;

@@ -37,8 +37,16 @@ struct MergeProblem {
   View sequence_starts;
   int64_t sequences = 0;
 
-  int64_t rows() const { return shape[0] * shape[1] * shape[2] * shape[3] * shape[4]; }
-  Range sequence_of(int64_t token) const;
+  constexpr int64_t rows() const { return shape[0] * shape[1] * shape[2] * shape[3] * shape[4]; }
+
+  ATTNKIT_HOST_DEVICE Range sequence_of(int64_t token) const {
+    int64_t low = 0;
+    for (int64_t high = sequences; high - low > 1;) {
+      const int64_t middle = (low + high) / 2;
+      (sequence_starts.integer(middle) <= token ? low : high) = middle;
+    }
+    return {sequence_starts.integer(low), sequence_starts.integer(low + 1)};
+  }
 
   template <class Visit>
   void for_each_fact(Visit visit) const {
@@ -47,8 +55,8 @@ struct MergeProblem {
   }
 };
 
-MergeProblem make_problem(const MergeAttention& op);
-MergeProblem make_problem(const RingAttentionUpdate& op);
+MergeProblem make_problem(const MergeAttention& op, Memory memory = Memory::kHost);
+MergeProblem make_problem(const RingAttentionUpdate& op, Memory memory = Memory::kHost);
 
 struct MergeSchedule : Schedule {
   using Schedule::Schedule;

@@ -77,7 +77,7 @@ void check_query_rows(Checker& checker, const PagedAttention& op, AttentionProbl
                  p.sequences, " sequences");
   }
   p.query_positions = checker.exact("query_positions", op.query_positions, kIndexTypes, {{"T", p.tokens}});
-  for (int64_t token = 0; p.query_positions && token < p.tokens; ++token) {
+  for (int64_t token = 0; checker.reads_values() && p.query_positions && token < p.tokens; ++token) {
     const int64_t position = p.query_positions.integer(token);
     if (position < -kMaxLength || position > kMaxLength) {
       checker.fail("query_positions[", token, "] is ", position, ", but needs to be within ", kMaxLength,
@@ -113,7 +113,7 @@ void check_integer_query(Checker& checker, const PagedAttention& op, AttentionPr
                  "needs one scale a head, [Hkv, 1], or one a token");
   }
   p.probability_scale = checker.exact("probability_scale", op.probability_scale, kFloatTypes, {heads});
-  for (int64_t head = 0; p.probability_scale && head < p.query_heads; ++head) {
+  for (int64_t head = 0; checker.reads_values() && p.probability_scale && head < p.query_heads; ++head) {
     const float value = p.probability_scale.number(head);
     if (!std::isnormal(value) || value < 0 || value > 127) {
       checker.fail("probability_scale[", head, "] is ", value, ", but needs to be above 0 and at most 127");
@@ -135,14 +135,14 @@ void check_scales(Checker& checker, const PagedAttention& op, AttentionProblem& 
   check_integer_query(checker, op, p);
 }
 
-void check_lengths(const Checker& checker, const AttentionProblem& p, int64_t table_width) {
-  const int64_t capacity = std::min(std::min(table_width, kMaxLength) * p.keys.slots, kMaxLength);
-  for (int64_t sequence = 0; sequence < p.sequences; ++sequence) {
+void check_lengths(const Checker& checker, AttentionProblem& p, int64_t table_width) {
+  p.capacity = std::min(std::min(table_width, kMaxLength) * p.keys.slots, kMaxLength);
+  for (int64_t sequence = 0; checker.reads_values() && sequence < p.sequences; ++sequence) {
     for (int64_t head = 0; head < (p.history_per_head ? p.kv_heads : 1); ++head) {
       const int64_t length = p.context_lens.integer(sequence, head);
-      if (length < 0 || length > capacity) {
+      if (length < 0 || length > p.capacity) {
         checker.fail(open_index("context_lens", p, sequence, head), "] is ", length,
-                     ", but needs to be from 0 to ", capacity, ": block_tables has room for ", table_width,
+                     ", but needs to be from 0 to ", p.capacity, ": block_tables has room for ", table_width,
                      " pages of ", p.keys.slots, " slots");
       }
     }
@@ -152,7 +152,8 @@ void check_lengths(const Checker& checker, const AttentionProblem& p, int64_t ta
 void check_mask(Checker& checker, const Tensor& mask, AttentionProblem& p, int64_t longest) {
   p.mask = checker.broadcast("mask", mask, kMaskTypes, {{"T", p.tokens}, {"Hq", p.query_heads}, {"keys"}});
   const int64_t width = mask.shape.rank() == 0 ? 1 : mask.shape[mask.shape.rank() - 1];
-  if (width != 1 && width < longest) {
+  if (width != 1) p.mask_width = width;
+  if (p.mask_width < longest) {
     checker.fail("mask covers ", width, " keys, but needs to cover the longest history, of ", longest);
   }
 }
@@ -186,10 +187,12 @@ void check_block_ids(const Checker& checker, const AttentionProblem& p, const Hi
 AttentionProblem check_inputs(Checker& checker, const PagedAttention& op) {
   AttentionProblem p = check_all_but_histories(checker, op);
   int64_t longest = 0;
-  p.for_each_history([&](const History& history) {
-    check_block_ids(checker, p, history, history.keys);
-    longest = std::max(longest, history.length);
-  });
+  if (checker.reads_values()) {
+    p.for_each_history([&](const History& history) {
+      check_block_ids(checker, p, history, history.keys);
+      longest = std::max(longest, history.length);
+    });
+  }
   if (op.mask) check_mask(checker, *op.mask, p, longest);
   return p;
 }
@@ -197,7 +200,7 @@ AttentionProblem check_inputs(Checker& checker, const PagedAttention& op) {
 Range AttentionProblem::visible_keys(const History& history, Range rows) const {
   Range keys;
   for (int64_t token = rows.begin; token < rows.end; ++token) {
-    keys = keys.hull(visible_keys(history, position(history, token)));
+    keys = keys.hull(visible_keys(history.length, position(history, token)));
   }
   return keys;
 }
@@ -215,8 +218,8 @@ void check_outputs(Checker& checker, const PagedAttention& op, AttentionProblem&
   checker.check_output(op.out);
 }
 
-AttentionProblem make_problem(const PagedAttention& op) {
-  Checker checker(kName);
+AttentionProblem make_problem(const PagedAttention& op, Memory memory) {
+  Checker checker(kName, memory);
   AttentionProblem p = check_inputs(checker, op);
   check_outputs(checker, op, p);
   return p;

@@ -35,14 +35,15 @@ struct AttentionProblem {
 
   // Dense attention has no tables: a sequence is one page, and each has `tokens` queries. Its tokens count
   // from 0, and the sequence is the fourth axis of each view that has tokens.
-  bool dense() const { return !block_tables; }
+  constexpr bool dense() const { return !block_tables; }
 
   View query;  // [token, head, channel]
   Cache keys;
   Cache values;
   bool value_scale_per_query_head = false;
-  View block_tables;  // [sequence, KV head, entry]
-  View context_lens;  // [sequence, KV head]
+  View block_tables;     // [sequence, KV head, entry]
+  View context_lens;     // [sequence, KV head]
+  int64_t capacity = 0;  // the longest history that the tables have room for
   View query_lens;
   View query_positions;
   View indices;  // [token, KV head, entry], for sparse attention
@@ -50,9 +51,10 @@ struct AttentionProblem {
 
   float scale = 1;
   bool causal = true;
-  int64_t window = 0;  // 0 for none
-  float softcap = 0;   // 0 for none
-  View mask;           // [token, head, key]
+  int64_t window = 0;               // 0 for none
+  float softcap = 0;                // 0 for none
+  View mask;                        // [token, head, key]
+  int64_t mask_width = kMaxLength;  // the longest history that it covers
   View alibi_slopes;
   View sinks;
   View sequence_scale;
@@ -65,7 +67,7 @@ struct AttentionProblem {
   View softmax_max;
   View softmax_sum;
 
-  PagedView::Place place_of(int64_t sequence, int64_t head, int64_t position) const {
+  ATTNKIT_HOST_DEVICE PagedView::Place place_of(int64_t sequence, int64_t head, int64_t position) const {
     if (dense()) return {sequence, position};
     const uint32_t entry = static_cast<uint32_t>(position) / static_cast<uint32_t>(keys.slots);
     return {block_tables.integer(sequence, head, entry), position - entry * keys.slots};
@@ -75,9 +77,9 @@ struct AttentionProblem {
     return query_positions ? query_positions.integer(token) : history.length - (history.tokens.end - token);
   }
 
-  Range visible_keys(const History& history, int64_t position) const {
-    const Range allowed{window > 0 ? position - window + 1 : 0, causal ? position + 1 : history.length};
-    return allowed.intersect({0, history.length});
+  constexpr Range visible_keys(int64_t length, int64_t position) const {
+    const Range allowed{window > 0 ? position - window + 1 : 0, causal ? position + 1 : length};
+    return allowed.intersect({0, length});
   }
 
   // Holds the visible keys of all these tokens.
@@ -125,8 +127,8 @@ struct AttentionProblem {
   }
 };
 
-AttentionProblem make_problem(const PagedAttention& op);
-AttentionProblem make_problem(const SparseAttention& op);
+AttentionProblem make_problem(const PagedAttention& op, Memory memory = Memory::kHost);
+AttentionProblem make_problem(const SparseAttention& op, Memory memory = Memory::kHost);
 
 // The steps of the first, for the operators that walk a history as it does.
 AttentionProblem check_all_but_histories(Checker& checker, const PagedAttention& op);

@@ -25,8 +25,8 @@ void check_indices(const Checker& checker, const AttentionProblem& p, const Hist
 
 }  // namespace
 
-AttentionProblem make_problem(const SparseAttention& op) {
-  Checker checker("sparse_attention");
+AttentionProblem make_problem(const SparseAttention& op, Memory memory) {
+  Checker checker("sparse_attention", memory);
   checker.admit("query", op.query, kFloatTypes);
   const PagedAttention dense{.query = op.query,
                              .key_cache = op.key_cache,
@@ -47,7 +47,8 @@ AttentionProblem make_problem(const SparseAttention& op) {
       checker.exact("indices", op.indices, kIndexTypes, {{"T", p.tokens}, {"Hkv", p.kv_heads}, {"K"}});
   p.index_count = op.indices.shape[2];
   checker.check_count("indices", "positions a row", p.index_count, 0, kMaxLength);
-  p.for_each_history([&](const History& list) { check_indices(checker, p, list); });
+  if (checker.reads_values())
+    p.for_each_history([&](const History& list) { check_indices(checker, p, list); });
   check_outputs(checker, dense, p);
   return p;
 }

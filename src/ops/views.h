@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "attnkit/tensor.h"
+#include "core/arithmetic.h"
 
 namespace attnkit::detail {
 
@@ -19,9 +20,9 @@ struct View {
   DType dtype = DType::kFloat32;
   bool given = false;
 
-  explicit operator bool() const { return given; }
+  constexpr explicit operator bool() const { return given; }
 
-  std::byte* at(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
+  constexpr std::byte* at(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
     return data + i * strides[0] + j * strides[1] + k * strides[2] + l * strides[3];
   }
 
@@ -37,7 +38,7 @@ struct View {
     return view;
   }
 
-  int64_t integer(int64_t i, int64_t j = 0, int64_t k = 0) const {
+  ATTNKIT_HOST_DEVICE int64_t integer(int64_t i, int64_t j = 0, int64_t k = 0) const {
     const std::byte* element = at(i, j, k);
     return dtype == DType::kInt32 ? *reinterpret_cast<const int32_t*>(element)
                                   : *reinterpret_cast<const int64_t*>(element);
@@ -72,8 +73,8 @@ struct QuantParameter {
   View values;  // [head, channel], or [page, slot, head] if per token
   bool is_per_token = false;
 
-  bool per_channel() const { return values && !is_per_token; }
-  bool per_token() const { return is_per_token; }
+  constexpr bool per_channel() const { return values && !is_per_token; }
+  constexpr bool per_token() const { return is_per_token; }
 };
 
 // A cache whose elements stand for (code - zero) * scale.

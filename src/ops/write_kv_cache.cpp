@@ -11,7 +11,7 @@ namespace {
 WriteProblem check_write(Checker& checker, std::string_view name, const WriteKvCache& op) {
   WriteProblem p{check_kv_write(checker, KvArguments(op), CacheHeads::kAll), name, {}, {}};
   p.slots = checker.exact("slots", op.slots, kIndexTypes, {{"T", p.tokens}});
-  for (int64_t token = 0; token < p.tokens; ++token) {
+  for (int64_t token = 0; checker.reads_values() && token < p.tokens; ++token) {
     if (const int64_t slot = p.slots.integer(token); slot >= p.slot_count()) {
       checker.fail("slots[", token, "] is ", slot, ", but needs to be below ", p.slot_count(), " (",
                    p.keys.cache.pages, " pages of ", p.keys.cache.slots, " slots), or negative to skip");
@@ -57,17 +57,17 @@ void drop_overwritten(std::vector<int64_t>& slots) {
 
 }  // namespace
 
-WriteProblem make_problem(const WriteKvCache& op) {
+WriteProblem make_problem(const WriteKvCache& op, Memory memory) {
   constexpr std::string_view kName = "write_kv_cache";
-  Checker checker(kName);
+  Checker checker(kName, memory);
   const WriteProblem p = check_write(checker, kName, op);
   check_kv_outputs(checker, KvArguments(op));
   return p;
 }
 
-WriteProblem make_problem(const RopeQuantKvCache& op) {
+WriteProblem make_problem(const RopeQuantKvCache& op, Memory memory) {
   constexpr std::string_view kName = "rope_quant_kvcache";
-  Checker checker(kName);
+  Checker checker(kName, memory);
   WriteProblem p = check_write(checker, kName, op.write);
   p.rotation = check_rotation(checker, op, p);
   check_kv_outputs(checker, KvArguments(op.write));

@@ -44,8 +44,8 @@ struct WriteSchedule : Schedule {
   std::vector<int64_t> slots;
 };
 
-WriteProblem make_problem(const WriteKvCache& op);
-WriteProblem make_problem(const RopeQuantKvCache& op);
+WriteProblem make_problem(const WriteKvCache& op, Memory memory = Memory::kHost);
+WriteProblem make_problem(const RopeQuantKvCache& op, Memory memory = Memory::kHost);
 std::shared_ptr<WriteSchedule> make_schedule(const WriteProblem& problem, const Platform& platform);
 
 }  // namespace attnkit::detail

@@ -1,4 +1,4 @@
-find_package(GTest QUIET)
+find_package(GTest QUIET GLOBAL)
 if(NOT GTest_FOUND)
   include(FetchContent)
   set(INSTALL_GTEST OFF)

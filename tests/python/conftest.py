@@ -1,33 +1,58 @@
 import importlib.util
+import math
 import os
 import sys
 
+import on_cuda
 import pytest
 import torch
 
-# `make test-emulated` puts another build of the kernels in place of the installed one.
+# `make test-emulated` and the CUDA tests put another build of the kernels in place of the installed one.
 if other_core := os.environ.get("ATTNKIT_TEST_CORE"):
     spec = importlib.util.spec_from_file_location("attnkit._core", other_core)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
 
-from attnkit import _core, ascend
+# With "gpu" or "stand-in", only the kernels' tests run, and they run on the CUDA kernels.
+CUDA = os.environ.get("ATTNKIT_TEST_CUDA")
+if CUDA:
+    sys.modules["attnkit._core"] = on_cuda.CoreOnCuda(sys.modules["attnkit._core"], CUDA)
+
+from attnkit import _core, ascend  # noqa: E402
 
 # `make release-check` multiplies the seeds of every property test.
-SEED_FACTOR = int(os.environ.get("ATTNKIT_SEED_FACTOR", "1"))
+SEED_FACTOR = float(os.environ.get("ATTNKIT_SEED_FACTOR", "1"))
 
 
-@pytest.fixture(params=_core.supported_isas())
+def pytest_collection_modifyitems(config, items):
+    def is_for_this_run(item):
+        if not CUDA:
+            return "device" not in item.fixturenames
+        left_out = ["cpu_only", *(["gpu_only", "large"] if CUDA == "stand-in" else [])]
+        return {"isa", "device"} & {*item.fixturenames} and not any(map(item.get_closest_marker, left_out))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_for_this_run(item)])
+    items[:] = filter(is_for_this_run, items)
+
+
+@pytest.fixture(params=["cuda"] if CUDA else _core.supported_isas())
 def isa(request):
-    """Runs a test once on each instruction set that the CPU has."""
-    _core.force_isa(request.param)
+    """Runs a test once on each instruction set that the CPU has, or on the CUDA kernels."""
+    _core.force_isa(None if CUDA else request.param)
     yield request.param
     _core.force_isa(None)
 
 
 @pytest.fixture
+def device():
+    """For a test of the CUDA back end alone: where its tensors go, which are then passed as they are."""
+    with _core.unchanged():
+        yield _core.device
+
+
+@pytest.fixture
 def seeds():
-    return lambda count: range(count * SEED_FACTOR)
+    return lambda count: range(math.ceil(count * SEED_FACTOR))
 
 
 @pytest.fixture(autouse=True)

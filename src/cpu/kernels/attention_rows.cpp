@@ -59,7 +59,7 @@ Row describe_row(const AttentionProblem& p, const AttentionItem& item, const Row
   row.slope = p.alibi_slopes ? p.alibi_slopes.number(place.head) : 0;
   row.probability_scale = p.probability_scale ? p.probability_scale.number(place.head) : 0;
   row.position = p.position(item.history, place.token);
-  row.keys = p.visible_keys(item.history, row.position).intersect(item.keys);
+  row.keys = p.visible_keys(item.history.length, row.position).intersect(item.keys);
   row.mask = place.in(p.mask);
   return row;
 }

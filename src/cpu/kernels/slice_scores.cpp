@@ -68,26 +68,16 @@ class RowScores {
   Range visible_;
 };
 
-// A counter-based generator: the seed and the row's number are mixed into 64 bits, which key a 32-bit mix
-// of the key's number. Nothing depends on the tiles or the instruction set. The mixers' constants are those
-// of SplitMix64 and of MurmurHash3's finaliser.
 class RowDropout {
  public:
-  RowDropout(const ScoreBlock& block, int row) : block_(block) {
-    key_ = block.rule.seed +
-           static_cast<uint64_t>(block.first_row + row * block.row_step + 1) * 0x9e3779b97f4a7c15;
-    key_ = (key_ ^ key_ >> 30) * 0xbf58476d1ce4e5b9;
-    key_ = (key_ ^ key_ >> 27) * 0x94d049bb133111eb;
-    key_ ^= key_ >> 31;
-  }
+  RowDropout(const ScoreBlock& block, int row)
+      : block_(block), key_(detail::dropout_key(block.rule.seed, block.first_row + row * block.row_step)) {}
 
   // 0 for a weight that is dropped.
   Vec gains(int first_key) const {
-    Bits bits =
-        as<Bits>(round_to_ints(lane_numbers())) + static_cast<uint32_t>(block_.first_key + first_key + key_);
-    bits = (bits ^ bits >> 16) * 0x85ebca6b;
-    bits = (bits ^ bits >> 13 ^ static_cast<uint32_t>(key_ >> 32)) * 0xc2b2ae35;
-    bits = (bits ^ bits >> 16) * 0x85ebca6b;
+    const Bits keys =
+        as<Bits>(round_to_ints(lane_numbers())) + static_cast<uint32_t>(block_.first_key + first_key);
+    const Bits bits = detail::dropout_bits(key_, keys);
     return bits >= block_.rule.drop_threshold ? splat(block_.rule.kept_gain) : Vec{};
   }
 
