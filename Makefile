@@ -7,9 +7,10 @@ export PATH := $(BIN):$(PATH)
 SOURCES := CMakeLists.txt $(shell find cmake include src python/binding -type f) \
   $(shell find python/attnkit -type d -not -name __pycache__)
 CXX_FILES := $(shell find examples include python src tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
-KERNEL_TESTS := $(patsubst %,tests/python/test_%.py,attention_edges attention_properties cuda dense floyd merge sparse writes)
+KERNEL_TESTS := $(patsubst %,tests/python/test_%.py,ascend_attention ascend_cann attention_edges \
+  attention_properties cuda dense floyd merge sparse writes)
 
-.PHONY: install demo test test-stand-in test-emulated lint release-check
+.PHONY: install demo test test-stand-in test-emulated cuda gpu-check lint release-check
 
 install: .venv/installed
 
@@ -31,9 +32,10 @@ test: install
 	$(BIN)/pytest
 	$(MAKE) test-stand-in
 
-# The kernels' tests again, on the CUDA kernels as compiled for the host. PyTorch is not built with the sanitizer,
-# whose library has to come first.
+# The kernels' tests again, with a quarter of the seeds, on the CUDA kernels as compiled for the host. Python is
+# not built with the sanitizer, whose library has to come first.
 test-stand-in: CORE = $(wildcard $(BUILD)/tests/cuda/_core*.so)
+test-stand-in: export ATTNKIT_SEED_FACTOR ?= 0.25
 test-stand-in:
 	$(if $(CORE),LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 ATTNKIT_TEST_CORE=$(CORE) ATTNKIT_TEST_CUDA=stand-in \
@@ -46,6 +48,22 @@ test-emulated: install
 	$(BIN)/cmake --build build/emulated
 	build/emulated/tests/cpp/attnkit_tests --gtest_brief=1
 	ATTNKIT_TEST_CORE="$$(echo build/emulated/python/binding/_core*.so)" $(BIN)/pytest -k avx512
+
+# The package with CUDA, in build/cuda/package. It downloads nothing: the Python in use has to have nanobind.
+# CUDAARCHS names other architectures than the default.
+cuda:
+	cmake -S . -B build/cuda -G Ninja -DATTNKIT_CUDA=ON -DATTNKIT_BUILD_PYTHON=ON -DCMAKE_CXX_COMPILER=$(CXX) \
+	  $(if $(CUDAARCHS),-DCMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)") -DPython_EXECUTABLE="$$(command -v $(PYTHON))" \
+	  -Dnanobind_DIR="$$($(PYTHON) -m nanobind --cmake_dir)"
+	cmake --build build/cuda
+	rm -rf build/cuda/package
+	cmake --install build/cuda --prefix build/cuda/package
+	cp -r python/attnkit build/cuda/package
+	$(PYTHON) tests/cuda/check_machine_code.py build/cuda/package/attnkit/_core*.so
+
+gpu-check: export CUDAARCHS ?= native
+gpu-check: cuda
+	$(PYTHON) tests/cuda/check_on_gpu.py build/cuda/package $(KERNEL_TESTS)
 
 lint: install
 	clang-format --dry-run --Werror $(CXX_FILES)

@@ -8,6 +8,9 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+# The commands are GCC's.
+FLAGS = ("-Wno-unknown-warning-option", "-Wno-unused-command-line-argument")
+
 
 def main() -> int:
     root = pathlib.Path.cwd()
@@ -19,7 +22,7 @@ def main() -> int:
     entries = {e["command"] if e["file"].endswith("/rows.cpp") else e["file"]: e for e in own}.values()
     with tempfile.TemporaryDirectory() as folder:
         pathlib.Path(folder, "compile_commands.json").write_text(json.dumps(list(entries)))
-        command = ["clang-tidy", "--quiet", "-p", folder, "--extra-arg=-Wno-unknown-warning-option"]
+        command = ["clang-tidy", "--quiet", "-p", folder, *(f"--extra-arg={flag}" for flag in FLAGS)]
 
         def passes(file: str) -> bool:
             done = subprocess.run([*command, file], capture_output=True, text=True)

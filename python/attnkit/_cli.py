@@ -93,6 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--quick", action="store_true", help="fewer rounds, and none of the slow workloads")
     bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
     bench.add_argument("--threads", type=count, help="default: PyTorch's")
+    bench.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     shape = bench.add_argument_group("your own shape", "Changes the chosen workloads, by default decode-gqa.")
     shape.add_argument("--dtype", choices=_DTYPES)
     for name in "batch", "heads", "kv-heads", "head-size", "length", "queries", "page-size":

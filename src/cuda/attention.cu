@@ -12,12 +12,13 @@ namespace {
 constexpr int kThreads = 256;
 
 // For many rows. The first is for heads of up to 128 value channels, and the second for MLA's 512.
-using Tall = BlockShape<4, 2, 1, 64, 128>;
-using Wide = BlockShape<4, 1, 2, 32, 512>;
+using Tall = BlockShape<4, 2, 1, 64, 128, 2>;
+using Wide = BlockShape<4, 1, 2, 32, 512, 1>;
+using WideFloat32 = BlockShape<2, 1, 4, 32, 512, 1>;
 // For few rows, and for heads that leave no room for more.
-using Narrow = BlockShape<1, 1, 4, 64, 256>;
-using NarrowWide = BlockShape<1, 1, 4, 32, 512>;
-using Least = BlockShape<1, 1, 2, 16, 256>;
+using Narrow = BlockShape<1, 1, 4, 64, 256, 4>;
+using NarrowWide = BlockShape<1, 1, 4, 32, 512, 2>;
+using Least = BlockShape<1, 1, 2, 16, 256, 2>;
 
 __global__ void __launch_bounds__(kThreads) list_items(const __grid_constant__ AttentionPlan plan) {
   const detail::AttentionProblem& p = plan.p;
@@ -68,7 +69,8 @@ ATTNKIT_DEVICE AttentionItem find_item(const AttentionPlan& plan, int list, int 
 }
 
 template <class T, class Shape>
-__global__ void __launch_bounds__(Shape::kThreads) attend(const __grid_constant__ AttentionArguments<T> a) {
+__global__ void __launch_bounds__(Shape::kThreads, kIsFloat32<T> ? 1 : Shape::kBlocks)
+    attend(const __grid_constant__ AttentionArguments<T> a) {
   const AttentionPlan& plan = a.plan;
   for (int64_t index = blockIdx.x;
        index < plan.unit_starts[a.list][plan.p.sequences] * plan.p.kv_heads * a.slabs; index += gridDim.x) {
@@ -79,29 +81,33 @@ __global__ void __launch_bounds__(Shape::kThreads) attend(const __grid_constant_
   }
 }
 
-// A warp for each head of each sequence.
-__global__ void __launch_bounds__(kThreads) merge_parts(const __grid_constant__ AttentionPlan plan) {
+// A few lanes for each head of each sequence.
+__global__ void __launch_bounds__(kThreads, 2) merge_parts(const __grid_constant__ AttentionPlan plan) {
   const detail::AttentionProblem& p = plan.p;
-  int64_t sequence = grid_thread_index() / kWarp;
+  int64_t sequence = grid_thread_index() / kResultLanes;
   const int64_t head = peel(sequence, p.query_heads);
   if (sequence >= p.sequences) return;
   const HeadHistory h = plan.history(sequence, head / p.group);
   const int parts = plan.cuts_of(h).parts;
-  const int channels = p.values.channels;
   for (int64_t token = 0; parts > 1 && token < h.tokens.size(); ++token) {
     const auto state = [&](int part) { return plan.state_of(sequence, head, token, parts, part); };
     float max = kNoMaximum;
-    for (int part = lane_index(); part < parts; part += kWarp) max = fmaxf(max, state(part)[channels]);
-    max = max_of_lanes<kWarp>(max);
-    const auto merged = [&](int entry) {
-      float total = 0;
+    for (int part = 0; part < parts; ++part) max = fmaxf(max, state(part)[plan.max_in_state()]);
+    const auto share = [&](int part) { return expf(state(part)[plan.max_in_state()] - max); };
+    float sum = 0;
+    for (int part = 0; part < parts; ++part)
+      sum = fmaf(state(part)[plan.max_in_state() + 1], share(part), sum);
+    plan.write_result(sequence, h.tokens.begin + token, head, {0, p.values.channels}, max, sum, [&](int c) {
+      Floats<kRun> total{};
 #pragma unroll 4
-      for (int part = 0; part < parts; ++part)
-        total = fmaf(state(part)[entry], expf(state(part)[channels] - max), total);
+      for (int part = 0; part < parts; ++part) {
+        const Floats<kRun> run = Floats<kRun>::load<float>(state(part) + c);
+        const float factor = share(part);
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) total.at[i] = fmaf(run.at[i], factor, total.at[i]);
+      }
       return total;
-    };
-    plan.write_result(sequence, h.tokens.begin + token, head, {0, channels}, max, merged(channels + 1),
-                      merged);
+    });
   }
 }
 
@@ -146,10 +152,12 @@ struct Choice {
       if constexpr (!kIsFloat32<T>) {
         if (channels <= Tall::kChannels && take_if_it_fits<Tall>(shared_limit)) return;
       }
-      if (take_if_it_fits<Wide>(shared_limit)) return;
+      if (take_if_it_fits<std::conditional_t<kIsFloat32<T>, WideFloat32, Wide>>(shared_limit)) return;
     }
     if (channels <= Narrow::kChannels && take_if_it_fits<Narrow>(shared_limit)) return;
-    if (!take_if_it_fits<NarrowWide>(shared_limit)) take_if_it_fits<Least>(shared_limit);
+    if (take_if_it_fits<NarrowWide>(shared_limit) || take_if_it_fits<Least>(shared_limit)) return;
+    arguments.values_in_keys = false;  // a slab of values takes less room than a second tile of keys
+    take_if_it_fits<Least>(shared_limit);
   }
 };
 
@@ -200,7 +208,8 @@ void launch_attention(AttentionPlan plan, Launcher& launcher) {
                     choice.shared_bytes, choice.arguments);
   }
   if (plan.states_each == 0) return;
-  launcher.launch(merge_parts, ceil_div(p.sequences * p.query_heads * kWarp, kThreads), kThreads, 0, plan);
+  launcher.launch(merge_parts, ceil_div(p.sequences * p.query_heads * kResultLanes, kThreads), kThreads, 0,
+                  plan);
 }
 
 }  // namespace
@@ -212,7 +221,7 @@ void launch(const detail::AttentionProblem& p, Launcher& launcher) {
     plan.states_each =
         static_cast<int>(smaller(parts * smaller(most_tokens(p), kMostCutTokens), plan.most_states()));
     plan.states =
-        launcher.allocate<float>(p.sequences * p.query_heads * plan.states_each * (p.values.channels + 2));
+        launcher.allocate<float>(p.sequences * p.query_heads * plan.states_each * plan.state_floats());
   }
   with_element(p.query.dtype, [&](auto element) { launch_attention<decltype(element)>(plan, launcher); });
 }

@@ -12,7 +12,7 @@ namespace attnkit::cuda {
 
 // Warps side by side share their rows: first each takes some of the keys, and then some of the channels. A
 // warp that has its rows to itself keeps their weights in registers.
-template <int RowWarps, int RowSteps, int SideWarps, int Keys, int Channels>
+template <int RowWarps, int RowSteps, int SideWarps, int Keys, int Channels, int Blocks>
 struct BlockShape {
   static constexpr int kRowSteps = RowSteps;
   static constexpr int kSideWarps = SideWarps;
@@ -20,6 +20,7 @@ struct BlockShape {
   static constexpr int kRows = RowWarps * RowSteps * kStep;
   static constexpr int kKeys = Keys;
   static constexpr int kChannels = Channels;  // of a slab
+  static constexpr int kBlocks = Blocks;      // that a multiprocessor has to have registers for
 };
 
 struct AttentionItem {
@@ -405,20 +406,21 @@ class AttentionBlock {
     const AttentionItem& item = a_.item[0];
     const HeadHistory& h = item.history;
 #pragma unroll 1
-    for (int r = warp_index(); r < item.rows; r += Shape::kThreads / kWarp) {
+    for (int r = thread_index() / kResultLanes; r < item.rows; r += Shape::kThreads / kResultLanes) {
       const AttentionRow& row = a_.rows[r];
-      const float* weighted = a_.results.at(r);
+      const auto weighted_run = [&](int c) { return Floats<kRun>::load<float>(a_.results.at(r, c)); };
       float sum = 0;
       for (int s = 0; s < kSides; ++s) sum += side_term(s, r);
       if (item.parts == 1) {
-        plan_.write_result(h.sequence, row.token, row.head, item.slab, row.max, sum,
-                           [&](int c) { return weighted[c]; });
+        plan_.write_result(h.sequence, row.token, row.head, item.slab, row.max, sum, weighted_run);
         continue;
       }
       float* state = plan_.state_of(h.sequence, row.head, row.token - h.tokens.begin, item.parts, item.part);
-      for (int c = lane_index(); c < item.slab.width; c += kWarp) state[item.slab.first + c] = weighted[c];
-      if (lane_index() < 2 && item.slab.first == 0)
-        state[p_.values.channels + lane_index()] = lane_index() == 0 ? row.max : sum;
+      const int lane = lane_index() % kResultLanes;
+      for (int c = lane * kRun; c < item.slab.width; c += kResultLanes * kRun) {
+        weighted_run(c).template store<float>(state + item.slab.first + c);
+      }
+      if (lane < 2 && item.slab.first == 0) state[plan_.max_in_state() + lane] = lane == 0 ? row.max : sum;
     }
   }
 

@@ -10,6 +10,8 @@ namespace attnkit::cuda {
 inline constexpr int kFewRows = 16;
 // A sequence with more new tokens has enough tiles as it is, and its history is not cut.
 inline constexpr int kMostCutTokens = 16;
+// The lanes that write one row: each takes a run, and so together 128 channels.
+inline constexpr int kResultLanes = 16;
 
 // Where a history is cut. That depends on its sequence alone, so the batch changes no bit of a result.
 struct Cuts {
@@ -27,8 +29,7 @@ struct AttentionPlan : Histories {
   // sequence's tiles times parts start.
   int64_t* unit_starts[2];
   int tile_rows[2];
-  // The partial results of cut histories: [sequence, query head, states_each] of the output, its max and its
-  // sum.
+  // The partial results of cut histories: [sequence, query head, states_each].
   float* states;
   int states_each;
 
@@ -57,16 +58,20 @@ struct AttentionPlan : Histories {
     return {keys, length, static_cast<int>(larger(ceil_div(keys.size(), length), 1))};
   }
 
+  // A state is the output, in whole runs, and then its max and its sum.
+  constexpr int max_in_state() const { return static_cast<int>(round_up(p.values.channels, kRun)); }
+  constexpr int state_floats() const { return max_in_state() + 4; }
+
   // `token` counts from the sequence's first.
   ATTNKIT_DEVICE float* state_of(int64_t sequence, int64_t head, int64_t token, int parts, int part) const {
-    return states +
-           ((sequence * p.query_heads + head) * states_each + token * parts + part) * (p.values.channels + 2);
+    return states + ((sequence * p.query_heads + head) * states_each + token * parts + part) * state_floats();
   }
 
-  // One warp writes a slab of a row's result, from its weighted sum of values and its softmax state.
-  template <class Weighted>
+  // kResultLanes lanes write a slab of a row's result, from its softmax state and the runs of its weighted
+  // sum.
+  template <class WeightedRun>
   ATTNKIT_DEVICE void write_result(int64_t sequence, int64_t token, int64_t head, Slab slab, float max,
-                                   float sum, Weighted weighted_of) const {
+                                   float sum, WeightedRun weighted_run) const {
     float kept = 1;
     if (p.sinks) {
       const float sink = number(p.sinks, head);
@@ -75,12 +80,23 @@ struct AttentionPlan : Histories {
       sum = sum * kept + expf(sink - joint);
       max = joint;
     }
-    for (int c = lane_index(); c < slab.width; c += kWarp) {
-      float x = sum == 0 ? 0 : weighted_of(c) * kept / sum;
-      if (p.value_scale_per_query_head) x *= number(p.values.scale.values, head, slab.first + c);
-      store_number(p.out.at(token, head, slab.first + c, sequence), p.out.dtype, x);
+    const int lane = lane_index() % kResultLanes;
+    const Line out{p.out.at(token, head, slab.first, sequence), p.out.dtype, p.out.strides[2], slab.width};
+#pragma unroll 1
+    for (int c = lane * kRun; c < slab.width; c += kResultLanes * kRun) {
+      Floats<kRun> run = weighted_run(c);
+#pragma unroll
+      for (float& x : run.at) x = sum == 0 ? 0 : x * kept / sum;
+      if (p.value_scale_per_query_head) {
+        const View& scales = p.values.scale.values;
+        const Floats<kRun> factors =
+            Line{scales.at(head, slab.first), scales.dtype, scales.strides[1], slab.width}.run(c).load();
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) run.at[i] *= factors.at[i];
+      }
+      out.run(c).store(run);
     }
-    if (lane_index() != 0 || slab.first != 0) return;
+    if (lane != 0 || slab.first != 0) return;
     if (p.lse) element<float>(p.lse.at(token, head, 0, sequence)) = max + logf(sum);
     if (p.softmax_max)
       element<float>(p.softmax_max.at(token, head, 0, sequence)) = sum == 0 ? -INFINITY : max;

@@ -84,9 +84,8 @@ __global__ void __launch_bounds__(kThreads, 1) compress_heads(const __grid_const
     item = {};
   }
 #pragma unroll 1
-  for (const detail::CacheWrite* write : {&c.p.keys, &c.p.values}) {
-    if (write->rows) compress_rows(*write, item);
-  }
+  for (int part = 0; part < (c.p.values.rows ? 2 : 1); ++part)
+    compress_rows(part == 0 ? c.p.keys : c.p.values, item);
   if (c.p.context_lens && thread_index() == 0) {
     element<int32_t>(c.p.context_lens.at(blockIdx.x / c.p.heads, blockIdx.x % c.p.heads)) =
         static_cast<int32_t>(item.stored());

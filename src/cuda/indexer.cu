@@ -249,7 +249,7 @@ struct RescoreShared {
 };
 
 // A thread for each candidate, whose position becomes its sort key.
-__global__ void __launch_bounds__(kTileKeys) rescore(const __grid_constant__ Indexer x) {
+__global__ void __launch_bounds__(kTileKeys, 4) rescore(const __grid_constant__ Indexer x) {
   const detail::AttentionProblem& p = x.p;
   auto& queries = Shared<RescoreShared> {
     } -> queries;

@@ -97,6 +97,15 @@ requires(sizeof(T) == 2) ATTNKIT_DEVICE void add(Sums<M, N>& sums, Tile<T> a, Ti
   add_fragments<ByRows>(sums, fragments, b, columns);
 }
 
+// The full width gets code of its own, with no branch to keep a load from running ahead of the products.
+template <class T, int Full, class Body>
+ATTNKIT_DEVICE void with_columns(int columns, Body body) {
+  if constexpr (!kIsFloat32<T>) {
+    if (columns == Full) return body(Full);
+  }
+  body(columns);
+}
+
 }  // namespace product_steps
 
 // sums += a b^T: the dot products of a's rows with b's, over `channels`.
@@ -109,9 +118,12 @@ ATTNKIT_DEVICE void add_dots(Sums<M, N>& sums, Tile<T> a, Tile<T> b, int channel
 // sums += weights rows, over `count` rows and their first `columns` padded columns.
 template <class T, int M, int N>
 ATTNKIT_DEVICE void add_weighted(Sums<M, N>& sums, Tile<T> weights, Tile<T> rows, int count, int columns) {
+  product_steps::with_columns<T, 8 * N>(columns, [&](int width) {
 #pragma unroll(kIsFloat32 <T> ? 1 : 4)
-  for (int k = 0; k < count; k += kStep)
-    product_steps::add<false>(sums, weights.from(0, k), rows.from(k), columns);
+    for (int k = 0; k < count; k += kStep) {
+      product_steps::add<false>(sums, weights.from(0, k), rows.from(k), width);
+    }
+  });
 }
 
 // The same with weights that are an earlier product's result. On the tensor cores two of its 8 columns are
@@ -125,16 +137,18 @@ ATTNKIT_DEVICE void add_weighted(Sums<M, N>& sums, Sums<M, K>& weights, Tile<T> 
     __syncwarp();
     add_weighted(sums, spare, rows, 8 * K, columns);
   } else {
+    product_steps::with_columns<T, 8 * N>(columns, [&](int width) {
 #pragma unroll
-    for (int k = 0; k < K; k += 2) {
-      uint32_t fragments[M][4];
+      for (int k = 0; k < K; k += 2) {
+        uint32_t fragments[M][4];
 #pragma unroll
-      for (int i = 0; i < 4 * M; ++i) {
-        const float* pair = &weights.at[i / 4][k + i % 4 / 2][i % 2 * 2];
-        fragments[i / 4][i % 4] = ptx::pack(T{}, pair[0], pair[1]);
+        for (int i = 0; i < 4 * M; ++i) {
+          const float* pair = &weights.at[i / 4][k + i % 4 / 2][i % 2 * 2];
+          fragments[i / 4][i % 4] = ptx::pack(T{}, pair[0], pair[1]);
+        }
+        product_steps::add_fragments<false>(sums, fragments, rows.from(8 * k), width);
       }
-      product_steps::add_fragments<false>(sums, fragments, rows.from(8 * k), columns);
-    }
+    });
   }
 }
 

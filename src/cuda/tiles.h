@@ -130,26 +130,45 @@ struct Slab {
 template <class T, class RowAt>
 ATTNKIT_DEVICE void start_copy(Tile<T> tile, int rows, const RowLayout& layout, Slab slab, Team team,
                                RowAt row_at) {
+  constexpr int kStride = Team::kRowThreads * kPiece<T>;
+  const bool is_plain = layout.in_vectors && layout.group == layout.channels && slab.width % kStep == 0;
 #pragma unroll 1
   for (int row = team.first_row(); row < rows; row += team.row_step()) {
     const std::byte* source = row_at(row);
+    if (is_plain && source != nullptr) {
+      source += slab.first * layout.size;
+      const int first = team.first_piece() * kPiece<T>;
+      if (layout.size == 1) {
 #pragma unroll 1
-    for (int c = team.first_piece() * kPiece<T>; c < padded(slab.width); c += Team::kRowThreads * kPiece<T>) {
+        for (int c = first; c < slab.width; c += kStride)
+          ptx::copy_async<kPiece<T>>(tile.at(row, c), source + c);
+      } else {
+#pragma unroll 1
+        for (int c = first; c < slab.width; c += kStride)
+          ptx::copy_async<16>(tile.at(row, c), source + c * sizeof(T));
+      }
+      continue;
+    }
+#pragma unroll 1
+    for (int c = team.first_piece() * kPiece<T>; c < padded(slab.width); c += kStride) {
       T* piece = tile.at(row, c);
       const int count = source == nullptr ? 0 : smaller(slab.width - c, kPiece<T>);
-      if (layout.in_vectors && count > 0) {
+      if (count <= 0) {
+        element<Words<4>>(piece) = {};
+        continue;
+      }
+      if (layout.in_vectors) {
         const std::byte* from = source + layout.offset(slab.first + c);
         layout.size == 1 ? ptx::copy_async<kPiece<T>>(piece, from) : ptx::copy_async<16>(piece, from);
         continue;
       }
-      element<Words<4>>(piece) = {};
 #pragma unroll 1
-      for (int i = 0; i < count; ++i) {
+      for (int i = 0; i < kPiece<T>; ++i) {
         const std::byte* from = source + layout.offset(slab.first + c + i);
         if (layout.size == 1) {
-          reinterpret_cast<std::byte*>(piece)[i] = *from;
+          reinterpret_cast<std::byte*>(piece)[i] = i < count ? *from : std::byte{};
         } else {
-          piece[i] = element<T>(from);
+          piece[i] = i < count ? element<T>(from) : T{};
         }
       }
     }

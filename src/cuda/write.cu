@@ -96,7 +96,8 @@ __global__ void __launch_bounds__(kThreads, 3) write_tokens(const __grid_constan
   if (p.rotation) {
     const detail::Rotation& r = *p.rotation;
 #pragma unroll 1
-    for (const bool keys : {false, true}) {
+    for (int part = 0; part < 2; ++part) {
+      const bool keys = part == 1;
       rotate_heads(r, keys ? p.keys.rows : r.query, keys ? r.key_out : r.query_out, token,
                    static_cast<int>(keys ? p.heads : r.query_heads), p.keys.cache.channels);
     }

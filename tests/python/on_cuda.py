@@ -1,4 +1,4 @@
-"""Runs the CPU's tests on the CUDA kernels: each call's tensors go to the device as they lie, and come back."""
+"""Runs the CPU's tests on the CUDA kernels: a call's tensors go to the device as they lie, and return."""
 
 import contextlib
 import functools

@@ -86,7 +86,8 @@ def test_each_feature_follows_the_formulas(isa, name):
     assert op.input_names == list(inputs)
     result = op(*inputs.values())
     assert_close(result, call.exact(logical), call)
-    assert np.array_equal(op(*map(as_numpy, inputs.values())), as_numpy(result))
+    if isa != "cuda":  # NumPy arrays stay on the CPU
+        assert np.array_equal(op(*map(as_numpy, inputs.values())), as_numpy(result))
 
 
 @pytest.mark.parametrize("name", ["plain", "BNSD", "910A", "MLA SPEC", "KVHEAD", "DEQUANT, int64"])

@@ -171,6 +171,7 @@ def floyd_call(n=16, m=128, k=256, size=32, dtype=torch.float16):
 
 
 @pytest.mark.parametrize("mask_dtype", [None, torch.bool, torch.uint8])
+@pytest.mark.large
 def test_floyd_attention_and_its_gradient(isa, mask_dtype):
     call = floyd_call()
     q, k1, v1, k2, v2 = (x[0, 0].double() for x in call.values())

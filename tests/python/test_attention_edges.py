@@ -128,6 +128,7 @@ def test_views_are_not_read_as_if_dense():
         assert same_bits(attnkit.paged_attention(*views, *others, query_lens=torch.tensor([5])), dense)
 
 
+@pytest.mark.cpu_only
 def test_numpy_views_with_negative_strides():
     random = np.random.default_rng(0)
     query = random.standard_normal((2, 4, 32), np.float32)[::-1, ::-1, ::-1]
@@ -153,6 +154,7 @@ def test_results_do_not_depend_on_the_batch(queries):
         assert same_bits(among[:queries], alone)
 
 
+@pytest.mark.large
 def test_calls_from_several_python_threads():
     calls = [ramp([length], [1], page_size=16) for length in (3001, 4001, 5001, 6001)]
     seen = [set() for _ in calls]

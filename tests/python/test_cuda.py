@@ -1,0 +1,325 @@
+"""What is particular to the CUDA back end. The other kernel tests run on it too; see conftest.py."""
+
+import functools
+
+import pytest
+import torch
+from attention_cases import allowed_error, codes, largest_error, unfused
+from drawing import same_bits
+from training_cases import results_and_gradients
+
+import attnkit
+from attnkit import _training_operators, reference
+
+CONSUMER_SHARED_BYTES, A100_SHARED_BYTES = 99 << 10, 163 << 10
+HUGE = 2**31 - 1
+
+
+def to(device, call):
+    return {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in call.items()}
+
+
+def paged_call(dtype=torch.bfloat16, size=64, value_size=None, heads=4, query_lens=(1, 20), length=300):
+    keys = torch.randn(40, 16, 1, size).to(dtype)
+    return {
+        "query": torch.randn(sum(query_lens), heads, size).to(dtype),
+        "key_cache": keys,
+        "value_cache": keys[..., :value_size] if value_size else torch.randn_like(keys),
+        "block_tables": torch.randperm(40).view(2, 20),
+        "context_lens": torch.tensor([length, 37]),
+        "query_lens": torch.tensor(query_lens),
+    }
+
+
+def sparse_call():
+    return paged_call() | {"indices": torch.randint(-1, 37, (21, 1, 9))}
+
+
+def indexer_call(**sizes):
+    call = paged_call(**sizes)
+    del call["value_cache"]
+    return call | {"weights": torch.randn(call["query"].shape[:2]), "top_k": 30}
+
+
+def write_call(tokens=5):
+    rows = {name: torch.randn(tokens, 2, 24) for name in ("key", "value")}
+    caches = {f"{name}_cache": codes((tokens, 4, 2, 24)) for name in rows}
+    scales = {"key_scale": torch.rand(2, 24) + 1, "value_scale": torch.ones(tokens, 4, 2, 1)}
+    return rows | caches | scales | {"slots": torch.randint(-1, 4 * tokens, (tokens,))}
+
+
+def compress_call():
+    call = write_call(12)
+    del call["slots"]
+    per_head = {
+        "first_slots": [[0, 0], [20, 20]],
+        "windows": [[2, 3], [4, 0]],
+        "merge_starts": [[1, 0], [2, -1]],
+    }
+    return (
+        call
+        | {"sequence_lens": torch.tensor([5, 7])}
+        | {name: torch.tensor(x) for name, x in per_head.items()}
+    )
+
+
+def ring_call():
+    parts = {"out": torch.randn(9, 2, 8), "max": torch.randn(9, 2, 8), "sum": torch.rand(9, 2, 8)}
+    states = {f"{side}_{name}": x.clone() for side in ("prev", "cur") for name, x in parts.items()}
+    return states | {"packed": True, "sequence_starts": torch.tensor([0, 4, 9])}
+
+
+def ring_attention_update(**call):
+    return _training_operators.ring_attention_update(*call.values())
+
+
+def int8_query_call():
+    call = paged_call()
+    call |= {name: codes(call[name].shape) for name in ("query", "key_cache", "value_cache")}
+    return call | {
+        "query_scale": 0.01,
+        "key_scale": 0.01,
+        "value_scale": 0.1,
+        "probability_scale": torch.full((4,), 99.0),
+    }
+
+
+def test_every_kernel_at_a_small_size(device):
+    """Small enough for compute-sanitizer."""
+    for function, call in (
+        ("paged_attention", paged_call() | {"mask": torch.rand(300) < 0.8}),
+        ("paged_attention", paged_call(size=288, value_size=256, heads=24, query_lens=(1, 1))),
+        ("paged_attention", int8_query_call()),
+        ("sparse_attention", sparse_call()),
+        ("lightning_indexer", indexer_call()),
+        ("compress_kv_cache", compress_call()),
+    ):
+        got = getattr(attnkit, function)(**to(device, call)).cpu()
+        wanted = getattr(reference, function)(**call)
+        torch.testing.assert_close(
+            got.double(),
+            wanted.double(),
+            atol=0.03 * float(wanted.abs().max()) * got.is_floating_point(),
+            rtol=0,
+        )
+
+    call = write_call() | {
+        "query": torch.randn(5, 3, 24),
+        "cos": torch.randn(5, 16),
+        "sin": torch.randn(5, 16),
+    }
+    got = attnkit.rope_quant_kvcache(**to(device, call))
+    torch.testing.assert_close(
+        [x.cpu().double() for x in got], reference.rope_quant_kvcache(**call), atol=1e-5, rtol=0
+    )
+
+    for function, names, shape in (
+        ("attention", ("query", "key", "value"), (1, 70, 2, 32)),
+        ("floyd_attention", ("query", "key1", "value1", "key2", "value2"), (1, 1, 18, 18, 32)),
+    ):
+        leaves = [torch.randn(shape).half().requires_grad_() for _ in names]
+        outs = (
+            getattr(attnkit, function)(*(x.to(device) for x in leaves)),
+            getattr(reference, function)(*leaves),
+        )
+        torch.testing.assert_close(
+            *(torch.autograd.grad(out.square().sum(), leaves) for out in outs), atol=0.03, rtol=0.01
+        )
+    attnkit.check_errors()
+
+
+def changed(make, name, index, value):
+    def call():
+        made = make()
+        made[name][index] = value
+        return made
+
+    return call
+
+
+def with_arguments(make, **arguments):
+    return lambda: make() | arguments
+
+
+BAD_VALUES = [
+    (
+        attnkit.paged_attention,
+        changed(paged_call, "block_tables", (1, 2), page),
+        rf"block_tables\[1\] holds {page}",
+    )
+    for page in (40, -1, 2**40)
+]
+BAD_VALUES += [
+    (
+        attnkit.paged_attention,
+        changed(paged_call, "context_lens", 0, length),
+        rf"context_lens\[0\] is {length}",
+    )
+    for length in (321, -1, 2**32 + 5)
+]
+BAD_VALUES += [
+    (attnkit.paged_attention, changed(paged_call, "query_lens", 1, -3), "sequence 1 has -3 new tokens"),
+    (attnkit.paged_attention, changed(paged_call, "query_lens", 1, 21), "21 tokens, but .* sum to 22"),
+    (attnkit.paged_attention, changed(paged_call, "query_lens", 1, 19), "21 tokens, but .* sum to 20"),
+    (attnkit.paged_attention, with_arguments(paged_call, mask=torch.zeros(299)), "a mask that covers"),
+    (
+        attnkit.paged_attention,
+        with_arguments(paged_call, query_positions=torch.full((21,), 2**62)),
+        "query_positions",
+    ),
+    (attnkit.paged_attention, with_arguments(int8_query_call, key_scale=0.0), "finite and not zero"),
+    (attnkit.paged_attention, with_arguments(int8_query_call, value_zero=torch.inf), "zero point"),
+    (
+        attnkit.paged_attention,
+        changed(int8_query_call, "probability_scale", 2, 128),
+        r"probability_scale\[2\]",
+    ),
+    (attnkit.sparse_attention, changed(sparse_call, "indices", (5, 0, 3), 37), r"indices\[5\] holds 37"),
+    (attnkit.sparse_attention, changed(sparse_call, "indices", (0, 0, 0), -2), r"indices\[0\] holds -2"),
+    (attnkit.lightning_indexer, changed(indexer_call, "block_tables", (0, 18), HUGE), "block_tables"),
+    (attnkit.lightning_indexer, changed(indexer_call, "context_lens", 1, HUGE), "context_lens"),
+    (attnkit.lightning_indexer, changed(indexer_call, "query_lens", 0, 9), "sum to 29"),
+    (attnkit.write_kv_cache, changed(write_call, "slots", 3, 20), r"slots\[3\] is 20"),
+    (attnkit.write_kv_cache, changed(write_call, "key_scale", (1, 7), 0), "head 1, channel 7"),
+    (attnkit.compress_kv_cache, changed(compress_call, "sequence_lens", 0, 9), "sum to 16"),
+    (attnkit.compress_kv_cache, changed(compress_call, "windows", (1, 0), -1), "windows"),
+    (attnkit.compress_kv_cache, changed(compress_call, "merge_starts", (1, 0), 4), "merge_starts"),
+    (attnkit.compress_kv_cache, changed(compress_call, "first_slots", (1, 1), 42), "leave room"),
+    (attnkit.compress_kv_cache, changed(compress_call, "first_slots", (1, 1), 2), "no other head takes"),
+    (ring_attention_update, changed(ring_call, "sequence_starts", 1, 10**6), "sequence_starts"),
+    (ring_attention_update, changed(ring_call, "sequence_starts", 0, -(10**6)), "sequence_starts"),
+    (ring_attention_update, changed(ring_call, "sequence_starts", 2, 8), "sequence_starts"),
+]
+
+
+@pytest.mark.parametrize(("function", "make_call", "message"), BAD_VALUES)
+def test_a_bad_value_stays_within_its_tensors_and_is_reported_once(device, function, make_call, message):
+    function(**to(device, make_call()))
+    with pytest.raises(ValueError, match=f"{function.__name__}: .*{message}"):
+        attnkit.check_errors()
+    attnkit.check_errors()
+
+
+def test_a_bad_value_spoils_only_its_own_sequence(device):
+    call = to(device, paged_call())
+    wanted = attnkit.paged_attention(**call)
+    call["block_tables"][0, 3] = 999
+    assert same_bits(attnkit.paged_attention(**call)[1:], wanted[1:])
+    with pytest.raises(ValueError, match="holds 999"):
+        attnkit.check_errors()
+
+
+@pytest.mark.parametrize("shared_bytes", [CONSUMER_SHARED_BYTES, A100_SHARED_BYTES])
+@pytest.mark.parametrize(
+    ("dtype", "size", "value_size"),
+    [
+        (torch.bfloat16, 576, 512),
+        (torch.float16, 1024, None),
+        (torch.float32, 576, 512),
+        (torch.float32, 256, None),
+    ],
+)
+def test_large_heads_on_a_smaller_gpu(device, monkeypatch, shared_bytes, dtype, size, value_size):
+    monkeypatch.setenv("ATTNKIT_STAND_IN_SHARED_BYTES", str(shared_bytes))
+    call = paged_call(dtype, size, value_size, query_lens=(1, 9)) | {"causal": True}
+    wanted = reference.paged_attention(**call)
+    error = largest_error(attnkit.paged_attention(**to(device, call)).cpu(), wanted)
+    assert error <= allowed_error(unfused(call, dtype)[0], wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("function", ["attention", "floyd_attention"])
+def test_training_in_slabs_on_a_smaller_gpu(device, monkeypatch, function, dtype):
+    monkeypatch.setenv("ATTNKIT_STAND_IN_SHARED_BYTES", str(CONSUMER_SHARED_BYTES))
+    names = (
+        ("query", "key", "value")
+        if function == "attention"
+        else ("query", "key1", "value1", "key2", "value2")
+    )
+    call = {
+        name: torch.randn((1, 70, 1, 300) if function == "attention" else (1, 1, 17, 17, 72)).to(dtype)
+        for name in names
+    }
+
+    def ours(**operands):
+        return getattr(attnkit, function)(**to(device, operands)).cpu()
+
+    got = results_and_gradients(ours, call, names)
+    wanted = results_and_gradients(getattr(reference, function), call, names, torch.Tensor.double)
+    torch.testing.assert_close(got, wanted, check_dtype=False, atol=40 * torch.finfo(dtype).eps, rtol=0)
+
+
+def test_a_head_that_does_not_fit_is_refused(device, monkeypatch):
+    if device != "cpu":
+        pytest.skip("a real GPU's shared memory cannot be lowered")
+    monkeypatch.setenv("ATTNKIT_STAND_IN_SHARED_BYTES", str(CONSUMER_SHARED_BYTES))
+    with pytest.raises(ValueError, match="bytes of shared memory, but GPU 0 has 101376"):
+        attnkit.paged_attention(**paged_call(torch.float32, 1024))
+
+
+def test_the_indexer_takes_its_tokens_in_passes_when_the_tables_have_much_room(device):
+    call = indexer_call(query_lens=(1, 4))
+    wanted = reference.lightning_indexer(**call)
+    call["block_tables"] = torch.nn.functional.pad(call["block_tables"], (0, 300_000), value=-1)
+    assert torch.equal(attnkit.lightning_indexer(**to(device, call)).cpu(), wanted)
+
+
+def test_many_tokens_with_equal_and_skipped_slots(device):
+    call = write_call(1500)
+    on_device = to(device, {name: x.clone() for name, x in call.items()})
+    attnkit.write_kv_cache(**on_device)
+    reference.write_kv_cache(**call)
+    assert torch.equal(on_device["key_cache"].cpu(), call["key_cache"])
+
+
+@pytest.mark.gpu_only
+def test_work_goes_to_the_current_stream(device):
+    call = to(device, paged_call())
+    wanted, query = attnkit.paged_attention(**call), call["query"].clone()
+    call["query"].zero_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        call["query"].copy_(query)
+        got = attnkit.paged_attention(**call)
+    torch.cuda.synchronize()
+    assert same_bits(got, wanted)
+
+
+@pytest.mark.gpu_only
+@pytest.mark.parametrize(
+    ("function", "make_call"), [("paged_attention", int8_query_call), ("lightning_indexer", indexer_call)]
+)
+def test_a_graph_replays_with_new_lengths(device, function, make_call):
+    call = to(device, make_call())
+    run = functools.partial(getattr(attnkit, function), **call)
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = run()
+    call["context_lens"] -= 9
+    graph.replay()
+    assert same_bits(replayed, run())
+
+
+@pytest.mark.gpu_only
+def test_compiled_code(device):
+    call = to(device, paged_call())
+    compiled = torch.compile(attnkit.paged_attention, fullgraph=True, backend="aot_eager")
+    assert same_bits(compiled(**call), attnkit.paged_attention(**call))
+
+
+@pytest.mark.gpu_only
+def test_tensors_on_two_devices_are_refused(device):
+    call = paged_call()
+    with pytest.raises(ValueError, match="context_lens is on cpu, but needs to be on cuda:0"):
+        attnkit.paged_attention(**to(device, call) | {"context_lens": call["context_lens"]})
+
+
+@pytest.mark.gpu_only
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_the_tensors_device_is_used(device):
+    call = paged_call()
+    first, second = (attnkit.paged_attention(**to(f"cuda:{index}", call)).cpu() for index in (0, 1))
+    assert same_bits(first, second)
+    assert torch.cuda.current_device() == 0

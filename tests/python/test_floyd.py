@@ -1,7 +1,6 @@
 import functools
 import math
 
-import floydnet
 import pytest
 import torch
 from drawing import FLOATS, same_bits
@@ -21,6 +20,11 @@ def operands(n=5, m=7, k=6, size=8, batch=2, heads=3, dtype=torch.float32, names
     }
 
 
+@pytest.fixture
+def floydnet():
+    return pytest.importorskip("floydnet")
+
+
 def check(call, label=None):
     assert_accurate(
         attnkit.floyd_attention, reference.floyd_attention, unfused_floyd, call, FLOYD_OPERANDS, label
@@ -36,7 +40,10 @@ def test_random_calls_match_fp64_autograd(isa, seeds):
         check(draw_floyd(seed), seed)
 
 
-@pytest.mark.parametrize("sizes", [(131, 70, 135), (67, 193, 66), (1, 1, 300), (65, 1, 2), (33, 34, 1)])
+LARGE_SIZES = [pytest.param(sizes, marks=pytest.mark.large) for sizes in ((131, 70, 135), (67, 193, 66))]
+
+
+@pytest.mark.parametrize("sizes", [*LARGE_SIZES, (1, 1, 300), (65, 1, 2), (33, 34, 1)])
 def test_many_tiles_and_thin_axes(isa, sizes):
     check(draw_floyd(sum(sizes), sizes))
 
@@ -53,6 +60,7 @@ def test_an_empty_axis_gives_zeros(isa, axis):
         assert not result.any()
 
 
+@pytest.mark.large
 def test_bits_depend_on_neither_the_batch_nor_the_threads(isa):
     call = operands(n=70, m=45, k=130, size=32, batch=3, heads=2, dtype=torch.bfloat16)
     grad_out = torch.randn_like(call["query"])
@@ -135,7 +143,7 @@ def test_bad_input(change, message):
         {"dropout": 1.0},
     ],
 )
-def test_the_drop_in_matches_the_floydnet_package(isa, options):
+def test_the_drop_in_matches_the_floydnet_package(floydnet, isa, options):
     call = operands(n=9, m=7, k=70, names=FLOYDNET_OPERANDS) | options
     ours, theirs = (
         results_and_gradients(f, call, FLOYDNET_OPERANDS)
@@ -144,7 +152,7 @@ def test_the_drop_in_matches_the_floydnet_package(isa, options):
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=2e-5)
 
 
-def test_the_drop_in_serves_floydnets_own_block(monkeypatch):
+def test_the_drop_in_serves_floydnets_own_block(floydnet, monkeypatch):
     block = floydnet.PivotalAttentionBlock(32, 2)
     torch.nn.init.normal_(block.c_proj.weight, std=0.2)
     call = {"x": torch.randn(2, 11, 11, 32), "attn_mask": torch.rand(2, 1, 11, 1, 11) < 0.3}

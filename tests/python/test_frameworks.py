@@ -15,7 +15,7 @@ from test_errors import BAD_VALUES, good_call
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnkit
-from attnkit import reference
+from attnkit import _core, reference
 
 
 def as_numpy(x):
@@ -199,3 +199,22 @@ def test_inductor_writes_to_the_view_that_it_was_given():
     torch.compile(attend_into, fullgraph=True, dynamic=True)(buffer, torch.ones(3))
     assert same_bits(buffer[3, :, 1:5], attnkit.paged_attention(**call))
     assert buffer.count_nonzero() == 2 * 4 * 16
+
+
+@pytest.mark.skipif(_core.has_cuda(), reason="this build has CUDA")
+def test_a_build_without_cuda_says_how_to_get_it():
+    # No GPU is needed: the tensor's DLPack capsule is made to name one.
+    program = """
+import ctypes, torch, torch.utils.dlpack, attnkit
+export, pointer_of = torch.utils.dlpack.to_dlpack, ctypes.pythonapi.PyCapsule_GetPointer
+pointer_of.restype, pointer_of.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+def as_if_on_a_gpu(tensor):
+    capsule = export(tensor)
+    ctypes.c_int.from_address(pointer_of(capsule, b"dltensor") + 8).value = 2
+    return capsule
+torch.utils.dlpack.to_dlpack = as_if_on_a_gpu
+attnkit.attention(*torch.zeros(3, 1, 1, 1, 8))
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "has no CUDA kernels" in result.stderr
+    assert "ATTNKIT_CUDA=ON" in result.stderr

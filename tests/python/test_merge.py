@@ -48,6 +48,7 @@ def test_in_place_gives_the_same_bits(isa, seeds):
         assert all(map(same_bits, results, wanted))
 
 
+@pytest.mark.large
 def test_merged_halves_are_the_whole(isa):
     call = {name: torch.randn(2, 300, 4, 64) for name in ("query", "key", "value")}
 

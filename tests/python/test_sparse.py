@@ -84,6 +84,7 @@ def test_nan_ranks_last_and_extremes_are_exact(top_k, size):
         assert (scores[0, 0, 2000:] == -math.inf).all()
 
 
+@pytest.mark.large
 def test_a_million_keys_in_ascending_order():
     indices, _ = assert_exact(one_history(torch.arange(2.0**20)[:, None], torch.ones(1, 1)))
     assert indices.flatten().tolist() == list(range(2**20 - 1, 2**20 - 2049, -1))

@@ -10,9 +10,12 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from attnkit import _core
 from attnkit._bench.catalog import WORKLOADS
 from attnkit._bench.measure import Result, machine, measure
 from attnkit._bench.workload import Shape, Workload
+
+_CPU_ONLY = ("ascend-", "deepseek-")
 
 
 def _choose(arguments: Namespace) -> list[Workload]:
@@ -32,7 +35,13 @@ def _choose(arguments: Namespace) -> list[Workload]:
         wanted.update(matches)
     if changes.keys() == {"dtype"} and not words:
         wanted -= {name for name in names if name.endswith("-fp32")}
-    return [_reshaped(w, dataclasses.replace(w.shape, **changes)) for w in WORKLOADS if w.name in wanted]
+    chosen = [_reshaped(w, dataclasses.replace(w.shape, **changes)) for w in WORKLOADS if w.name in wanted]
+    if arguments.device == "cpu":
+        return chosen
+    if not (_core.has_cuda() and torch.cuda.is_available()):
+        raise ValueError("--device cuda needs a GPU, and builds of attnkit and PyTorch that have CUDA")
+    # The targets are the CPU's.
+    return [_without_target(w) for w in chosen if not w.name.startswith(_CPU_ONLY)]
 
 
 def _reshaped(workload: Workload, shape: Shape) -> Workload:
@@ -42,7 +51,11 @@ def _reshaped(workload: Workload, shape: Shape) -> Workload:
         raise ValueError(f"--queries is {shape.queries}, but needs to be at most the length, {shape.length}")
     if shape == workload.shape:
         return workload
-    return dataclasses.replace(workload, shape=shape, target_ratio=None, target_seconds=None)
+    return _without_target(dataclasses.replace(workload, shape=shape))
+
+
+def _without_target(workload: Workload) -> Workload:
+    return dataclasses.replace(workload, target_ratio=None, target_seconds=None)
 
 
 def _duration(seconds: float | None) -> str:
@@ -79,6 +92,8 @@ def run(arguments: Namespace) -> int:
     workloads = _choose(arguments)
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
+    if arguments.device != "cpu":
+        torch.set_default_device(arguments.device)
     seconds, least_rounds = (0.3, 1) if arguments.quick else (3, 5)
     memory = torch.ones(512 << 20, dtype=torch.int8)
     results = []

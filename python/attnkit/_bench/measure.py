@@ -41,27 +41,45 @@ class Result:
     rounds: int
 
 
+def _on_gpu() -> bool:
+    return torch.get_default_device().type == "cuda"
+
+
 def machine() -> dict[str, Any]:
-    return {
-        "attnkit": attnkit.__version__,
+    versions = {"attnkit": attnkit.__version__, "torch": torch.__version__}
+    if _on_gpu():
+        return versions | {"gpu": torch.cuda.get_device_name()}
+    return versions | {
         "isa": attnkit.isa(),
         "threads": _core.threads(torch.get_num_threads()),
-        "torch": torch.__version__,
         "torch_isa": torch.backends.cpu.get_cpu_capability(),
     }
 
 
 def _time(function: Callable[[], object], calls: int = 1) -> float:
+    wait = torch.cuda.synchronize if _on_gpu() else torch.cpu.synchronize
+    wait()
     start = time.perf_counter()
     for _ in range(calls):
         function()
+    wait()
     return (time.perf_counter() - start) / calls
+
+
+def _limits(operand: torch.Tensor, memory: torch.Tensor) -> list[Callable[[], float]]:
+    """They measure the operations a second in the operand's dtype, and the bytes a second."""
+    if not _on_gpu():
+        return [lambda: _core.operations_per_second(operand), lambda: _core.bytes_per_second(memory)]
+    side = 8192
+    matrix = torch.randn(side, side, dtype=operand.dtype if operand.is_floating_point() else torch.float16)
+    product, copy = _sampler(lambda: matrix @ matrix), _sampler(memory.clone)
+    return [lambda: 2 * side**3 / product(), lambda: 2 * memory.nbytes / copy()]
 
 
 def _peak_bytes(function: Callable[[], object] | None, held_bytes: int) -> int | None:
     """The inputs, and how far one call raises the process's resident memory. Only Linux tells that."""
     process = pathlib.Path("/proc/self")
-    if function is None or not held_bytes or not os.access(process / "clear_refs", os.W_OK):
+    if function is None or not held_bytes or _on_gpu() or not os.access(process / "clear_refs", os.W_OK):
         return None
 
     def highest() -> int:
@@ -94,12 +112,10 @@ def measure(workload: Workload, seconds: float, least_rounds: int, memory: torch
     trial = workload.prepare(workload.shape)
     peak_bytes, peer_peak_bytes = (_peak_bytes(side, trial.held_bytes) for side in (trial.ours, trial.peer))
     error = trial.error()
+    attnkit.check_errors()
     samplers = [_sampler(trial.ours), _sampler(trial.peer)]
     if trial.operand is not None:
-        samplers += [
-            lambda: _core.operations_per_second(trial.operand),
-            lambda: _core.bytes_per_second(memory),
-        ]
+        samplers += _limits(trial.operand, memory)
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds
     while not rounds or time.perf_counter() < deadline + (
