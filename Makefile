@@ -10,7 +10,7 @@ CXX_FILES := $(shell find examples include python src tests -name '*.cpp' -o -na
 KERNEL_TESTS := $(patsubst %,tests/python/test_%.py,ascend_attention ascend_cann attention_edges \
   attention_properties cuda dense floyd merge sparse writes)
 
-.PHONY: install demo test test-stand-in test-emulated cuda gpu-check lint release-check
+.PHONY: install demo configure test-build test test-stand-in test-emulated cuda-package cuda gpu-check lint release-check
 
 install: .venv/installed
 
@@ -25,9 +25,13 @@ install: .venv/installed
 demo: install
 	$(BIN)/attnkit bench --quick
 
-test: install
+configure: install
 	$(BIN)/cmake -S . -B $(BUILD) -DATTNKIT_BUILD_TESTS=ON
+
+test-build: configure
 	$(BIN)/cmake --build $(BUILD)
+
+test: test-build
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
 	$(BIN)/pytest
 	$(MAKE) test-stand-in
@@ -51,7 +55,7 @@ test-emulated: install
 
 # The package with CUDA, in build/cuda/package. It downloads nothing: the Python in use has to have nanobind.
 # CUDAARCHS names other architectures than the default.
-cuda:
+cuda-package:
 	cmake -S . -B build/cuda -G Ninja -DATTNKIT_CUDA=ON -DATTNKIT_BUILD_PYTHON=ON -DCMAKE_CXX_COMPILER=$(CXX) \
 	  $(if $(CUDAARCHS),-DCMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)") -DPython_EXECUTABLE="$$(command -v $(PYTHON))" \
 	  -Dnanobind_DIR="$$($(PYTHON) -m nanobind --cmake_dir)"
@@ -59,22 +63,24 @@ cuda:
 	rm -rf build/cuda/package
 	cmake --install build/cuda --prefix build/cuda/package
 	cp -r python/attnkit build/cuda/package
+
+cuda: cuda-package
 	$(PYTHON) tests/cuda/check_machine_code.py build/cuda/package/attnkit/_core*.so
 
 gpu-check: export CUDAARCHS ?= native
-gpu-check: cuda
+gpu-check: cuda-package
 	$(PYTHON) tests/cuda/check_on_gpu.py build/cuda/package $(KERNEL_TESTS)
 
-lint: install
+lint: configure
 	clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	$(BIN)/cmake -S . -B $(BUILD) -DATTNKIT_BUILD_TESTS=ON
 	$(BIN)/python .ci/tidy.py $(BUILD)
 
 release-check: export ATTNKIT_SEED_FACTOR = 10
-release-check: test test-emulated
+release-check: export ATTNKIT_ANALYSER_NODES = 225000
+release-check: test test-emulated lint
 	$(BIN)/cmake -S . -B build/sanitized -G Ninja -DATTNKIT_BUILD_TESTS=ON \
 	  -DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all'
 	$(BIN)/cmake --build build/sanitized

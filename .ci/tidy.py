@@ -9,7 +9,10 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 # The commands are GCC's.
-FLAGS = ("-Wno-unknown-warning-option", "-Wno-unused-command-line-argument")
+FLAGS = ["-Wno-unknown-warning-option", "-Wno-unused-command-line-argument"]
+# The analyser's own limit is 225000, at which it takes longer than all the other checks together.
+NODES = os.environ.get("ATTNKIT_ANALYSER_NODES", "15000")
+FLAGS += ["-Xclang", "-analyzer-config", "-Xclang", f"max-nodes={NODES}"]
 
 
 def main() -> int:

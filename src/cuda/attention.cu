@@ -164,11 +164,26 @@ struct Choice {
 // The most tokens that one sequence may have.
 int64_t most_tokens(const detail::AttentionProblem& p) { return p.dense() || p.query_lens ? p.tokens : 1; }
 
+int64_t most_keys(const detail::AttentionProblem& p) {
+  return p.indices ? p.index_count : p.dense() ? p.keys.slots : p.capacity;
+}
+
 int64_t most_parts(const AttentionPlan& plan) {
   const detail::AttentionProblem& p = plan.p;
-  if (p.dense() && p.tokens > kMostCutTokens) return 1;
-  const int64_t keys = p.indices ? p.index_count : p.dense() ? p.keys.slots : p.capacity;
-  return larger(smaller(ceil_div(keys, AttentionPlan::shortest_part(p.group)), plan.most_states()), 1);
+  if (p.dense() && p.tokens > plan.most_cut_tokens()) return 1;
+  return larger(smaller(ceil_div(most_keys(p), AttentionPlan::shortest_part(p.group)), plan.most_states()),
+                1);
+}
+
+// The most that one sequence's tokens times its parts can be, where it has several parts.
+int most_states_of_sequence(const AttentionPlan& plan) {
+  const detail::AttentionProblem& p = plan.p;
+  int64_t most = 0;
+  for (int64_t tokens = 1; tokens <= smaller(most_tokens(p), plan.most_cut_tokens()); ++tokens) {
+    const int64_t parts = ceil_div(most_keys(p), AttentionPlan::shortest_part(plan.rows_together(tokens)));
+    if (parts > 1) most = larger(most, tokens * smaller(parts, plan.most_states() / tokens));
+  }
+  return static_cast<int>(most);
 }
 
 // Only the device knows the lengths, so a list is run if the shapes allow a sequence to be in it.
@@ -217,12 +232,9 @@ void launch_attention(AttentionPlan plan, Launcher& launcher) {
 void launch(const detail::AttentionProblem& p, Launcher& launcher) {
   AttentionPlan plan{{p, launcher.faults(), launcher.allocate<int64_t>(p.sequences + 1)}, {}, {}, nullptr, 0};
   for (int64_t*& starts : plan.unit_starts) starts = launcher.allocate<int64_t>(p.sequences + 1);
-  if (const int64_t parts = most_parts(plan); parts > 1) {
-    plan.states_each =
-        static_cast<int>(smaller(parts * smaller(most_tokens(p), kMostCutTokens), plan.most_states()));
-    plan.states =
-        launcher.allocate<float>(p.sequences * p.query_heads * plan.states_each * plan.state_floats());
-  }
+  plan.states_each = most_parts(plan) > 1 ? most_states_of_sequence(plan) : 0;
+  plan.states =
+      launcher.allocate<float>(p.sequences * p.query_heads * plan.states_each * plan.state_floats());
   with_element(p.query.dtype, [&](auto element) { launch_attention<decltype(element)>(plan, launcher); });
 }
 

@@ -8,8 +8,6 @@ namespace attnkit::cuda {
 
 // A *row* is one query head of one token. The rows of a KV head go together, in tiles.
 inline constexpr int kFewRows = 16;
-// A sequence with more new tokens has enough tiles as it is, and its history is not cut.
-inline constexpr int kMostCutTokens = 16;
 // The lanes that write one row: each takes a run, and so together 128 channels.
 inline constexpr int kResultLanes = 16;
 
@@ -33,6 +31,8 @@ struct AttentionPlan : Histories {
   float* states;
   int states_each;
 
+  // A sequence with more new tokens has enough tiles as it is, and its history is not cut.
+  constexpr int most_cut_tokens() const { return p.indices ? 4 : 16; }
   constexpr int most_states() const { return p.kv_heads <= 2 ? 64 : 32; }
   // Long enough that writing and reading a part's states takes a fraction of the time of reading its keys.
   static constexpr int64_t shortest_part(int64_t rows) { return larger(round_up(8 * rows, 64), 256); }
@@ -48,7 +48,7 @@ struct AttentionPlan : Histories {
 
   ATTNKIT_DEVICE Cuts cuts_of(const HeadHistory& h) const {
     const int64_t tokens = h.tokens.size();
-    if (states_each == 0 || tokens == 0 || tokens > kMostCutTokens)
+    if (states_each == 0 || tokens == 0 || tokens > most_cut_tokens())
       return {{0, detail::kMaxLength}, detail::kMaxLength};
     Range keys;
     for (int64_t token = h.tokens.begin; token < h.tokens.end; ++token)

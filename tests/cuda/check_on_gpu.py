@@ -3,8 +3,10 @@
 import os
 import pathlib
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 import time
 
 import torch
@@ -17,21 +19,25 @@ OTHERS = ["prefill", "floyd-forward", "floyd-train", "dense-train", "merge", "wr
 
 
 def start(command, **variables):
+    log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+    # In a session of its own, so that stopping a sanitizer stops the program under it.
     return subprocess.Popen(
-        command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
+        command, env=os.environ | variables, stdout=log, stderr=log, start_new_session=True
+    ), log
 
 
 def failures(steps, seconds):
     """The steps run side by side."""
     deadline = time.monotonic() + seconds
-    for name, process in steps.items():
+    for name, (process, log) in steps.items():
         try:
-            output, _ = process.communicate(timeout=max(deadline - time.monotonic(), 0.1))
+            process.wait(max(deadline - time.monotonic(), 0.1))
         except subprocess.TimeoutExpired:
-            process.kill()
-            output = f"{process.communicate()[0]}\nstopped after {seconds} s"
-        print(f"== {name}\n{output[-6000:]}", flush=True)
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            name = f"{name} (stopped after {seconds} s)"
+        log.seek(0)
+        print(f"== {name}\n{log.read()[-6000:]}", flush=True)
         if process.returncode != 0:
             yield name
 
@@ -45,6 +51,7 @@ def main(package, *tests):
     core = str(next(pathlib.Path(package).glob("attnkit/_core*.so")))
     on_gpu = {"ATTNKIT_TEST_CORE": core, "ATTNKIT_TEST_CUDA": "gpu", "OMP_NUM_THREADS": "2"}
     checks = {test: start([*PYTEST, test], **on_gpu) for test in tests}
+    checks["machine code"] = start([sys.executable, "tests/cuda/check_machine_code.py", core])
     for tool in "memcheck", "racecheck", "synccheck":
         sanitizer = [
             "compute-sanitizer",

@@ -54,6 +54,21 @@ TEST_F(CudaInterface, OneWorkspaceServesEveryLengthAtAnyAlignment) {
   }
 }
 
+TEST_F(CudaInterface, ALatentBatchTakesAModestWorkspace) {
+  // Only the shapes are read, so the tensors may lie anywhere that keeps them apart.
+  const auto at = [](uintptr_t place) {
+    return reinterpret_cast<void*>(place << 40);
+  };  // NOLINT(performance-no-int-to-ptr)
+  const PagedAttention op{.query = {at(1), DType::kBFloat16, {4096, 128, 576}},
+                          .key_cache = {at(2), DType::kBFloat16, {8192, 64, 1, 576}},
+                          .value_cache = {at(3), DType::kBFloat16, {8192, 64, 1, 512}},
+                          .block_tables = {at(4), DType::kInt32, {128, 64}},
+                          .context_lens = {at(5), DType::kInt32, {128}},
+                          .query_lens = Tensor{at(6), DType::kInt32, {128}},
+                          .out = {at(7), DType::kBFloat16, {4096, 128, 512}}};
+  EXPECT_LT(cuda::workspace_bytes(op, 0), 200 << 20);
+}
+
 TEST_F(CudaInterface, RefusesBeforeAnyLaunch) {
   EXPECT_THROW(cuda::run(op_, std::span(workspace_).subspan(1), {}), Error);
   EXPECT_THROW(cuda::run(op_, workspace_, {7, nullptr}), std::runtime_error);

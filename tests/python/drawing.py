@@ -1,5 +1,6 @@
 """Seeded random tensors, layouts and caches."""
 
+import importlib
 import math
 import random
 
@@ -17,6 +18,14 @@ def junk(shape, dtype):
 def same_bits(a, b):
     integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.itemsize]
     return a.dtype == b.dtype and torch.equal(a.view(integers), b.view(integers))
+
+
+def as_numpy(x):
+    if not torch.is_tensor(x):
+        return x
+    if x.dtype != torch.bfloat16:
+        return x.numpy()
+    return x.view(torch.int16).numpy().view(importlib.import_module("ml_dtypes").bfloat16)
 
 
 class Draw(random.Random):

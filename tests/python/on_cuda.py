@@ -46,10 +46,7 @@ class CoreOnCuda:
         storages = {}
 
         def mirror(x):
-            # The stand-in leaves a huge untouched allocation where it is.
-            if not isinstance(x, torch.Tensor) or (
-                self.device == "cpu" and x.untyped_storage().nbytes() > 1 << 28
-            ):
+            if not isinstance(x, torch.Tensor):
                 return x
             own = torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage())
             if own.data_ptr() not in storages:

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 from atb_cases import ALIBI, DEQUANT, NORM, OFFLINE, ONLINE, SPEC, Call, int32, to_nz
-from drawing import same_bits
-from test_frameworks import as_numpy
+from drawing import as_numpy, same_bits
 
 from attnkit import ascend
 

@@ -102,6 +102,7 @@ def test_a_tree_of_draft_tokens():
     assert_rows(ramp([6], [3]), [1.5, 2, 2.2], mask=mask)
 
 
+@pytest.mark.cpu_only
 def test_offsets_past_32_bits():
     shape = (131073, 16, 8, 128)
     keys, values = (

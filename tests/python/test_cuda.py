@@ -16,7 +16,10 @@ HUGE = 2**31 - 1
 
 
 def to(device, call):
-    return {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in call.items()}
+    moved = {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in call.items()}
+    if "value_cache" in call and call["value_cache"].data_ptr() == call["key_cache"].data_ptr():
+        moved["value_cache"] = moved["key_cache"][..., : call["value_cache"].shape[3]]
+    return moved
 
 
 def paged_call(dtype=torch.bfloat16, size=64, value_size=None, heads=4, query_lens=(1, 20), length=300):
@@ -262,6 +265,43 @@ def test_the_indexer_takes_its_tokens_in_passes_when_the_tables_have_much_room(d
     wanted = reference.lightning_indexer(**call)
     call["block_tables"] = torch.nn.functional.pad(call["block_tables"], (0, 300_000), value=-1)
     assert torch.equal(attnkit.lightning_indexer(**to(device, call)).cpu(), wanted)
+
+
+def test_offsets_past_32_bits(device):
+    if device == "cuda" and torch.cuda.mem_get_info()[0] < 6 << 30:
+        pytest.skip("needs 6 GiB of the GPU's memory")
+    with torch.device(device):
+        cache, row = torch.empty(131073, 16, 8, 128, dtype=torch.float16), torch.full((1, 8, 128), 7.0).half()
+        history = torch.tensor([[131072]], dtype=torch.int32), torch.tensor([1])
+        attnkit.write_kv_cache(row, None, cache, None, history[0][0] * 16)
+        indices, scores = attnkit.lightning_indexer(
+            row, cache, torch.ones(1, 8), *history, top_k=1, return_scores=True
+        )
+    assert (cache[131072, 0] == 7).all()
+    assert (scores == 7 * 7 * 128).all()
+    assert (attnkit.paged_attention(row, cache, cache, *history) == 7).all()
+    assert (attnkit.sparse_attention(row, cache, cache, indices, *history) == 7).all()
+
+
+@pytest.mark.parametrize("tokens", [2, 3, 5, 16, 17])
+def test_draft_tokens_over_a_long_history(device, tokens):
+    """Their parts' states fill the workspace to its end."""
+    keys, values = torch.randn(2, 1, 4100, 1, 16).half()
+    call = {"query": torch.randn(tokens, 8, 16).half(), "key_cache": keys, "value_cache": values}
+    call |= {
+        "block_tables": torch.tensor([[0]]),
+        "context_lens": torch.tensor([4100]),
+        "query_lens": torch.tensor([tokens]),
+    }
+    got = attnkit.paged_attention(**to(device, call)).cpu()
+    torch.testing.assert_close(got.double(), reference.paged_attention(**call), atol=3e-4, rtol=0)
+
+
+def test_a_huge_score_keeps_its_gradient(device):
+    """The backward pass has to round it as the forward did."""
+    query, key, value = (torch.randn(1, 64, 1, 128, device=device) for _ in range(3))
+    out = attnkit.attention(query * 1e4, key * 1e4, value.requires_grad_())
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), value)[0].sum().item(), 64.0 * 128)
 
 
 def test_many_tokens_with_equal_and_skipped_slots(device):

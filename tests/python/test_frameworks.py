@@ -5,23 +5,16 @@ import subprocess
 import sys
 import textwrap
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from attention_cases import draw_call
-from drawing import same_bits
+from drawing import as_numpy, same_bits
 from test_errors import BAD_VALUES, good_call
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnkit
 from attnkit import _core, reference
-
-
-def as_numpy(x):
-    if not torch.is_tensor(x):
-        return x
-    return x.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if x.dtype == torch.bfloat16 else x.numpy()
 
 
 def test_numpy_arrays_give_numpy_arrays_with_the_same_bits(seeds):

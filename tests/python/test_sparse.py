@@ -90,6 +90,7 @@ def test_a_million_keys_in_ascending_order():
     assert indices.flatten().tolist() == list(range(2**20 - 1, 2**20 - 2049, -1))
 
 
+@pytest.mark.cpu_only
 def test_offsets_past_32_bits():
     shape = (131073, 16, 8, 128)
     cache = torch.frombuffer(mmap.mmap(-1, 2 * math.prod(shape)), dtype=torch.float16).view(shape)

@@ -92,10 +92,8 @@ def run(arguments: Namespace) -> int:
     workloads = _choose(arguments)
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    if arguments.device != "cpu":
-        torch.set_default_device(arguments.device)
     seconds, least_rounds = (0.3, 1) if arguments.quick else (3, 5)
-    memory = torch.ones(512 << 20, dtype=torch.int8)
+    memory = torch.ones(512 << 20, dtype=torch.int8, device=arguments.device)
     results = []
     with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
         task = progress.add_task("", total=len(workloads))
@@ -106,10 +104,13 @@ def run(arguments: Namespace) -> int:
 
     if arguments.json:
         print(
-            json.dumps({**machine(), "results": [dataclasses.asdict(result) for result in results]}, indent=2)
+            json.dumps(
+                {**machine(arguments.device), "results": [dataclasses.asdict(result) for result in results]},
+                indent=2,
+            )
         )
     else:
-        caption = ", ".join(f"{name} {value}" for name, value in machine().items())
+        caption = ", ".join(f"{name} {value}" for name, value in machine(arguments.device).items())
         changed = [f"\n{w.name}: {w.shape}" for w in workloads if w not in WORKLOADS]
         console = Console(width=115, highlight=False)
         console.print(_table(results, caption + "".join(changed)))

@@ -41,13 +41,9 @@ class Result:
     rounds: int
 
 
-def _on_gpu() -> bool:
-    return torch.get_default_device().type == "cuda"
-
-
-def machine() -> dict[str, Any]:
+def machine(device: str = "cpu") -> dict[str, Any]:
     versions = {"attnkit": attnkit.__version__, "torch": torch.__version__}
-    if _on_gpu():
+    if device == "cuda":
         return versions | {"gpu": torch.cuda.get_device_name()}
     return versions | {
         "isa": attnkit.isa(),
@@ -57,7 +53,7 @@ def machine() -> dict[str, Any]:
 
 
 def _time(function: Callable[[], object], calls: int = 1) -> float:
-    wait = torch.cuda.synchronize if _on_gpu() else torch.cpu.synchronize
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else torch.cpu.synchronize
     wait()
     start = time.perf_counter()
     for _ in range(calls):
@@ -68,10 +64,11 @@ def _time(function: Callable[[], object], calls: int = 1) -> float:
 
 def _limits(operand: torch.Tensor, memory: torch.Tensor) -> list[Callable[[], float]]:
     """They measure the operations a second in the operand's dtype, and the bytes a second."""
-    if not _on_gpu():
+    if not memory.is_cuda:
         return [lambda: _core.operations_per_second(operand), lambda: _core.bytes_per_second(memory)]
     side = 8192
-    matrix = torch.randn(side, side, dtype=operand.dtype if operand.is_floating_point() else torch.float16)
+    dtype = operand.dtype if operand.is_floating_point() else torch.float16
+    matrix = torch.randn(side, side, dtype=dtype, device=memory.device)
     product, copy = _sampler(lambda: matrix @ matrix), _sampler(memory.clone)
     return [lambda: 2 * side**3 / product(), lambda: 2 * memory.nbytes / copy()]
 
@@ -79,7 +76,7 @@ def _limits(operand: torch.Tensor, memory: torch.Tensor) -> list[Callable[[], fl
 def _peak_bytes(function: Callable[[], object] | None, held_bytes: int) -> int | None:
     """The inputs, and how far one call raises the process's resident memory. Only Linux tells that."""
     process = pathlib.Path("/proc/self")
-    if function is None or not held_bytes or _on_gpu() or not os.access(process / "clear_refs", os.W_OK):
+    if function is None or not held_bytes or not os.access(process / "clear_refs", os.W_OK):
         return None
 
     def highest() -> int:
@@ -107,11 +104,14 @@ def _sampler(function: Callable[[], object] | None) -> Callable[[], float]:
 
 @torch.no_grad()
 def measure(workload: Workload, seconds: float, least_rounds: int, memory: torch.Tensor) -> Result:
-    """`memory` is dense bytes, far more than the CPU's caches hold."""
+    """`memory` is dense bytes, far more than the caches hold, on the device that is to run it."""
     torch.manual_seed(0)
-    trial = workload.prepare(workload.shape)
-    peak_bytes, peer_peak_bytes = (_peak_bytes(side, trial.held_bytes) for side in (trial.ours, trial.peer))
-    error = trial.error()
+    with memory.device:
+        trial = workload.prepare(workload.shape)
+    held_bytes = 0 if memory.is_cuda else trial.held_bytes
+    peak_bytes, peer_peak_bytes = (_peak_bytes(side, held_bytes) for side in (trial.ours, trial.peer))
+    with memory.device:
+        error = trial.error()
     attnkit.check_errors()
     samplers = [_sampler(trial.ours), _sampler(trial.peer)]
     if trial.operand is not None:

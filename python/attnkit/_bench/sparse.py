@@ -37,12 +37,12 @@ def indexer(s: Shape) -> Trial:
     def peer() -> None:
         for first in range(0, s.queries, chunk):
             q, w = query[:, :, first : first + chunk], weights[:, :, first : first + chunk]
-            positions = torch.arange(q.shape[2]) + s.length - s.queries + first
-            visible = int(positions[-1]) + 1
+            positions = torch.arange(q.shape[2], device=q.device) + s.length - s.queries + first
+            visible = s.length - s.queries + first + q.shape[2]
             dots = (q.flatten(2, 3) @ keys[:, :, :visible].mT).relu_().unflatten(2, q.shape[2:4])
             scores = (w.mT @ dots).squeeze(3)
             if len(positions) > 1:
-                scores.masked_fill_(torch.arange(visible) > positions[:, None], -torch.inf)
+                scores.masked_fill_(torch.arange(visible, device=q.device) > positions[:, None], -torch.inf)
             scores.topk(min(_TOP_K, visible))
 
     def error() -> float:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from attnkit._arrays import AnyArray, library_of
+from attnkit._arrays import AnyArray, indices, library_of
 
 
 def _f64(x: AnyArray) -> AnyArray:
@@ -50,7 +50,7 @@ def attention(
     kv_head = [head * key.shape[2] // heads for head in range(heads)]
     scores = xp.einsum("bihd,bjhd->bhij", _f64(query), _f64(key)[:, :, kv_head])
     scores = _edited(scores * (size**-0.5 if scale is None else scale), softcap, mask)
-    behind = xp.arange(queries)[:, None] + (keys - queries) - xp.arange(keys)
+    behind = indices(query, range(keys - queries, keys))[:, None] - indices(query, range(keys))
     scores = xp.where(((behind >= 0) | (not causal)) & (behind < (window or math.inf)), scores, -math.inf)
     if sinks is not None:
         scores = xp.concatenate(
