@@ -95,9 +95,11 @@ class GradientBlock {
     for (unsigned first = begin; first < end; first += kSweptRows, turn ^= 1) {
       Dots dots;
       Dots value_dots;
+      // In the forward pass's order, so that a score has its bits. Then the block's own slab, for the sums.
+      const int steps = a_.slabs + (slab_ + 1 < a_.slabs ? 1 : 0);
 #pragma unroll 1
-      for (int step = 1; step <= a_.slabs; ++step) {
-        const int slab = (slab_ + step) % a_.slabs;  // the block's own comes last, and stays for the sums
+      for (int step = 0; step < steps; ++step) {
+        const int slab = step < a_.slabs ? step : slab_;
         if (!whole || first == begin) {
           __syncthreads();
           start(a_.kept, !KeepsKeys, 0, head_, first_, kKeptRows, slab);
@@ -107,6 +109,7 @@ class GradientBlock {
         __syncthreads();
         if (whole && first + kSweptRows < end)
           start(a_.swept, KeepsKeys, turn ^ 1, head, first + kSweptRows, kSweptRows, 0);
+        if (step == a_.slabs) break;
         add_dots(dots, a_.kept.tiles[0][0].from(warp_row()), a_.swept.tiles[turn][0], slab_of(0, slab).width);
         add_dots(value_dots, a_.kept.tiles[0][1].from(warp_row()), a_.swept.tiles[turn][1],
                  slab_of(1, slab).width);

@@ -56,9 +56,8 @@ TEST_F(CudaInterface, OneWorkspaceServesEveryLengthAtAnyAlignment) {
 
 TEST_F(CudaInterface, ALatentBatchTakesAModestWorkspace) {
   // Only the shapes are read, so the tensors may lie anywhere that keeps them apart.
-  const auto at = [](uintptr_t place) {
-    return reinterpret_cast<void*>(place << 40);
-  };  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  const auto at = [](uintptr_t place) { return reinterpret_cast<void*>(place << 40); };
   const PagedAttention op{.query = {at(1), DType::kBFloat16, {4096, 128, 576}},
                           .key_cache = {at(2), DType::kBFloat16, {8192, 64, 1, 576}},
                           .value_cache = {at(3), DType::kBFloat16, {8192, 64, 1, 512}},

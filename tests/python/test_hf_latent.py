@@ -105,6 +105,15 @@ def test_a_sparse_step_under_autocast():
     torch.testing.assert_close(got.float(), stock(ids).logits[:, 30:], atol=0.4, rtol=0)
 
 
+@torch.no_grad()
+def test_a_layer_takes_its_cache_by_its_older_name_too():
+    _, ours = tiny_pair("deepseek_v3")
+    hidden, cache = torch.randn(1, 3, 64), PagedCache(ours.config)
+    embeddings = ours.model.rotary_emb(hidden, torch.arange(3)[None])
+    ours.model.layers[0].self_attn(hidden, position_embeddings=embeddings, past_key_values=cache)
+    assert cache.get_seq_length() == 3
+
+
 def test_a_mask_that_forgets_earlier_padding_is_refused():
     _, ours = tiny_pair("deepseek_v32")
     first = generate(ours, left_padded(9, 4), max_new_tokens=1)

@@ -32,9 +32,9 @@ def _rotation(module: Any, embeddings: Any, interleaved: bool) -> Callable[[torc
 
 
 def latent_forward(module: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    counts, cache = kwargs.get("attention_mask"), kwargs.get("cache")
+    mask, cache = kwargs.get("attention_mask"), kwargs.get("cache", kwargs.get("past_key_values"))
     sparse = hasattr(module, "indexer")
-    packed = sparse and getattr(counts, "ndim", 0) == 1
+    packed = sparse and getattr(mask, "ndim", 0) == 1
     if packed and isinstance(cache, PagedCache):
         raise ValueError("hf: cu_seq_lens_q packs several sequences, but a PagedCache needs one in each row")
     if args or packed or module.config._attn_implementation != IMPLEMENTATION:
@@ -61,7 +61,8 @@ def latent_forward(module: Any, hidden_states: torch.Tensor, *args: Any, **kwarg
     layer = _Layer(module, query[..., : module.qk_nope_head_dim], rotated_query.to(query.dtype))
 
     if not sparse:
-        return module.o_proj(layer.attend(history, counts).reshape(batch, tokens, -1)), None
+        return module.o_proj(layer.attend(history, mask).reshape(batch, tokens, -1)), None
+    counts = mask  # of the tokens before each position
     if counts is None:
         raise ValueError("hf: a sparse attention layer needs the attention_mask of create_compression_mask")
     if module.indexer is None:
