@@ -175,7 +175,7 @@ class GradientBlock {
 };
 
 template <class T, bool KeepsKeys>
-__global__ void __launch_bounds__(kThreads) sum_gradients(const __grid_constant__ Arguments<T> a) {
+__global__ void __launch_bounds__(kThreads, 2) sum_gradients(const __grid_constant__ Arguments<T> a) {
   GradientBlock<T, KeepsKeys>(a).run();
 }
 

@@ -90,7 +90,8 @@ ATTNKIT_DEVICE float largest_in_row(const T* row, int channels) {
 
 // The keys are the product's rows, so that the sum over the heads stays within a quad.
 template <class T>
-__global__ void __launch_bounds__(kTileKeys) estimate(const __grid_constant__ EstimateArguments<T> a) {
+__global__ void __launch_bounds__(kTileKeys, kIsFloat32<T> ? 2 : 4)
+    estimate(const __grid_constant__ EstimateArguments<T> a) {
   constexpr int kSlab = kSlabBytes / sizeof(T);
   using Dots = Sums<2, kTileHeads / 8>;
   const Indexer& x = a.indexer;
