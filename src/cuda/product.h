@@ -17,6 +17,9 @@ struct Sums {
   float at[M][N][4] = {};
 
   static ATTNKIT_DEVICE int row_of(int slot) { return 8 * slot + lane_index() / kQuad; }
+  // A lane has 2 N elements in each slot.
+  static ATTNKIT_DEVICE int column_of(int i) { return i / 2 * 8 + lane_index() % kQuad * 2 + i % 2; }
+  ATTNKIT_DEVICE float& element(int slot, int i) { return at[slot / 2][i / 2][slot % 2 * 2 + i % 2]; }
   static ATTNKIT_DEVICE bool leads_quad() { return lane_index() % kQuad == 0; }
 
   // Calls visit(slot, column, element, the other's element).
@@ -25,11 +28,7 @@ struct Sums {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
 #pragma unroll
-      for (int i = 0; i < 2 * N; ++i) {
-        const int corner = slot % 2 * 2 + i % 2;
-        visit(slot, i / 2 * 8 + lane_index() % kQuad * 2 + i % 2, at[slot / 2][i / 2][corner],
-              other.at[slot / 2][i / 2][corner]);
-      }
+      for (int i = 0; i < 2 * N; ++i) visit(slot, column_of(i), element(slot, i), other.element(slot, i));
     }
   }
 
@@ -52,18 +51,23 @@ namespace product_steps {
 
 template <bool ByRows, int M, int N>
 ATTNKIT_DEVICE void add(Sums<M, N>& sums, Tile<float> a, Tile<float> b, int columns) {
+  float rows[2 * M][kStep];
 #pragma unroll
-  for (int slot = 0; slot < 2 * M; ++slot) {
-    float row[kStep];
+  for (int i = 0; i < 2 * M * kStep; ++i)
+    rows[i / kStep][i % kStep] = *a.at(sums.row_of(i / kStep), i % kStep);
 #pragma unroll
-    for (int k = 0; k < kStep; ++k) row[k] = *a.at(sums.row_of(slot), k);
-    sums.for_each([&](int own_slot, int column, float& sum) {
-      if (own_slot != slot || column >= columns) return;
-      float part = 0;  // summed apart, which halves the rounding error of a long product
+  for (int i = 0; i < 2 * N; ++i) {
+    if (i / 2 * 8 >= columns) break;
+    const int column = sums.column_of(i);
+    float parts[2 * M] = {};  // summed apart, which lessens the rounding error of a long product
 #pragma unroll
-      for (int k = 0; k < kStep; ++k) part = fmaf(row[k], ByRows ? *b.at(column, k) : *b.at(k, column), part);
-      sum += part;
-    });
+    for (int k = 0; k < kStep; ++k) {
+      const float x = ByRows ? *b.at(column, k) : *b.at(k, column);
+#pragma unroll
+      for (int slot = 0; slot < 2 * M; ++slot) parts[slot] = fmaf(rows[slot][k], x, parts[slot]);
+    }
+#pragma unroll
+    for (int slot = 0; slot < 2 * M; ++slot) sums.element(slot, i) += parts[slot];
   }
 }
 
