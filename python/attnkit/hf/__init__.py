@@ -18,10 +18,9 @@ from attnkit.hf._rotary import ROTARY_MODULES, rotary_forward
 
 __all__ = ["PagedCache", "disable", "enable"]
 
-_LATENT_TYPES = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa")
-# The others pass the cache's result straight to the attention function. Each is tested.
+# Each is tested.
 _MODEL_TYPES = (
-    *_LATENT_TYPES,
+    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"),
     *("gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "gpt_oss", "granite", "llama", "mistral"),
     *("olmo2", "phi3", "qwen2", "qwen3", "smollm3"),
 )

@@ -96,9 +96,9 @@ class _Blocks:
         # The row of each token that is seen. Nothing is listed as read if no sequence has a past.
         rows = inputs["read_index"][allocator.index] if old_lens.any() else writes
         self._new_tables: dict[str, torch.Tensor] | None = None
+        self._tables = {"context_lens": key_lens, "query_lens": query_lens}
         if self._window is None:
-            tables = rows[_ranges(key_starts, key_lens, page)] // stride
-            self._tables = {"block_tables": tables, "context_lens": key_lens, "query_lens": query_lens}
+            self._tables["block_tables"] = rows[_ranges(key_starts, key_lens, page)] // stride
             return
         if old_lens.any():
             rows = rows.masked_scatter(rows == allocator.sentinel_index, writes)
@@ -106,18 +106,13 @@ class _Blocks:
             # Nothing still needed is overwritten. A ring that has turned meets one query, which sees it all.
             in_ring = _ranges(torch.zeros_like(key_lens), key_lens, page)
             tables = rows[key_starts[:, None] + (in_ring - (past_lens - old_lens)[:, None]) % self._window]
-            self._tables = {
-                "block_tables": tables // stride,
-                "context_lens": key_lens,
-                "query_lens": query_lens,
-            }
+            self._tables["block_tables"] = tables // stride
             return
         # The old tokens are read in their order, as pages of one, and the new ones where the model left them.
         places = torch.arange(self._tokens) + (old_lens - query_starts).repeat_interleave(query_lens)
-        self._tables = {
+        self._tables |= {
             "block_tables": rows[_ranges(key_starts, old_lens)],
             "context_lens": old_lens,
-            "query_lens": query_lens,
             "query_positions": places,
         }
         self._new_tables = {
