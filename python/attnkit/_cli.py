@@ -3,6 +3,7 @@
 import argparse
 import functools
 import importlib
+import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,10 +39,36 @@ def _info(arguments: argparse.Namespace) -> int:
 
 def _run_benchmark(module: str, extra: str, arguments: argparse.Namespace) -> int:
     try:
-        command = importlib.import_module(f"attnkit._bench.{module}")
+        return int(importlib.import_module(f"attnkit._bench.{module}").run(arguments))
     except ModuleNotFoundError as error:
         raise ValueError(f"it needs {error.name}: pip install 'attnkit[{extra}]'") from None
-    return int(command.run(arguments))
+
+
+def _add_bench(bench: argparse.ArgumentParser) -> None:
+    bench.set_defaults(run=functools.partial(_run_benchmark, "command", "bench"))
+    bench.add_argument(
+        "filter",
+        nargs="*",
+        help="workloads, by name or part of one (default: all but those that take minutes)",
+    )
+    bench.add_argument("--quick", action="store_true", help="fewer rounds, and none of the slow workloads")
+    bench.add_argument(
+        "--sweep", action="store_true", help="also neighbouring shapes and dtypes, to find cliffs"
+    )
+    bench.add_argument(
+        "--peers",
+        metavar="A,B",
+        help="none, or some of onnxruntime,openvino,zentorch,torch.compile "
+        "(default: those installed, but none with --quick or --sweep)",
+    )
+    bench.add_argument("--plot", type=pathlib.Path, metavar="FILE", help="also draw a chart, as .svg or .png")
+    bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    bench.add_argument("--threads", type=count, help="default: PyTorch's")
+    bench.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    shape = bench.add_argument_group("your own shape", "Changes the chosen workloads, by default decode-gqa.")
+    shape.add_argument("--dtype", choices=_DTYPES)
+    for name in "batch", "heads", "kv-heads", "head-size", "length", "queries", "page-size":
+        shape.add_argument(f"--{name}", type=count, metavar="N")
 
 
 def _add_bench_model(bench: argparse.ArgumentParser) -> None:
@@ -83,21 +110,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="attnkit", description=attnkit.__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="version, instruction set, threads, back ends").set_defaults(run=_info)
-    bench = commands.add_parser("bench", help="check and time the operators beside PyTorch")
-    bench.set_defaults(run=functools.partial(_run_benchmark, "command", "bench"))
-    bench.add_argument(
-        "filter",
-        nargs="*",
-        help="workloads, by name or part of one (default: all but those that take minutes)",
-    )
-    bench.add_argument("--quick", action="store_true", help="fewer rounds, and none of the slow workloads")
-    bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    bench.add_argument("--threads", type=count, help="default: PyTorch's")
-    bench.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    shape = bench.add_argument_group("your own shape", "Changes the chosen workloads, by default decode-gqa.")
-    shape.add_argument("--dtype", choices=_DTYPES)
-    for name in "batch", "heads", "kv-heads", "head-size", "length", "queries", "page-size":
-        shape.add_argument(f"--{name}", type=count, metavar="N")
+    _add_bench(commands.add_parser("bench", help="check and time the operators beside other libraries"))
     _add_bench_model(commands.add_parser("bench-model", help="time a transformers model, stock and enabled"))
     _add_plan(commands.add_parser("plan", help="show how this CPU or an Ascend chip splits a call"))
     return parser

@@ -16,7 +16,7 @@ def test_info(capsys):
 
 
 def test_every_workload_runs_and_is_checked_at_another_shape(capsys):
-    names = [workload.name for workload in WORKLOADS if workload.name != "rope-compiled"]
+    names = [workload.name for workload in WORKLOADS]
     assert main(["bench", *names, *SMALL, "--queries", "3", "--json"]) == 0
     results = json.loads(capsys.readouterr().out)["results"]
     assert [result["name"] for result in results] == names
@@ -30,12 +30,44 @@ def test_a_wrong_result_fails_the_benchmark(capsys, monkeypatch):
     assert "WRONG" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("workload", "queries"), [("decode-ragged", "1"), ("prefill-ragged", "70")])
+def test_other_libraries_compute_the_same(capsys, workload, queries):
+    assert (
+        main(["bench", workload, *SMALL, "--queries", queries, "--peers", "onnxruntime,openvino", "--json"])
+        == 0
+    )
+    (result,) = json.loads(capsys.readouterr().out)["results"]
+    assert [(r["library"], r["failure"]) for r in result["rivals"]] == [
+        ("onnxruntime", None),
+        ("openvino", None),
+    ]
+
+
+def test_a_library_with_a_wrong_result_is_not_timed(capsys, monkeypatch):
+    from attnkit._bench.rivals import onnx_runtime
+
+    monkeypatch.setattr(onnx_runtime, "FORMS", {"echo": lambda s, call: (lambda: call["query"], lambda x: x)})
+    assert main(["bench", *SMALL, "--peers", "onnxruntime"]) == 0
+    assert "did not run: ValueError: its result is wrong" in capsys.readouterr().out
+
+
+def test_a_sweep_and_its_chart(capsys, tmp_path):
+    chart = tmp_path / "speed.svg"
+    assert main(["bench", "decode-ragged", *SMALL, "--sweep", "--json", "--plot", str(chart)]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [result["change"] for result in results] == ["", "dtype float16", "dtype float32"]
+    assert all(f">{result['ratio']:.1f}x  folded SDPA<" in chart.read_text() for result in results)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["nothing"], "no workload has 'nothing' in its name"),
         (["--heads", "7"], "--heads is 7"),
         (["--queries", "5000"], "--queries is 5000"),
+        (["--peers", "ggml"], "--peers has 'ggml', but needs none, or some of onnxruntime,"),
+        (["--plot", "speed.txt"], "needs to end in an image format"),
+        (["--plot", "no/such/speed.svg"], "a folder that exists"),
         (["--batch", "0"], "0 is not at least 1"),
     ],
 )

@@ -9,6 +9,7 @@ import torch
 import attnkit
 from attnkit import ascend
 from attnkit._bench import attention, sparse, writes
+from attnkit._bench.paged import paged_call
 from attnkit._bench.workload import Shape, Trial, relative_error, rounding_tolerance
 
 
@@ -31,7 +32,7 @@ def _trial(s: Shape, through_layer: Callable[[], Any], native: Callable[[], Any]
 
 
 def paged(s: Shape, *, latent: bool = False, int8: bool = False) -> Trial:
-    call = attention.paged_call(s, s.latent_size if latent else 0)
+    call = paged_call(s, s.latent_size if latent else 0)
     param: dict[str, Any] = {"headNum": s.heads, "kvHeadNum": s.kv_heads, "qkScale": s.head_size**-0.5}
     extra = []
     if s.queries > 1:  # ATB is causal only by a mask

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from attnkit._bench import ascend, attention, deepseek, sparse, training, writes
 from attnkit._bench.attention import against_plain, against_sdpa
@@ -18,14 +19,51 @@ _FLOYD = Shape(heads=4, kv_heads=1, head_size=64, length=256)
 _FLOYD_FP32 = replace(_FLOYD, dtype="float32")
 _floyd_forward = partial(training.floyd, train=False)
 _floyd_step = partial(training.floyd, train=True)
+_ragged = partial(against_sdpa, ragged=True)
 _OWN = "our decode-gqa"
 
+
+def _each(name: str, *values: int | str) -> tuple[dict[str, Any], ...]:
+    return tuple({name: value} for value in values)
+
+
+_DTYPES = _each("dtype", "float16", "float32")
+_HEAD_SIZES = _each("head_size", 64, 80, 96, 256)
+_NEAR_DECODE = (
+    *_DTYPES,
+    *_HEAD_SIZES,
+    *_each("heads", 8, 16, 24, 40, 56, 64, 128),
+    *_each("kv_heads", 1, 2, 4),
+    *_each("page_size", 1, 4, 64, 256),
+    *_each("queries", 2, 4, 5, 16),
+    *({"batch": batch, "length": length} for batch, length in ((512, 128), (61, 1031), (3, 20000))),
+)
+_NEAR_PREFILL = (
+    *_DTYPES,
+    *_HEAD_SIZES,
+    *_each("kv_heads", 1, 32),
+    *_each("page_size", 1, 256),
+    {"length": 8192, "queries": 256},
+    *({"batch": batch, "length": length, "queries": length} for batch, length in ((16, 256), (3, 1031))),
+)
+_NEAR_INDEXER = (*_DTYPES, *_each("heads", 16, 32), {"head_size": 64}, {"page_size": 16}, {"queries": 4})
+_NEAR_FLOYD = (*_DTYPES, *_each("head_size", 32, 48, 128), *_each("length", 100, 200))
+
 WORKLOADS = (
-    Workload("decode-gqa", _GQA, against_sdpa, "folded SDPA", 2.5),
+    Workload("decode-gqa", _GQA, against_sdpa, "folded SDPA", 2.5, neighbours=_NEAR_DECODE),
     Workload("decode-mha", Shape(batch=8, kv_heads=32, length=2048), against_sdpa, "SDPA", 3.5),
     Workload("decode-long", Shape(length=65536), against_sdpa, "folded SDPA", 2.5),
-    Workload("prefill", _PREFILL, against_sdpa, "SDPA", 1.8),
-    Workload("decode-mla", _MLA, attention.latent, "matmul, softmax", 1.1),
+    Workload("decode-ragged", Shape(batch=24, length=8192), _ragged, "folded SDPA", neighbours=_DTYPES),
+    Workload("prefill", _PREFILL, against_sdpa, "SDPA", 1.8, neighbours=_NEAR_PREFILL),
+    Workload("prefill-ragged", replace(_PREFILL, batch=5), _ragged, "SDPA", slow=True, neighbours=_DTYPES),
+    Workload(
+        "decode-mla",
+        _MLA,
+        attention.latent,
+        "matmul, softmax",
+        1.1,
+        neighbours=(*_DTYPES, *_each("heads", 16, 64), {"queries": 2}),
+    ),
     Workload("decode-int8", _GQA, against_plain(attention.int8_cache), _OWN, 1.4),
     Workload("decode-int8-token", _GQA, against_plain(attention.int8_cache_per_token), _OWN),
     Workload("decode-all-int8", _GQA, against_plain(attention.all_int8), _OWN),
@@ -33,7 +71,7 @@ WORKLOADS = (
     Workload("decode-softcap", _GQA, against_plain(attention.softcap), _OWN, 0.8),
     Workload("decode-mask", _GQA, against_plain(attention.mask), _OWN, 0.8),
     Workload("decode-nz", _GQA, against_plain(attention.nz_layout), _OWN),
-    Workload("indexer", _INDEXER, sparse.indexer, "matmul, topk", 1.8),
+    Workload("indexer", _INDEXER, sparse.indexer, "matmul, topk", 1.8, neighbours=_NEAR_INDEXER),
     Workload(
         "indexer-1m", replace(_INDEXER, batch=1, length=1 << 20), sparse.indexer, "matmul, topk", slow=True
     ),
@@ -63,7 +101,7 @@ WORKLOADS = (
         10,
         only_by_name=True,
     ),
-    Workload("floyd-forward", _FLOYD, _floyd_forward, "einsum", 3),
+    Workload("floyd-forward", _FLOYD, _floyd_forward, "einsum", 3, neighbours=_NEAR_FLOYD),
     Workload("floyd-train", _FLOYD, _floyd_step, "einsum", 2.5, slow=True),
     Workload("floyd-forward-fp32", _FLOYD_FP32, _floyd_forward, "einsum", 2, slow=True),
     Workload("floyd-train-fp32", _FLOYD_FP32, _floyd_step, "einsum", 2, slow=True),
@@ -76,10 +114,9 @@ WORKLOADS = (
         only_by_name=True,
     ),
     Workload("dense-train", Shape(heads=16, kv_heads=4), training.dense_step, "SDPA", 1.3, slow=True),
-    Workload("merge", _MERGE, training.merge, "torch.lerp", 0.9),
+    Workload("merge", _MERGE, training.merge, "torch.lerp", 0.9, neighbours=(*_DTYPES, *_HEAD_SIZES)),
     Workload("write", _CHUNK, writes.write, "index_copy_"),
-    Workload("rope", _CHUNK, writes.rope, "eager", 4),
-    Workload("rope-compiled", _CHUNK, writes.rope_against_compiled, "torch.compile", 1, slow=True),
+    Workload("rope", _CHUNK, writes.rope, "eager", 4, neighbours=(*_DTYPES, *_HEAD_SIZES)),
     Workload("compress", Shape(batch=2), writes.compress, "mean, cat"),
     Workload("call", _ONE_TOKEN, attention.call_overhead, "folded SDPA", target_seconds=25e-6),
     *(

@@ -1,18 +1,18 @@
 """`attnkit bench`: chooses the workloads, runs them and reports."""
 
 import dataclasses
+import importlib.metadata
 import json
 from argparse import Namespace
 
 import torch
-from rich import box
 from rich.console import Console
 from rich.progress import Progress
-from rich.table import Table
 
 from attnkit import _core
+from attnkit._bench import report, rivals
 from attnkit._bench.catalog import WORKLOADS
-from attnkit._bench.measure import Result, machine, measure
+from attnkit._bench.measure import machine, measure
 from attnkit._bench.workload import Shape, Workload
 
 _CPU_ONLY = ("ascend-", "deepseek-")
@@ -22,6 +22,8 @@ def _choose(arguments: Namespace) -> list[Workload]:
     fields = (field.name for field in dataclasses.fields(Shape))
     changes = {name: value for name in fields if (value := getattr(arguments, name)) is not None}
     words = arguments.filter or (["decode-gqa"] if changes.keys() - {"dtype"} else [])
+    if arguments.sweep and not words:
+        words = [workload.name for workload in WORKLOADS if workload.neighbours]
     names = [workload.name for workload in WORKLOADS]
     wanted = (
         set()
@@ -36,6 +38,8 @@ def _choose(arguments: Namespace) -> list[Workload]:
     if changes.keys() == {"dtype"} and not words:
         wanted -= {name for name in names if name.endswith("-fp32")}
     chosen = [_reshaped(w, dataclasses.replace(w.shape, **changes)) for w in WORKLOADS if w.name in wanted]
+    if arguments.sweep:
+        chosen = [neighbour for workload in chosen for neighbour in _sweep(workload)]
     if arguments.device == "cpu":
         return chosen
     if not (_core.has_cuda() and torch.cuda.is_available()):
@@ -58,41 +62,38 @@ def _without_target(workload: Workload) -> Workload:
     return dataclasses.replace(workload, target_ratio=None, target_seconds=None)
 
 
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
+def _sweep(workload: Workload) -> list[Workload]:
+    """The workload, and those of its neighbours that are valid and differ from it."""
+    swept = [workload]
+    for change in workload.neighbours:
+        shape = dataclasses.replace(workload.shape, **change)
+        if shape != workload.shape and shape.heads % shape.kv_heads == 0 and shape.queries <= shape.length:
+            text = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in change.items())
+            swept.append(dataclasses.replace(_reshaped(workload, shape), change=text))
+    return swept
 
 
-def _table(results: list[Result], caption: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, caption=caption, pad_edge=False)
-    for heading in "workload", "ours", "floor", "peer", "its time", "ratio", "target", "error":
-        table.add_column(heading, justify="left" if heading in ("workload", "peer") else "right")
-    for r in results:
-        target = f"{r.target_ratio:g}x" if r.target_ratio else _duration(r.target_seconds)
-        verdict = {True: " [green]met", False: " [red]missed", None: ""}[r.meets_target]
-        times = (_duration(r.seconds), _duration(r.floor_seconds), r.peer, _duration(r.peer_seconds))
-        error = f"{r.error:.0e}" + ("" if r.correct else " [red]WRONG")
-        table.add_row(r.name, *times, f"{r.ratio:.2f}x" if r.ratio else "", target + verdict, error)
-    return table
-
-
-def _memory_table(results: list[Result]) -> Table:
-    table = Table("peak memory, with the inputs", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in "ours", "peer":
-        table.add_column(heading, justify="right")
-    for r in results:
-        table.add_row(
-            r.name, *(f"{size >> 20} MiB" if size else "" for size in (r.peak_bytes, r.peer_peak_bytes))
-        )
-    return table
+def _libraries(arguments: Namespace) -> list[str]:
+    possible = rivals.LIBRARIES if arguments.device == "cpu" else ("torch.compile",)
+    if arguments.peers is None:
+        return [] if arguments.quick or arguments.sweep else list(filter(rivals.is_installed, possible))
+    for name in (names := [name for name in arguments.peers.split(",") if name != "none"]):
+        if name not in possible:
+            raise ValueError(f"--peers has {name!r}, but needs none, or some of {','.join(possible)}")
+        if not rivals.is_installed(name):
+            raise ValueError(f"--peers has {name}, which is not installed")
+    return names
 
 
 def run(arguments: Namespace) -> int:
-    workloads = _choose(arguments)
+    workloads, libraries = _choose(arguments), _libraries(arguments)
+    if arguments.plot:
+        from attnkit._bench.plot import plotter
+
+        plot = plotter(arguments.plot)
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    seconds, least_rounds = (0.3, 1) if arguments.quick else (3, 5)
+    seconds, least_rounds = (0.3, 1) if arguments.quick else (1, 5) if arguments.sweep else (3, 5)
     memory = torch.ones(512 << 20, dtype=torch.int8, device=arguments.device)
     results = []
     with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
@@ -100,20 +101,19 @@ def run(arguments: Namespace) -> int:
         for done, workload in enumerate(workloads):
             # Refreshed only here: a drawing thread would take a core from the timing.
             progress.update(task, description=workload.name, completed=done, refresh=True)
-            results.append(measure(workload, seconds, least_rounds, memory))
+            results.append(measure(workload, seconds, least_rounds, memory, libraries))
 
+    setting = machine(arguments.device) | {
+        name: importlib.metadata.version(name) for name in libraries if "." not in name
+    }
+    caption = ", ".join(f"{name} {value}" for name, value in setting.items())
     if arguments.json:
-        print(
-            json.dumps(
-                {**machine(arguments.device), "results": [dataclasses.asdict(result) for result in results]},
-                indent=2,
-            )
-        )
+        print(json.dumps(setting | {"results": [dataclasses.asdict(result) for result in results]}, indent=2))
     else:
-        caption = ", ".join(f"{name} {value}" for name, value in machine(arguments.device).items())
-        changed = [f"\n{w.name}: {w.shape}" for w in workloads if w not in WORKLOADS]
         console = Console(width=115, highlight=False)
-        console.print(_table(results, caption + "".join(changed)))
-        if with_memory := [result for result in results if result.peak_bytes]:
-            console.print(_memory_table(with_memory))
+        reshaped = [f"{w.name}: {w.shape}" for w in workloads if w not in WORKLOADS and not w.change]
+        console.print(*report.tables(results))
+        console.print(caption, *reshaped, sep="\n", markup=False)
+    if arguments.plot:
+        plot(results, caption)
     return 0 if all(result.correct for result in results) else 1

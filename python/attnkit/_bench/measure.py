@@ -4,8 +4,7 @@ import os
 import pathlib
 import re
 import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,16 +12,17 @@ import torch
 
 import attnkit
 from attnkit import _core
+from attnkit._bench.rivals.race import RivalResult, race
+from attnkit._bench.timing import sampler, take_turns
 from attnkit._bench.workload import Workload
 
 _FLOOR_MARGIN = 1.15  # this close to the floor meets any target
-_LEAST_SAMPLE_SECONDS = 0.002
-_MOST_EXTRA_SECONDS = 20  # for a slow workload to reach its least rounds
 
 
 @dataclass(frozen=True)
 class Result:
     name: str
+    change: str  # that a sweep made to its shape
     shape: str
     peer: str
     seconds: float
@@ -39,6 +39,15 @@ class Result:
     error: float
     correct: bool
     rounds: int
+    rivals: list[RivalResult]
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {self.change}" if self.change else self.name
+
+    @property
+    def floor_share(self) -> float | None:
+        return self.floor_seconds / self.seconds if self.floor_seconds else None
 
 
 def machine(device: str = "cpu") -> dict[str, Any]:
@@ -52,16 +61,6 @@ def machine(device: str = "cpu") -> dict[str, Any]:
     }
 
 
-def _time(function: Callable[[], object], calls: int = 1) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else torch.cpu.synchronize
-    wait()
-    start = time.perf_counter()
-    for _ in range(calls):
-        function()
-    wait()
-    return (time.perf_counter() - start) / calls
-
-
 def _limits(operand: torch.Tensor, memory: torch.Tensor) -> list[Callable[[], float]]:
     """They measure the operations a second in the operand's dtype, and the bytes a second."""
     if not memory.is_cuda:
@@ -69,7 +68,7 @@ def _limits(operand: torch.Tensor, memory: torch.Tensor) -> list[Callable[[], fl
     side = 8192
     dtype = operand.dtype if operand.is_floating_point() else torch.float16
     matrix = torch.randn(side, side, dtype=dtype, device=memory.device)
-    product, copy = _sampler(lambda: matrix @ matrix), _sampler(memory.clone)
+    product, copy = sampler(lambda: matrix @ matrix), sampler(memory.clone)
     return [lambda: 2 * side**3 / product(), lambda: 2 * memory.nbytes / copy()]
 
 
@@ -89,21 +88,10 @@ def _peak_bytes(function: Callable[[], object] | None, held_bytes: int) -> int |
     return held_bytes + highest() - before
 
 
-def _sampler(function: Callable[[], object] | None) -> Callable[[], float]:
-    """Warms the function up. Short calls are timed in runs, as the clock is too coarse for one."""
-    if function is None:
-        return lambda: 0
-    seconds = _time(function)
-    if seconds < 0.5:
-        seconds = min(_time(function) for _ in range(2))
-    if seconds > _MOST_EXTRA_SECONDS:
-        return lambda: seconds  # so long a call needs no warming up, and is timed once
-    calls = max(round(_LEAST_SAMPLE_SECONDS / seconds), 1)
-    return lambda: _time(function, calls)
-
-
 @torch.no_grad()
-def measure(workload: Workload, seconds: float, least_rounds: int, memory: torch.Tensor) -> Result:
+def measure(
+    workload: Workload, seconds: float, least_rounds: int, memory: torch.Tensor, libraries: Collection[str]
+) -> Result:
     """`memory` is dense bytes, far more than the caches hold, on the device that is to run it."""
     torch.manual_seed(0)
     with memory.device:
@@ -113,16 +101,14 @@ def measure(workload: Workload, seconds: float, least_rounds: int, memory: torch
     with memory.device:
         error = trial.error()
     attnkit.check_errors()
-    samplers = [_sampler(trial.ours), _sampler(trial.peer)]
+    samplers = [sampler(trial.ours), sampler(trial.peer)]
     if trial.operand is not None:
         samplers += _limits(trial.operand, memory)
-    rounds: list[list[float]] = []
-    deadline = time.perf_counter() + seconds
-    while not rounds or time.perf_counter() < deadline + (
-        _MOST_EXTRA_SECONDS if len(rounds) < least_rounds else 0
-    ):
-        rounds.append([sample() for sample in samplers])
-    ours, peer, *rates = (statistics.median(column) for column in zip(*rounds, strict=True))
+    samples = take_turns(samplers, seconds, least_rounds)
+    ours, peer, *rates = map(statistics.median, samples)
+    with memory.device:
+        present = [(name, rival) for name, rival in trial.rivals.items() if name in libraries]
+        rivals = [race(trial.ours, name, rival, seconds, least_rounds) for name, rival in present]
 
     floor = max(trial.operations / rates[0], trial.bytes_read / rates[1]) if rates else None
     meets_target = None
@@ -132,6 +118,7 @@ def measure(workload: Workload, seconds: float, least_rounds: int, memory: torch
         meets_target = peer / ours >= workload.target_ratio or ours <= _FLOOR_MARGIN * (floor or 0)
     return Result(
         name=workload.name,
+        change=workload.change,
         shape=str(workload.shape),
         peer=workload.peer,
         seconds=ours,
@@ -147,5 +134,6 @@ def measure(workload: Workload, seconds: float, least_rounds: int, memory: torch
         peer_peak_bytes=peer_peak_bytes,
         error=error,
         correct=error <= trial.tolerance,
-        rounds=len(rounds),
+        rounds=len(samples[0]),
+        rivals=rivals,
     )

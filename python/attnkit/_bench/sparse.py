@@ -7,7 +7,8 @@ import torch
 
 import attnkit
 from attnkit import reference
-from attnkit._bench.attention import Call, contiguous, paged_call
+from attnkit._bench import rivals
+from attnkit._bench.paged import Call, contiguous, paged_call
 from attnkit._bench.workload import Shape, Trial, relative_error, rounding_tolerance
 
 _TOP_K = 2048
@@ -27,14 +28,15 @@ def _last_token(call: Call) -> Call:
 
 def indexer(s: Shape) -> Trial:
     call = indexer_call(s)
-    keys = contiguous(s, call, "key_cache")
+    keys = contiguous(call, "key_cache")
     query, weights = (
         call[n].view(s.batch, s.queries, s.kv_heads, s.heads // s.kv_heads, -1).transpose(1, 2)
         for n in ("query", "weights")
     )
     chunk = max(_CHUNK_SCORES // (s.batch * s.heads * s.length), 1)
 
-    def peer() -> None:
+    def peer() -> object:
+        best = []
         for first in range(0, s.queries, chunk):
             q, w = query[:, :, first : first + chunk], weights[:, :, first : first + chunk]
             positions = torch.arange(q.shape[2], device=q.device) + s.length - s.queries + first
@@ -43,7 +45,8 @@ def indexer(s: Shape) -> Trial:
             scores = (w.mT @ dots).squeeze(3)
             if len(positions) > 1:
                 scores.masked_fill_(torch.arange(visible, device=q.device) > positions[:, None], -torch.inf)
-            scores.topk(min(_TOP_K, visible))
+            best.append(scores.topk(min(_TOP_K, visible)).indices)
+        return best
 
     def error() -> float:
         wanted = reference.lightning_indexer(**_last_token(call))
@@ -57,6 +60,8 @@ def indexer(s: Shape) -> Trial:
         operand=keys,
         bytes_read=keys.nbytes,
         operations=2 * s.batch * s.heads * s.visible_pairs * s.head_size,
+        # Compiling unrolls the chunks, and takes minutes over many.
+        rivals=rivals.compiled(peer) if s.queries <= 4 * chunk else {},
     )
 
 

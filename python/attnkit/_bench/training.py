@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attnkit
 from attnkit import reference
+from attnkit._bench import rivals
 from attnkit._bench.workload import Shape, Trial, relative_error, rounding_tolerance
 
 Tensors = Sequence[torch.Tensor]
@@ -53,9 +54,11 @@ def floyd(s: Shape, *, train: bool, with_peer: bool = True) -> Trial:
     def run(function: Callable[..., torch.Tensor]) -> Tensors:
         return _step(function, operands, grad_out) if train else [function(*operands)]
 
+    peer = functools.partial(run, _einsum_floyd)
     return Trial(
         ours=lambda: run(attnkit.floyd_attention),
-        peer=(lambda: run(_einsum_floyd)) if with_peer else None,
+        peer=peer if with_peer else None,
+        rivals=rivals.compiled(peer) if with_peer else {},
         error=lambda: _floyd_error(run(attnkit.floyd_attention), operands, grad_out),
         tolerance=rounding_tolerance(grad_out.dtype),
         operand=grad_out,
@@ -100,9 +103,13 @@ def merge(s: Shape) -> Trial:
         exact = reference.merge_attention(*(x[::61] for x in states))
         return max(relative_error(x[::61], y) for x, y in zip(ours(), exact, strict=True))
 
+    def peer() -> object:
+        return torch.lerp(first, second, weight, out=out)
+
     return Trial(
         ours=ours,
-        peer=lambda: torch.lerp(first, second, weight, out=out),
+        peer=peer,
+        rivals=rivals.compiled(peer),
         error=error,
         tolerance=rounding_tolerance(out.dtype),
         operand=out,

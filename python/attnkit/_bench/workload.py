@@ -1,7 +1,8 @@
 """What a workload is."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -37,6 +38,10 @@ class Shape:
         return torch.randn(sizes).to(getattr(torch, self.dtype))
 
 
+# Another library's ways to do a workload's job, by name. Each makes its data and returns the call to time.
+Rival = Callable[[], Mapping[str, Callable[[], Callable[[], object]]]]
+
+
 @dataclass(frozen=True)
 class Trial:
     """A workload with its data made."""
@@ -49,6 +54,7 @@ class Trial:
     bytes_read: int = 0
     operations: int = 0
     held_bytes: int = 0  # of the inputs, where peak memory is to be reported
+    rivals: Mapping[str, Rival] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,8 @@ class Workload:
     target_seconds: float | None = None
     slow: bool = False  # left out by --quick
     only_by_name: bool = False  # for one that takes minutes
+    neighbours: tuple[Mapping[str, Any], ...] = ()  # changes to the shape, for --sweep
+    change: str = ""  # which of them this is
 
 
 def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:

@@ -1,13 +1,13 @@
 """The workloads that write to a cache: `length` tokens, from views of one fused projection."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import attnkit
 from attnkit import reference
+from attnkit._bench import rivals
 from attnkit._bench.workload import Shape, Trial, relative_error, rounding_tolerance
 
 
@@ -38,7 +38,7 @@ def write(s: Shape) -> Trial:
         peer()
         return relative_error(caches.flatten(1, 2), torch.stack([peer_keys, peer_values]).double())
 
-    return Trial(ours, peer, error, tolerance=0)
+    return Trial(ours, peer, error, tolerance=0, rivals=rivals.compiled(peer))
 
 
 def _rope_in_pytorch(*inputs: torch.Tensor, key_scale: torch.Tensor, value_scale: torch.Tensor) -> object:
@@ -54,7 +54,7 @@ def _rope_in_pytorch(*inputs: torch.Tensor, key_scale: torch.Tensor, value_scale
     return query, key
 
 
-def rope(s: Shape, peer: Callable[..., object] = _rope_in_pytorch) -> Trial:
+def rope(s: Shape) -> Trial:
     if s.head_size % 2:
         raise ValueError("rope needs an even head size")
     query, key, value = _projection(s)
@@ -72,12 +72,8 @@ def rope(s: Shape, peer: Callable[..., object] = _rope_in_pytorch) -> Trial:
         return max(errors) if (caches.int() - wanted).abs().max() <= 1 else torch.inf
 
     peer_caches = [cache.flatten(0, 1).clone() for cache in caches]
-    run_peer = functools.partial(peer, *inputs, *peer_caches, slots, **scales)
-    return Trial(ours, run_peer, error, rounding_tolerance(query.dtype))
-
-
-def rope_against_compiled(s: Shape) -> Trial:
-    return rope(s, torch.compile(_rope_in_pytorch, fullgraph=True, dynamic=False))
+    peer = functools.partial(_rope_in_pytorch, *inputs, *peer_caches, slots, **scales)
+    return Trial(ours, peer, error, rounding_tolerance(query.dtype), rivals=rivals.compiled(peer))
 
 
 def compress(s: Shape) -> Trial:
@@ -109,4 +105,4 @@ def compress(s: Shape) -> Trial:
         peer()
         return relative_error(caches, peer_caches.double())
 
-    return Trial(ours, peer, error, rounding_tolerance(key.dtype))
+    return Trial(ours, peer, error, rounding_tolerance(key.dtype), rivals=rivals.compiled(peer))

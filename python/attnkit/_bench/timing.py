@@ -1,0 +1,41 @@
+"""Clocks."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+MOST_EXTRA_SECONDS = 20  # for a slow workload to reach its least rounds
+_LEAST_SAMPLE_SECONDS = 0.002
+
+
+def time_of(function: Callable[[], object], calls: int = 1) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else torch.cpu.synchronize
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        function()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+def sampler(function: Callable[[], object] | None) -> Callable[[], float]:
+    """Warms the function up. Short calls are timed in runs, as the clock is too coarse for one."""
+    if function is None:
+        return lambda: 0
+    seconds = time_of(function)
+    if seconds < 0.5:
+        seconds = min(time_of(function) for _ in range(2))
+    if seconds > MOST_EXTRA_SECONDS:
+        return lambda: seconds  # so long a call needs no warming up, and is timed once
+    calls = max(round(_LEAST_SAMPLE_SECONDS / seconds), 1)
+    return lambda: time_of(function, calls)
+
+
+def take_turns(samplers: list[Callable[[], float]], seconds: float, least_rounds: int) -> list[list[float]]:
+    """Each one's samples. In turns, so that all meet the same machine."""
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + seconds
+    while not rounds or time.perf_counter() < deadline + MOST_EXTRA_SECONDS * (len(rounds) < least_rounds):
+        rounds.append([sample() for sample in samplers])
+    return [list(column) for column in zip(*rounds, strict=True)]
