@@ -5,6 +5,7 @@ option(ATTNKIT_BUILD_PYTHON "Build the Python module" OFF)
 option(ATTNKIT_BUILD_TESTS "Build the C++ tests" OFF)
 set(ATTNKIT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO where there are nvcc and a GPU")
 option(ATTNKIT_EMULATE_AVX512 "For tests: run the AVX-512 kernels, slowly, on AVX2" OFF)
+option(ATTNKIT_SANITIZE "For tests: build with AddressSanitizer and UBSan" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -23,6 +24,9 @@ include(cmake/cuda.cmake)
 if(ATTNKIT_EMULATE_AVX512)
   include(tests/emulation/avx512.cmake)
 endif()
+if(ATTNKIT_SANITIZE)
+  include(tests/sanitizers.cmake)
+endif()
 
 add_library(attnkit_common OBJECT
   src/ascend/cann.cpp
@@ -38,6 +42,7 @@ add_library(attnkit_common OBJECT
   src/cpu/executor.cpp
   src/cpu/machine_limits.cpp
   src/cpu/operators.cpp
+  src/cpu/platform.cpp
   src/cpu/shortlist.cpp
   src/ops/attention_schedule.cpp
   src/ops/cache_check.cpp
@@ -57,23 +62,19 @@ add_library(attnkit_common OBJECT
   src/ops/views.cpp
   src/ops/write_kv_cache.cpp)
 attnkit_use_internals(attnkit_common)
+set_property(SOURCE src/cpu/platform.cpp PROPERTY COMPILE_DEFINITIONS ATTNKIT_VERSION="${PROJECT_VERSION}")
 
-attnkit_add_kernels(attnkit_portable portable 16)
+attnkit_add_kernels(portable portable.h 16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  attnkit_add_kernels(attnkit_avx2 avx2 32 ${ATTNKIT_AVX2_FLAGS})
-  attnkit_add_kernels(attnkit_avx512 avx512 64 ${ATTNKIT_AVX512_FLAGS})
-  attnkit_add_kernels(attnkit_avx512bf16 avx512bf16 64
-    ${ATTNKIT_AVX512_FLAGS} ${ATTNKIT_DOT_FLAGS} -DATTNKIT_DOT_INSTRUCTIONS)
-  set(ATTNKIT_KERNELS attnkit_portable attnkit_avx2 attnkit_avx512 attnkit_avx512bf16)
-else()
-  set(ATTNKIT_KERNELS attnkit_portable)
+  attnkit_add_kernels(avx2 avx2.h 32 ${ATTNKIT_AVX2_FLAGS})
+  attnkit_add_kernels(avx512 avx512.h 64 ${ATTNKIT_AVX512_FLAGS})
+  attnkit_add_kernels(avx512bf16 avx512.h 64 ${ATTNKIT_AVX512_FLAGS} ${ATTNKIT_AVX512_DOT_FLAGS} -DATTNKIT_BF16_DOT)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  attnkit_add_kernels(neon neon.h 16)
+  attnkit_add_kernels(neondot neon.h 16 -march=armv8.2-a+dotprod -DATTNKIT_BYTE_DOT)
+  attnkit_add_kernels(neonbf16 neon.h 16 -march=armv8.2-a+dotprod+bf16 -DATTNKIT_BYTE_DOT -DATTNKIT_BF16_DOT)
 endif()
-attnkit_add_library(attnkit ${ATTNKIT_KERNELS})
-if(ATTNKIT_HAS_CUDA)
-  target_sources(attnkit PRIVATE $<TARGET_OBJECTS:attnkit_cuda>)
-  target_link_libraries(attnkit PRIVATE CUDA::cudart_static)
-endif()
-add_library(attnkit::attnkit ALIAS attnkit)
+include(cmake/library.cmake)
 
 if(ATTNKIT_BUILD_PYTHON)
   add_subdirectory(python/binding)

@@ -1,9 +1,12 @@
 # The kernels are one set of sources, compiled once per instruction set and chosen at run time.
 
+# Optimised in every build type, so that inline functions shared with the rest of the library are inlined: the
+# linker might keep an out-of-line AVX-512 copy for all callers. A test checks for those.
+set(ATTNKIT_KERNEL_FLAGS -O2)
 set(ATTNKIT_AVX2_FLAGS -mavx2 -mfma -mf16c)
 set(ATTNKIT_AVX512_FLAGS
   ${ATTNKIT_AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
-set(ATTNKIT_DOT_FLAGS -mavx512bf16 -mavx512vnni)
+set(ATTNKIT_AVX512_DOT_FLAGS -mavx512bf16 -mavx512vnni)
 
 function(attnkit_use_internals target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
@@ -12,29 +15,19 @@ function(attnkit_use_internals target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno)
 endfunction()
 
-# attnkit_add_kernels(<target> <namespace> <vector bytes> <compiler flags>...)
-function(attnkit_add_kernels target isa vector_bytes)
+# attnkit_add_kernels(<namespace> <header in src/cpu/simd> <vector bytes> <compiler flags>...)
+# Makes the target attnkit_<namespace>, and appends the namespace to ATTNKIT_ISAS.
+function(attnkit_add_kernels isa header vector_bytes)
+  set(target attnkit_${isa})
+  set(ATTNKIT_ISAS ${ATTNKIT_ISAS} ${isa} PARENT_SCOPE)
   set(sources attention attention_grad attention_rows cache_format cache_writer compress exact_scores floyd
     floyd_grad indexer kernel_table limits lookahead merge paged_tile prefetch product rows slice slice_scores write)
   list(TRANSFORM sources REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/cpu/kernels/\\0.cpp")
   add_library(${target} OBJECT ${sources})
   attnkit_use_internals(${target})
-  target_compile_definitions(${target} PRIVATE ATTNKIT_ISA=${isa} ATTNKIT_VECTOR_BYTES=${vector_bytes})
-  # Optimised in every build type, so that inline functions shared with the rest of the library are
-  # inlined: the linker might keep an out-of-line AVX-512 copy for all callers. A test checks for those.
-  target_compile_options(${target} PRIVATE -O2 ${ARGN}
+  target_compile_definitions(${target} PRIVATE ATTNKIT_ISA=${isa} ATTNKIT_VECTOR_BYTES=${vector_bytes}
+    ATTNKIT_SIMD_HEADER="cpu/simd/${header}")
+  target_compile_options(${target} PRIVATE ${ATTNKIT_KERNEL_FLAGS} ${ARGN}
     # GCC 12 warns of the undefined operands inside its own intrinsics.
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
-endfunction()
-
-# attnkit_add_library(<target> <kernel targets>...)
-function(attnkit_add_library target)
-  add_library(${target} ${PROJECT_SOURCE_DIR}/src/cpu/platform.cpp)
-  foreach(part attnkit_common ${ARGN})
-    target_sources(${target} PRIVATE $<TARGET_OBJECTS:${part}>)
-  endforeach()
-  attnkit_use_internals(${target})
-  target_compile_definitions(${target} PRIVATE ATTNKIT_VERSION="${PROJECT_VERSION}")
-  target_compile_features(${target} PUBLIC cxx_std_20)
-  target_include_directories(${target} INTERFACE ${PROJECT_SOURCE_DIR}/include)
 endfunction()

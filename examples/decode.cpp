@@ -1,38 +1,70 @@
-// One decoding step from C++: plan once, then run the plan for every layer.
+// A decode loop in C++. Each step writes a token to every layer's cache, and plans its attention once for all
+// the layers.
 
 #include <attnkit/attnkit.h>
 
+#include <algorithm>
 #include <iostream>
 #include <vector>
 
-int main() try {
-  using attnkit::DType;
-  constexpr int64_t kPages = 8;
-  constexpr int64_t kSlots = 16;
-  constexpr int64_t kHeads = 4;
-  constexpr int64_t kSize = 64;
-  const attnkit::Dims cache_shape{kPages, kSlots, 1, kSize};
-  const std::vector<float> query(kHeads * kSize, 1);
-  const std::vector<float> keys(kPages * kSlots * kSize, 0);
-  std::vector<float> values;  // each slot's own number, so that the result is the mean of 0 to 99
-  for (int slot = 0; slot < kPages * kSlots; ++slot)
-    values.insert(values.end(), kSize, static_cast<float>(slot));
-  std::vector<float> out(query.size());
-  const int32_t table[] = {3, 0, 5, 1, 4, 2, 6};
-  const int32_t length = 100;
+namespace {
 
-  const attnkit::PagedAttention op{.query = {query.data(), DType::kFloat32, {1, kHeads, kSize}},
-                                   .key_cache = {keys.data(), DType::kFloat32, cache_shape},
-                                   .value_cache = {values.data(), DType::kFloat32, cache_shape},
+using attnkit::DType;
+
+constexpr int64_t kPages = 8;
+constexpr int64_t kSlots = 16;
+constexpr int64_t kHeads = 4;  // which share one KV head
+constexpr int64_t kSize = 64;
+
+class Cache {
+ public:
+  attnkit::MutableTensor view() { return {memory_.data(), DType::kFloat32, {kPages, kSlots, 1, kSize}}; }
+
+ private:
+  std::vector<float> memory_ = std::vector<float>(kPages * kSlots * kSize);
+};
+
+struct Layer {
+  Cache keys;
+  Cache values;
+};
+
+}  // namespace
+
+int main() try {
+  std::vector<Layer> layers(2);
+  const int32_t table[] = {3, 0, 5, 1, 4, 2, 6};  // the pages that the sequence takes, in order
+  const std::vector<float> query(kHeads * kSize, 1);
+  const std::vector<float> key(kSize, 1);
+  std::vector<float> value(kSize);
+  std::vector<float> out(query.size());
+  std::vector<std::byte> workspace;
+
+  for (int32_t length = 1; length <= 100; ++length) {
+    const int32_t position = length - 1;
+    const int64_t slot = table[position / kSlots] * kSlots + position % kSlots;
+    attnkit::PagedAttention attend{.query = {query.data(), DType::kFloat32, {1, kHeads, kSize}},
+                                   .key_cache = layers[0].keys.view(),
+                                   .value_cache = layers[0].values.view(),
                                    .block_tables = {table, DType::kInt32, {1, 7}},
                                    .context_lens = {&length, DType::kInt32, {1}},
                                    .out = {out.data(), DType::kFloat32, {1, kHeads, kSize}}};
-  const attnkit::Plan plan = attnkit::plan(op);
-  std::vector<std::byte> workspace(plan.workspace_bytes());
-  std::cout << plan.describe();
-  for (int layer = 0; layer < 2; ++layer) {
-    attnkit::run(op, plan, workspace);  // a model would point `op` at each layer's tensors
-    std::cout << "layer " << layer << ": " << out[0] << "\n";
+    const attnkit::Plan plan = attnkit::plan(attend);
+    workspace.resize(std::max(workspace.size(), plan.workspace_bytes()));
+
+    for (Layer& layer : layers) {
+      // In place of a model's projections. With equal keys, the result is the mean of the positions.
+      std::ranges::fill(value, static_cast<float>(position));
+      attnkit::write_kv_cache({.key = {key.data(), DType::kFloat32, {1, 1, kSize}},
+                               .value = attnkit::Tensor(value.data(), DType::kFloat32, {1, 1, kSize}),
+                               .key_cache = {layer.keys.view()},
+                               .value_cache = attnkit::CacheTarget{layer.values.view()},
+                               .slots = {&slot, DType::kInt64, {1}}});
+      attend.key_cache = layer.keys.view();
+      attend.value_cache = layer.values.view();
+      attnkit::run(attend, plan, workspace);
+    }
+    if (length % 50 == 0) std::cout << "after " << length << " tokens: " << out[0] << "\n";
   }
 } catch (const attnkit::Error& error) {
   std::cerr << error.what() << "\n";

@@ -11,7 +11,7 @@
 namespace attnkit::cuda {
 
 struct Stream {
-  int device = 0;          // whichever device is current
+  int device = 0;          // need not be the current one
   void* handle = nullptr;  // a cudaStream_t of that device
 };
 

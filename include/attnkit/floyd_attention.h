@@ -27,9 +27,9 @@ struct FloydAttention {
   std::optional<double> excluded_score = {};
 
   double dropout = 0;  // the chance that a weight is dropped
-  uint64_t seed = 0;   // with the shapes, decides which ones are
-  // [], int64: read in place of `seed` when the call runs, so that a replayed graph can have a new one.
-  std::optional<Tensor> stored_seed = {};
+  // [], int64: with the shapes, decides which ones are. A tensor, so that a replayed CUDA graph can have a
+  // new one.
+  std::optional<Tensor> seed = {};
 
   MutableTensor out = {};  // [B, H, N, M, D]
   // [B, H, N, M], fp32: each pair's largest score, and its sum of exp(score - largest).

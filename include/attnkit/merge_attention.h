@@ -47,8 +47,8 @@ struct RingAttentionUpdate {
   std::optional<Tensor> sequence_starts = {};  // [B + 1], from 0 up to T; read only for kTndHeadMajor
 
   MutableTensor out = {};  // in the dtype of prev_out
-  MutableTensor max = {};
-  MutableTensor sum = {};
+  MutableTensor softmax_max = {};
+  MutableTensor softmax_sum = {};
 };
 
 ATTNKIT_API void check(const MergeAttention& op);

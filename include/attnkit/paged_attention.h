@@ -47,9 +47,6 @@ struct PagedAttention {
   std::optional<MutableTensor> lse = {};  // [T, Hq], fp32
 };
 
-// Checks the inputs alone, and says what `out` must be. For an int8 query it names fp32.
-ATTNKIT_API TensorSpec output_spec(const PagedAttention& op);
-
 ATTNKIT_API void check(const PagedAttention& op);
 ATTNKIT_API Plan plan(const PagedAttention& op, const Platform& platform = Platform::host());
 ATTNKIT_API void run(const PagedAttention& op, const Plan& plan, std::span<std::byte> workspace);

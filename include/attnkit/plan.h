@@ -9,8 +9,9 @@
 namespace attnkit {
 
 namespace detail {
+struct PlanAccess;
 struct Schedule;
-}
+}  // namespace detail
 
 // How one operator call is cut into work. Every operator has the same life cycle:
 //
@@ -18,13 +19,13 @@ struct Schedule;
 //   plan(op, platform)         checks it and makes a Plan
 //   run(op, plan, workspace)   checks it and computes, without allocating
 //
-// A plan holds no pointer to a tensor. It serves every call with the same shapes, dtypes and lengths,
-// such as all the layers of one step; `run` refuses any other. Plans are immutable and cheap to copy.
-// Concurrent runs may share a plan, but not a workspace.
+// All three read lengths and indices, so they take only the CPU's memory; cuda.h has the GPU's life cycle.
+//
+// A plan holds no pointer to a tensor. It serves every call with the same shapes, dtypes, lengths, slots,
+// query positions, causality and window, such as all the like layers of one step; `run` refuses any other.
+// Plans are immutable and cheap to copy. Concurrent runs may share a plan, but not a workspace.
 class ATTNKIT_API Plan {
  public:
-  explicit Plan(std::shared_ptr<const detail::Schedule> schedule);
-
   // The workspace that `run` needs. It may have any alignment and contents.
   size_t workspace_bytes() const;
   // Small calls use fewer threads than the platform has.
@@ -32,9 +33,10 @@ class ATTNKIT_API Plan {
   // The phases and their work items, for people to read.
   std::string describe() const;
 
-  const detail::Schedule& schedule() const { return *schedule_; }
-
  private:
+  friend detail::PlanAccess;
+  Plan() = default;
+
   std::shared_ptr<const detail::Schedule> schedule_;
 };
 

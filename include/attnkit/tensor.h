@@ -49,12 +49,6 @@ class ATTNKIT_API Dims {
   int rank_ = 0;
 };
 
-// What an operator's output must be.
-struct TensorSpec {
-  DType dtype = DType::kFloat32;
-  Dims shape;
-};
-
 // A read-only view of memory that the caller owns. Strides count elements, and may be zero or negative.
 struct ATTNKIT_API Tensor {
   Tensor() = default;

@@ -30,9 +30,11 @@ class Arguments {
   ~Arguments();
 
   Tensor input(std::string_view name) { return view(name, take(), false); }
-  MutableTensor output(std::string_view name) { return view(name, take(), true); }
+  MutableTensor output(std::string_view name, bool written = true) { return view(name, take(), written); }
   std::optional<Tensor> optional_input(std::string_view name) { return optional_view(name, false); }
-  std::optional<MutableTensor> optional_output(std::string_view name) { return optional_view(name, true); }
+  std::optional<MutableTensor> optional_output(std::string_view name, bool written = true) {
+    return optional_view(name, written);
+  }
   bool flag(bool default_value);
 
   template <class Number>

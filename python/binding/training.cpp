@@ -5,7 +5,18 @@
 namespace attnkit::python {
 namespace {
 
-FloydAttention read_floyd(Arguments& a) {
+enum class Pass : uint8_t { kForward, kBackward };
+
+// A backward pass only reads them.
+template <class Op>
+void read_results(Arguments& a, Op& op, Pass pass) {
+  const bool written = pass == Pass::kForward;
+  op.out = a.output("out", written);
+  op.softmax_max = a.optional_output("softmax_max", written);
+  op.softmax_sum = a.optional_output("softmax_sum", written);
+}
+
+FloydAttention read_floyd(Arguments& a, Pass pass) {
   FloydAttention op;
   op.query = a.input("query");
   op.key1 = a.input("key1");
@@ -17,21 +28,19 @@ FloydAttention read_floyd(Arguments& a) {
   op.softcap = a.optional_number<double>();
   op.excluded_score = a.optional_number<double>();
   op.dropout = a.optional_number<double>().value_or(0);
-  op.stored_seed = a.optional_input("seed");
-  op.out = a.output("out");
-  op.softmax_max = a.optional_output("softmax_max");
-  op.softmax_sum = a.optional_output("softmax_sum");
+  op.seed = a.optional_input("seed");
+  read_results(a, op, pass);
   return op;
 }
 
 void call_floyd_attention(const nb::args& objects) {
   Arguments a("floyd_attention", objects);
-  launch(floyd_attention, read_floyd(a), a);
+  launch(floyd_attention, read_floyd(a, Pass::kForward), a);
 }
 
 void call_floyd_attention_grad(const nb::args& objects) {
   Arguments a("floyd_attention_grad", objects);
-  FloydAttentionGrad op{read_floyd(a)};
+  FloydAttentionGrad op{read_floyd(a, Pass::kBackward)};
   op.grad_out = a.input("grad_out");
   op.grad_query = a.output("grad_query");
   op.grad_key1 = a.output("grad_key1");
@@ -41,7 +50,7 @@ void call_floyd_attention_grad(const nb::args& objects) {
   launch(floyd_attention_grad, op, a);
 }
 
-Attention read_attention(Arguments& a) {
+Attention read_attention(Arguments& a, Pass pass) {
   Attention op;
   op.query = a.input("query");
   op.key = a.input("key");
@@ -52,22 +61,20 @@ Attention read_attention(Arguments& a) {
   op.scale = a.optional_number<double>();
   op.window = a.optional_number<int64_t>();
   op.softcap = a.optional_number<double>();
-  op.out = a.output("out");
-  op.softmax_max = a.optional_output("softmax_max");
-  op.softmax_sum = a.optional_output("softmax_sum");
+  read_results(a, op, pass);
   return op;
 }
 
 void call_attention(const nb::args& objects) {
   Arguments a("attention", objects);
-  Attention op = read_attention(a);
+  Attention op = read_attention(a, Pass::kForward);
   op.lse = a.optional_output("lse");
   launch(attention, op, a);
 }
 
 void call_attention_grad(const nb::args& objects) {
   Arguments a("attention_grad", objects);
-  AttentionGrad op{read_attention(a)};
+  AttentionGrad op{read_attention(a, Pass::kBackward)};
   op.grad_out = a.input("grad_out");
   op.grad_lse = a.optional_input("grad_lse");
   op.grad_query = a.output("grad_query");
@@ -102,8 +109,8 @@ void call_ring_attention_update(const nb::args& objects) {
   op.sequence_starts = a.optional_input("sequence_starts");
   if (packed) op.layout = op.sequence_starts ? RingLayout::kTndHeadMajor : RingLayout::kTndTokenMajor;
   op.out = a.output("out");
-  op.max = a.output("max");
-  op.sum = a.output("sum");
+  op.softmax_max = a.output("softmax_max");
+  op.softmax_sum = a.output("softmax_sum");
   launch(ring_attention_update, op, a);
 }
 

@@ -4,7 +4,7 @@
 
 #include "ascend/rules.h"
 #include "attnkit/ascend/cann.h"
-#include "ops/tiled_schedule.h"
+#include "core/arithmetic.h"
 
 namespace attnkit::ascend {
 

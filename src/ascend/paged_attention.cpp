@@ -1,7 +1,7 @@
 // ATB's rules keep their letters: C for creation, G general, I for inferring the shape, S for setup and K for
 // the kernel layer. Rules X check what ATB leaves unchecked.
 
-#include <numeric>
+#include <functional>
 
 #include "ascend/rules.h"
 #include "attnkit/ascend/atb.h"

@@ -43,9 +43,13 @@ std::vector<double> Schedule::cost_of_threads() const {
   return totals;
 }
 
-}  // namespace detail
+Plan PlanAccess::wrap(std::shared_ptr<const Schedule> schedule) {
+  Plan plan;
+  plan.schedule_ = std::move(schedule);
+  return plan;
+}
 
-Plan::Plan(std::shared_ptr<const detail::Schedule> schedule) : schedule_(std::move(schedule)) {}
+}  // namespace detail
 
 size_t Plan::workspace_bytes() const {
   const size_t bytes = schedule_->shared_bytes + schedule_->threads * schedule_->scratch_bytes;

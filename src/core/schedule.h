@@ -5,9 +5,13 @@
 #include <string_view>
 #include <vector>
 
+#include "attnkit/plan.h"
 #include "attnkit/platform.h"
 
 namespace attnkit::detail {
+
+// The keys that go through the softmax together.
+inline constexpr int kTileKeys = 64;
 
 // Independent work items. A barrier stands between one phase and the next.
 struct Phase {
@@ -42,6 +46,11 @@ struct Schedule {
   size_t scratch_bytes = 0;  // for each thread
   // Every number that the schedule was derived from. It serves exactly the calls that agree on them.
   std::vector<int64_t> facts;
+};
+
+struct PlanAccess {
+  static Plan wrap(std::shared_ptr<const Schedule> schedule);
+  static const Schedule& schedule_of(const Plan& plan) { return *plan.schedule_; }
 };
 
 }  // namespace attnkit::detail

@@ -29,6 +29,18 @@ class FloatMode {
  private:
   static constexpr unsigned kDenormalsAreZero = 0x40;
   unsigned saved_ = _mm_getcsr();
+#elif defined(__aarch64__)
+  FloatMode() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    set(kFlushToZero);
+  }
+  ~FloatMode() { set(saved_); }
+
+ private:
+  static void set(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+
+  static constexpr uint64_t kFlushToZero = 1 << 24;
+  uint64_t saved_ = 0;
 #else
   FloatMode() = default;
 #endif

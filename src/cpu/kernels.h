@@ -44,17 +44,4 @@ struct Kernels : Kernel<detail::AttentionProblem, detail::AttentionSchedule>,
 // Throws Error for an instruction set that this CPU lacks.
 const Kernels& kernels_for(Isa isa);
 
-namespace portable {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
-namespace avx512 {
-extern const Kernels kKernels;
-}
-namespace avx512bf16 {
-extern const Kernels kKernels;
-}
-
 }  // namespace attnkit::cpu

@@ -3,6 +3,7 @@
 
 #include "attnkit/attnkit.h"
 #include "cpu/executor.h"
+#include "cpu/fences.h"
 
 namespace attnkit {
 namespace {
@@ -17,6 +18,7 @@ template <class Problem>
 auto schedule_for(const Problem& problem, const Platform& platform) {
   const auto& kernel = kernel_for<Problem>(cpu::kernels_for(platform.isa));
   auto schedule = make_schedule(problem, platform);
+  schedule->drop_idle_threads();
   if (kernel.reserve != nullptr) kernel.reserve(problem, *schedule);
   return schedule;
 }
@@ -25,6 +27,7 @@ template <class Problem, class Schedule>
 void execute(const Problem& problem, const Schedule& schedule, std::span<std::byte> workspace) {
   const auto run = kernel_for<Problem>(cpu::kernels_for(schedule.platform.isa)).run;
   cpu::execute(schedule, workspace, [&](const cpu::Task& task) { run(problem, schedule, task); });
+  cpu::take_down_fences(workspace.data(), workspace.size());
 }
 
 template <class Op>
@@ -32,14 +35,14 @@ Plan plan_call(const Op& op, const Platform& platform) {
   const auto problem = detail::make_problem(op);
   const auto schedule = schedule_for(problem, platform);
   problem.for_each_fact([&](int64_t fact) { schedule->facts.push_back(fact); });
-  return Plan(schedule);
+  return detail::PlanAccess::wrap(schedule);
 }
 
 template <class Op>
 void run_call(const Op& op, const Plan& plan, std::span<std::byte> workspace) {
   const auto problem = detail::make_problem(op);
   const detail::Checker checker(problem.name());
-  const detail::Schedule& schedule = plan.schedule();
+  const detail::Schedule& schedule = detail::PlanAccess::schedule_of(plan);
   if (schedule.op != problem.name())
     checker.fail("plan was made for ", schedule.op, ", but needs to be its own");
   size_t count = 0;
@@ -49,7 +52,9 @@ void run_call(const Op& op, const Plan& plan, std::span<std::byte> workspace) {
     ++count;
   });
   if (!same || count != schedule.facts.size()) {
-    checker.fail("plan was made for other shapes, dtypes, lengths or slots, but needs to be made for these");
+    checker.fail(
+        "plan was made for other shapes, dtypes, lengths, slots or visible keys, but needs to be made for "
+        "these");
   }
   if (workspace.size() < plan.workspace_bytes()) {
     checker.fail("workspace has ", workspace.size(), " bytes, but needs ", plan.workspace_bytes());
@@ -62,7 +67,7 @@ template <class Op>
 void whole_call(const Op& op, const Platform& platform) {
   const auto problem = detail::make_problem(op);
   const auto schedule = schedule_for(problem, platform);
-  const cpu::ThreadWorkspace workspace(Plan(schedule).workspace_bytes());
+  const cpu::ThreadWorkspace workspace(detail::PlanAccess::wrap(schedule).workspace_bytes());
   execute(problem, *schedule, workspace.memory());
 }
 

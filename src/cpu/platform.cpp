@@ -3,15 +3,44 @@
 #include <omp.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <string>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "cpu/kernels.h"
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses): a namespace's name
+#define ATTNKIT_DECLARE_KERNELS(isa) \
+  namespace attnkit::cpu::isa {      \
+  extern const Kernels kKernels;     \
+  }
+ATTNKIT_DECLARE_KERNELS(portable)
+ATTNKIT_DECLARE_KERNELS(avx2)
+ATTNKIT_DECLARE_KERNELS(avx512)
+ATTNKIT_DECLARE_KERNELS(avx512bf16)
+ATTNKIT_DECLARE_KERNELS(neon)
+ATTNKIT_DECLARE_KERNELS(neondot)
+ATTNKIT_DECLARE_KERNELS(neonbf16)
 
 namespace attnkit {
 namespace {
 
-constexpr Isa kAllIsas[] = {Isa::kPortable, Isa::kAvx2, Isa::kAvx512, Isa::kAvx512Bf16};
+struct IsaEntry {
+  Isa isa;
+  std::string_view name;
+  Isa extends;
+};
+
+// Each family from its slowest to its fastest.
+constexpr IsaEntry kIsas[] = {
+    {Isa::kPortable, "portable", Isa::kPortable}, {Isa::kAvx2, "avx2", Isa::kPortable},
+    {Isa::kAvx512, "avx512", Isa::kAvx2},         {Isa::kAvx512Bf16, "avx512bf16", Isa::kAvx512},
+    {Isa::kNeon, "neon", Isa::kPortable},         {Isa::kNeonDot, "neondot", Isa::kNeon},
+    {Isa::kNeonBf16, "neonbf16", Isa::kNeonDot}};
 
 // Null if this build or this CPU lacks the instruction set.
 const cpu::Kernels* find_kernels(Isa isa) {
@@ -23,26 +52,35 @@ const cpu::Kernels* find_kernels(Isa isa) {
   if (isa == Isa::kAvx512Bf16 && dots) return &cpu::avx512bf16::kKernels;
   if (isa == Isa::kAvx512 && avx512) return &cpu::avx512::kKernels;
   if (isa == Isa::kAvx2 && avx2) return &cpu::avx2::kKernels;
+#elif defined(__aarch64__)
+#ifdef __linux__
+  const bool dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  const bool bf16 = dot && (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+  if (isa == Isa::kNeonBf16 && bf16) return &cpu::neonbf16::kKernels;
+  if (isa == Isa::kNeonDot && dot) return &cpu::neondot::kKernels;
+#endif
+  if (isa == Isa::kNeon) return &cpu::neon::kKernels;
 #endif
   return isa == Isa::kPortable ? &cpu::portable::kKernels : nullptr;
 }
 
-Isa best_isa() {
+Isa choose_isa() {
   const char* variable = std::getenv("ATTNKIT_ISA");
   const std::string_view cap = variable != nullptr ? variable : "";
-  if (cap == "neon") return Isa::kPortable;  // which compiles to NEON on Arm
-  Isa best = Isa::kPortable;
-  for (const Isa isa : kAllIsas) {
-    if (find_kernels(isa) != nullptr) best = isa;
-    if (cap == name_of(isa)) return best;
+  if (cap.empty()) return supported_isas().back();
+  const IsaEntry* entry = std::ranges::find(kIsas, cap, &IsaEntry::name);
+  if (entry == std::end(kIsas)) {
+    std::string message = "ATTNKIT_ISA is '" + std::string(cap) + "', but needs to be one of";
+    for (const IsaEntry& known : kIsas) message.append(&known == kIsas ? " " : ", ").append(known.name);
+    throw Error(message);
   }
-  if (cap.empty()) return best;
-  throw Error("ATTNKIT_ISA is '" + std::string(cap) +
-              "', but needs to be portable, avx2, avx512, avx512bf16 or neon");
+  while (find_kernels(entry->isa) == nullptr)
+    entry = std::ranges::find(kIsas, entry->extends, &IsaEntry::isa);
+  return entry->isa;
 }
 
 Platform detect() {
-  Platform platform{.isa = best_isa()};
+  Platform platform;
 #ifdef _SC_LEVEL2_CACHE_SIZE
   if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) platform.fast_memory_bytes = bytes;
 #endif
@@ -52,21 +90,21 @@ Platform detect() {
 }  // namespace
 
 std::string_view name_of(Isa isa) {
-  switch (isa) {
-    case Isa::kPortable: return "portable";
-    case Isa::kAvx2: return "avx2";
-    case Isa::kAvx512: return "avx512";
-    case Isa::kAvx512Bf16: return "avx512bf16";
-  }
-  return "unknown";
+  const IsaEntry* entry = std::ranges::find(kIsas, isa, &IsaEntry::isa);
+  return entry != std::end(kIsas) ? entry->name : "unknown";
 }
 
 std::vector<Isa> supported_isas() {
   std::vector<Isa> isas;
-  for (const Isa isa : kAllIsas) {
-    if (find_kernels(isa) != nullptr) isas.push_back(isa);
+  for (const IsaEntry& entry : kIsas) {
+    if (find_kernels(entry.isa) != nullptr) isas.push_back(entry.isa);
   }
   return isas;
+}
+
+Isa best_isa() {
+  static const Isa isa = choose_isa();
+  return isa;
 }
 
 Platform Platform::host(int threads) {

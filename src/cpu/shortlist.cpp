@@ -6,24 +6,19 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <span>
 
 namespace attnkit::cpu {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
+using detail::rank_of;
+using detail::score_of_rank;
 
-// Ordered as the scores are, with NaN below all.
-uint32_t rank_of(float score) {
-  const auto bits = std::bit_cast<uint32_t>(score + 0.0F);  // which makes -0 into 0
-  const uint32_t flip = (bits >> 31) != 0 ? 0xffffffff : 0x80000000;
-  return std::isnan(score) ? 0 : bits ^ flip;
-}
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // An infinite error leaves even NaN possible.
 float least_of(const Candidate& c) { return c.error < kInfinity ? c.score - c.error : NAN; }
 bool may_reach(const Candidate& c, float bar) { return !(c.score + c.error < bar); }
-
-float score_of(uint32_t rank) { return std::bit_cast<float>((rank >> 31) != 0 ? rank ^ 0x80000000 : ~rank); }
 
 // The two functions below count where std::nth_element and std::sort would compare, and mispredict every
 // other branch.
@@ -111,7 +106,7 @@ void Shortlist::drop_the_beaten() {
   const std::span candidates(candidates_, *count_);
   const std::span ranks(reinterpret_cast<uint32_t*>(spare_), *count_);
   std::ranges::transform(candidates, ranks.begin(), [](const Candidate& c) { return rank_of(least_of(c)); });
-  const float bar = bar_ = std::fmax(bar_, score_of(rank_reached_by(ranks, top_k_)));
+  const float bar = bar_ = std::fmax(bar_, score_of_rank(rank_reached_by(ranks, top_k_)));
   Candidate* end = candidates_;
   for (const Candidate candidate : candidates) {
     *end = candidate;

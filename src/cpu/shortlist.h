@@ -1,7 +1,5 @@
 #pragma once
 
-#include <span>
-
 #include "ops/lightning_indexer.h"
 
 namespace attnkit::cpu {

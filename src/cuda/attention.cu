@@ -124,7 +124,7 @@ bool values_are_in_keys(const detail::AttentionProblem& p) {
       std::equal(k.rows.strides.begin(), k.rows.strides.begin() + 3, v.rows.strides.begin()) &&
       k.rows_are_dense() && v.rows_are_dense();
   const auto same = [](const detail::QuantParameter& a, const detail::QuantParameter& b) {
-    return a.is_per_token == b.is_per_token && is_same_view(a.values, b.values);
+    return a.per_token() == b.per_token() && is_same_view(a.values, b.values);
   };
   return same_rows && same(k.scale, v.scale) && same(k.zero, v.zero) && !p.value_scale_per_query_head;
 }

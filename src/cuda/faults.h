@@ -2,8 +2,6 @@
 
 // Bad values that only a kernel can see. It notes the first for check_errors, and skips it.
 
-#include <string_view>
-
 #include "cuda/threads.h"
 
 namespace attnkit::cuda {

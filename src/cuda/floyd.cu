@@ -160,7 +160,7 @@ class FloydBlock {
 
   ATTNKIT_DEVICE float gain_at(int cell) const {
     if (!p_.rule.drops()) return 1;
-    const uint64_t seed = p_.stored_seed ? p_.stored_seed.integer(0) : p_.rule.seed;
+    const uint64_t seed = p_.seed.integer(0);
     const uint32_t bits = detail::dropout_bits(detail::dropout_key(seed, pair_number()),
                                                static_cast<uint32_t>(k_ + first_cell() + cell));
     return bits >= p_.rule.drop_threshold ? p_.rule.kept_gain : 0;

@@ -8,6 +8,9 @@
 namespace attnkit::cuda {
 namespace {
 
+using detail::rank_of;
+using detail::score_of_rank;
+
 constexpr int kTileKeys = 128;  // a thread each
 constexpr int kBlockKeys = 8 * kTileKeys;
 constexpr int kTileHeads = 64;
@@ -53,16 +56,6 @@ struct Indexer : Histories {
     return {p.keys, key < l.keys ? place_of(l.history, l.token, key) : kNowhere, l.history.kv_head};
   }
 };
-
-// Integers in the order of the floats, with 0 for a NaN.
-ATTNKIT_DEVICE uint32_t rank_of(float x) {
-  const uint32_t bits = __float_as_uint(x + 0.0F);  // which turns -0 into 0
-  return x != x ? 0 : bits >> 31 != 0 ? ~bits : bits | 1U << 31;
-}
-
-ATTNKIT_DEVICE float float_of_rank(uint32_t rank) {
-  return __uint_as_float(rank >> 31 != 0 ? rank ^ 1U << 31 : ~rank);
-}
 
 __global__ void __launch_bounds__(kListThreads) find_sequences(const __grid_constant__ Histories histories) {
   histories.prepare(Shared<int64_t>{}.data());
@@ -329,7 +322,7 @@ __global__ void __launch_bounds__(kListThreads) write_best(const __grid_constant
         rank < count ? static_cast<int32_t>(~keys[rank]) : -1;
     if (!x.best_scores) continue;
     element<float>(x.best_scores.at(token, kv_head, rank)) =
-        rank < count ? float_of_rank(keys[rank] >> 32) : -INFINITY;
+        rank < count ? score_of_rank(keys[rank] >> 32) : -INFINITY;
   }
 }
 

@@ -28,9 +28,7 @@ class Row {
     const Range sequence = p.sequences > 0 ? p.sequence_of(token) : Range{};
     exists_ = sequence.begin >= 0 && sequence.begin <= token && token < sequence.end &&
               sequence.end <= p.shape[kLastAxis - 1];
-    if (exists_)
-      head_major_ =
-          sequence.begin * p.shape[kLastAxis] + index_[kLastAxis] * sequence.size() + token - sequence.begin;
+    if (exists_) head_major_ = p.head_major_row(sequence, token, index_[kLastAxis]);
   }
 
   ATTNKIT_DEVICE bool exists() const { return exists_; }

@@ -94,8 +94,7 @@ Range part_keys(Range keys, int64_t parts, int64_t part) {
   return keys.intersect({(first_tile + tiles.begin) * kTileKeys, (first_tile + tiles.end) * kTileKeys});
 }
 
-void share_out(std::vector<AttentionItem>& items, Schedule& schedule) {
-  schedule.threads = static_cast<int>(std::clamp<int64_t>(std::ssize(items), 1, schedule.threads));
+void order_by_cost(std::vector<AttentionItem>& items, const Schedule& schedule) {
   if (schedule.threads == 1) return;
   std::stable_sort(items.begin(), items.end(), [](const auto& a, const auto& b) { return a.cost > b.cost; });
 }
@@ -124,7 +123,7 @@ std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& p, cons
     if (whole.parts > 1) states += history.kv_heads.size() * rows * whole.parts;
     schedule->any_packed |= whole.packed;
   });
-  share_out(schedule->attend, *schedule);
+  order_by_cost(schedule->attend, *schedule);
   schedule->shared_bytes = states * partial_state_floats(p.values.channels) * sizeof(float);
   schedule->phases = {{"attend", std::ssize(schedule->attend)}};
   if (states > 0) schedule->phases.push_back({"merge", std::ssize(schedule->merge)});

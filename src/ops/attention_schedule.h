@@ -12,8 +12,6 @@ namespace attnkit::detail {
 // token by token. Up to this many are streamed: they take their keys straight from the cache. More
 // than that repay packing each tile of keys first.
 inline constexpr int64_t kMaxStreamedRows = 16;
-// The keys that go through the softmax together.
-inline constexpr int kTileKeys = 64;
 
 // The online-softmax state that one part of a history leaves for one row: the unnormalised output,
 // then the maximum and the sum.
@@ -45,8 +43,8 @@ struct AttentionSchedule : Schedule {
 
 // Part `part` of `keys` cut evenly between tiles.
 Range part_keys(Range keys, int64_t parts, int64_t part);
-// Puts the costliest items first, and keeps no more threads than there are items.
-void share_out(std::vector<AttentionItem>& items, Schedule& schedule);
+// Puts the costliest items first, where several threads share them.
+void order_by_cost(std::vector<AttentionItem>& items, const Schedule& schedule);
 
 std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& problem, const Platform& platform);
 

@@ -52,7 +52,7 @@ class Checker {
     throw Error(message.str());
   }
 
-  // Every tensor argument passes through this once, by itself or through `exact` or `broadcast`.
+  // Every tensor argument passes through this at least once, by itself or through `exact` or `broadcast`.
   void admit(std::string_view name, const Tensor& tensor, DTypes dtypes);
 
   // A tensor with exactly these axes.

@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "ops/attention_schedule.h"
-
 namespace attnkit {
 namespace detail {
 namespace {
@@ -145,7 +143,6 @@ std::shared_ptr<GradientSchedule> make_schedule(const AttentionGradProblem& p, c
   schedule->keys = tiles_of(p.keys);
   schedule->add_rounds(heads, schedule->keys.count());
   if (p.grad_sinks) schedule->phases.push_back({"sinks", p.kv_heads * p.group});
-  schedule->drop_idle_threads();
   return schedule;
 }
 

@@ -27,8 +27,6 @@ class FloydChecker : public Checker {
                .softcap = check_softcap(*this, op.softcap)};
     if (op.excluded_score) check_exclusion(*op.excluded_score);
     check_dropout(op.dropout, op.seed);
-    p_.stored_seed = exact("seed", op.stored_seed, {DType::kInt64}, {});
-    if (p_.stored_seed && reads_values()) p_.rule.seed = p_.stored_seed.integer(0);
     p_.out = like_query("out", op.out);
     if (op.softmax_max) p_.softmax_max = statistic("softmax_max", *op.softmax_max);
     if (op.softmax_sum) p_.softmax_sum = statistic("softmax_sum", *op.softmax_sum);
@@ -80,11 +78,13 @@ class FloydChecker : public Checker {
     p_.rule.excluded_score = score < -FLT_MAX ? -INFINITY : static_cast<float>(score);
   }
 
-  void check_dropout(double chance, uint64_t seed) {
+  void check_dropout(double chance, const std::optional<Tensor>& seed) {
     if (!(chance >= 0 && chance <= 1)) fail("dropout is ", chance, ", but needs to be from 0 to 1");
     p_.rule.drop_threshold = static_cast<uint32_t>(std::round(chance * UINT32_MAX));
     p_.rule.kept_gain = chance < 1 ? static_cast<float>(1 / (1 - chance)) : 0;
-    p_.rule.seed = seed;
+    if (chance > 0 && !seed) fail("seed is missing, but dropout needs it");
+    p_.seed = exact("seed", seed, {DType::kInt64}, {});
+    if (p_.seed && reads_values()) p_.rule.seed = p_.seed.integer(0);
   }
 
   FloydProblem& p_;

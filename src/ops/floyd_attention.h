@@ -33,7 +33,7 @@ struct FloydProblem {
   FloydOperands inputs = {};
   View mask = {};  // [batch, head, n, m, pivot]
   ScoreRule rule = {};
-  View stored_seed = {};  // on the host it is already in the rule
+  View seed = {};  // on the host it is already in the rule
   View out = {};
   View softmax_max = {};  // [batch, head, n, m]
   View softmax_sum = {};

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "ops/attention_schedule.h"
 #include "ops/floyd_attention.h"
 
 namespace attnkit::detail {
@@ -32,7 +31,6 @@ std::shared_ptr<TiledSchedule> make_schedule(const FloydProblem& p, const Platfo
     if (schedule->threads == 1 || items >= 4 * schedule->threads) break;
   }
   schedule->phases = {{"attend", items}};
-  schedule->drop_idle_threads();
   return schedule;
 }
 
@@ -51,7 +49,6 @@ std::shared_ptr<GradientSchedule> make_schedule(const FloydGradProblem& p, const
   const bool has_gradients = p.n * p.m + (p.n + p.m) * p.pivots > 0;
   schedule->add_rounds(has_gradients ? p.batch * p.heads : 0,
                        std::max(kSlabBytes / tile_bytes, kLeastSlabTiles));
-  schedule->drop_idle_threads();
   return schedule;
 }
 

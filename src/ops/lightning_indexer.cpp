@@ -110,7 +110,7 @@ std::shared_ptr<IndexerSchedule> make_schedule(const IndexerProblem& p, const Pl
       }
     }
   });
-  share_out(schedule->score, *schedule);
+  order_by_cost(schedule->score, *schedule);
   schedule->shared_bytes = lists * schedule->list_bytes();
   schedule->phases = {{"score", std::ssize(schedule->score)}};
   if (lists > 0) schedule->phases.push_back({"merge", std::ssize(schedule->merge)});

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <bit>
+
 #include "attnkit/lightning_indexer.h"
 #include "ops/attention_schedule.h"
 
@@ -18,6 +20,16 @@ struct IndexerProblem : AttentionProblem {
     AttentionProblem::for_each_fact(visit);
   }
 };
+
+// Integers in the order of the scores, with 0 for a NaN.
+[[gnu::always_inline]] constexpr uint32_t rank_of(float score) {
+  const auto bits = std::bit_cast<uint32_t>(score + 0.0F);  // which makes -0 into 0
+  return score != score ? 0 : bits ^ ((bits >> 31) != 0 ? 0xffffffff : 0x80000000);
+}
+
+[[gnu::always_inline]] constexpr float score_of_rank(uint32_t rank) {
+  return std::bit_cast<float>((rank >> 31) != 0 ? rank ^ 0x80000000 : ~rank);
+}
 
 // A key that may be among a token's best. Its exact score lies within `error` of `score`.
 struct Candidate {

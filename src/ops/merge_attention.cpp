@@ -139,10 +139,11 @@ MergeProblem make_problem(const RingAttentionUpdate& op, Memory memory) {
              statistic("prev_sum", op.prev_sum)};
   p.second = {output("cur_out", op.cur_out, kFloatTypes), statistic("cur_max", op.cur_max),
               statistic("cur_sum", op.cur_sum)};
-  p.result = {output("out", op.out, {op.prev_out.dtype}), statistic("max", op.max), statistic("sum", op.sum)};
+  p.result = {output("out", op.out, {op.prev_out.dtype}), statistic("softmax_max", op.softmax_max),
+              statistic("softmax_sum", op.softmax_sum)};
   checker.check_output(op.out, {&op.prev_out, &op.cur_out});
-  checker.check_output(op.max, {&op.prev_max, &op.cur_max});
-  checker.check_output(op.sum, {&op.prev_sum, &op.cur_sum});
+  checker.check_output(op.softmax_max, {&op.prev_max, &op.cur_max});
+  checker.check_output(op.softmax_sum, {&op.prev_sum, &op.cur_sum});
   if (!p.sequence_starts) lengthen_last_axis(p);
   return p;
 }
@@ -157,7 +158,6 @@ std::shared_ptr<MergeSchedule> make_schedule(const MergeProblem& p, const Platfo
   const int64_t items = schedule->threads > 1 ? schedule->threads * kItemsPerThread : 1;
   schedule->rows = {p.rows(), std::max<int64_t>(ceil_div(p.rows(), items), 1)};
   schedule->phases = {{"merge", schedule->rows.count()}};
-  schedule->drop_idle_threads();
   return schedule;
 }
 

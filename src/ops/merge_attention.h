@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "attnkit/merge_attention.h"
+#include "core/schedule.h"
 #include "ops/checker.h"
-#include "ops/tiled_schedule.h"
 
 namespace attnkit::detail {
 
@@ -38,6 +38,11 @@ struct MergeProblem {
   int64_t sequences = 0;
 
   constexpr int64_t rows() const { return shape[0] * shape[1] * shape[2] * shape[3] * shape[4]; }
+
+  // Where head-major statistics keep a row.
+  constexpr int64_t head_major_row(Range sequence, int64_t token, int64_t head) const {
+    return sequence.begin * shape[kLastAxis] + head * sequence.size() + token - sequence.begin;
+  }
 
   ATTNKIT_HOST_DEVICE Range sequence_of(int64_t token) const {
     int64_t low = 0;

@@ -227,13 +227,6 @@ AttentionProblem make_problem(const PagedAttention& op, Memory memory) {
 
 }  // namespace detail
 
-TensorSpec output_spec(const PagedAttention& op) {
-  detail::Checker checker(detail::kName);
-  const detail::AttentionProblem p = detail::check_inputs(checker, op);
-  return {p.query.dtype == DType::kInt8 ? DType::kFloat32 : p.query.dtype,
-          {p.tokens, p.query_heads, p.values.channels}};
-}
-
 void check(const PagedAttention& op) { detail::make_problem(op); }
 
 }  // namespace attnkit

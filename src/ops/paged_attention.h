@@ -118,6 +118,11 @@ struct AttentionProblem {
     for (const int64_t size : {query_heads, kv_heads, int64_t{keys.channels}, int64_t{values.channels}}) {
       visit(size);
     }
+    // A block of rows keeps its own range of keys, which the history's range does not determine.
+    visit(causal ? 1 : 0);
+    visit(window);
+    visit(query_positions ? tokens : -1);
+    for (int64_t token = 0; query_positions && token < tokens; ++token) visit(query_positions.integer(token));
     for_each_history([&](const History& h) {
       for (const int64_t fact :
            {h.sequence, h.tokens.end, h.kv_heads.end, h.length, h.keys.begin, h.keys.end}) {

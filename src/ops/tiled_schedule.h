@@ -8,15 +8,6 @@
 
 namespace attnkit::detail {
 
-// An axis cut into tiles of one length, of which the last may be shorter. An empty axis has one empty tile.
-struct Tiling {
-  int64_t size = 0;
-  int64_t length = 1;
-
-  int64_t count() const { return size > 0 ? ceil_div(size, length) : 1; }
-  Range tile(int64_t index) const { return Range{index * length, (index + 1) * length}.intersect({0, size}); }
-};
-
 struct TiledSchedule : Schedule {
   using Schedule::Schedule;
 

@@ -6,8 +6,9 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
+# On the shared library, as users have it. It hides what overlap_test.cpp tests.
 add_executable(attnkit_tests ascend_test.cpp attention_test.cpp merge_test.cpp overlap_test.cpp
-  plan_test.cpp training_test.cpp write_test.cpp)
+  plan_test.cpp training_test.cpp write_test.cpp ${PROJECT_SOURCE_DIR}/src/ops/overlap.cpp)
 attnkit_use_internals(attnkit_tests)
 target_link_libraries(attnkit_tests PRIVATE attnkit GTest::gtest_main)
 add_test(NAME cpp COMMAND attnkit_tests)
@@ -15,12 +16,14 @@ add_test(NAME cpp COMMAND attnkit_tests)
 add_executable(attnkit_example ${PROJECT_SOURCE_DIR}/examples/decode.cpp)
 target_link_libraries(attnkit_example PRIVATE attnkit::attnkit)
 add_test(NAME example COMMAND attnkit_example)
-set_tests_properties(example PROPERTIES PASS_REGULAR_EXPRESSION "layer 1: 49.5\n")
+set_tests_properties(example PROPERTIES PASS_REGULAR_EXPRESSION "after 100 tokens: 49.5\n")
 
-foreach(kernels IN LISTS ATTNKIT_KERNELS)
-  string(REPLACE attnkit_ "" isa ${kernels})
-  if(NOT isa STREQUAL portable)
+add_test(NAME only_the_interface_is_exported
+  COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.sh $<TARGET_FILE:attnkit>)
+
+foreach(isa IN LISTS ATTNKIT_ISAS)
+  if(NOT isa MATCHES "^(portable|neon)$")
     add_test(NAME ${isa}_code_stays_in_its_namespace COMMAND_EXPAND_LISTS
-      COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.sh ${isa} $<TARGET_OBJECTS:${kernels}>)
+      COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.sh ${isa} $<TARGET_OBJECTS:attnkit_${isa}>)
   endif()
 endforeach()

@@ -14,6 +14,9 @@ std::atomic<int> allocations;
   ++allocations;
   return std::malloc(bytes);
 }
+[[gnu::noinline]] void* operator new(size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
+  return operator new(bytes);
+}
 [[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
 [[gnu::noinline]] void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
 
@@ -117,12 +120,30 @@ TEST(Plan, TheIndexersAndSparseAttentionsWorkspacesStaySmall) {
   }
 }
 
-TEST(Check, SaysWhatTheOutputMustBe) {
-  AttentionCall call({.dtype = DType::kFloat16, .queries = 3, .group = 2});
+TEST(Plan, IsRefusedWhereQueriesSeeOtherKeys) {
+  const AttentionCall call({.queries = 300, .length = 300});
+  const Buffer positions(DType::kInt32, {300});
+  positions.values<int32_t>().back() = 299;
+  std::vector<PagedAttention> ops(4, call.op);  // between them, the queries of each see all the keys
+  ops[1].window = 10;
+  ops[2].causal = false;
+  ops[3].query_positions = positions.tensor();
+  for (const PagedAttention& planned : ops) {
+    const Plan schedule = plan(planned);
+    std::vector<std::byte> workspace(schedule.workspace_bytes());
+    for (const PagedAttention& op : ops) {
+      EXPECT_EQ(error_of([&] { run(op, schedule, workspace); }) == "no error", &op == &planned);
+    }
+  }
+}
+
+TEST(Platform, HasTheHostsInstructionSetUnlessToldOtherwise) {
+  EXPECT_EQ(Platform{.threads = 8}.isa, Platform::host().isa);
+}
+
+TEST(Check, RefusesAMissingOutput) {
+  AttentionCall call({});
   call.op.out = {};
-  call.op.value_cache.shape[3] = 20;
-  EXPECT_EQ(output_spec(call.op).dtype, DType::kFloat16);
-  EXPECT_TRUE(output_spec(call.op).shape == Dims({3, 4, 20}));
   EXPECT_EQ(error_of([&] { check(call.op); }), "paged_attention: out has no data, but needs some");
 }
 

@@ -46,6 +46,8 @@ class Tensors {
   std::deque<Buffer> outputs_;
 };
 
+constexpr int64_t kSeed = 1;
+
 FloydAttentionGrad floyd_step(Tensors& forward, Tensors& backward, DType dtype, int64_t n, int64_t m,
                               int64_t k, int64_t d) {
   const Dims pairs{1, 2, n, m, d}, first{1, 2, n, k, d}, second{1, 2, k, m, d}, statistics{1, 2, n, m};
@@ -56,6 +58,7 @@ FloydAttentionGrad floyd_step(Tensors& forward, Tensors& backward, DType dtype, 
            .value2 = forward.input(dtype, second),
            .mask = forward.input(dtype, {m, k}),
            .dropout = 0.25,
+           .seed = Tensor(&kSeed, DType::kInt64, {}),
            .out = forward.output(dtype, pairs),
            .softmax_max = forward.output(DType::kFloat32, statistics),
            .softmax_sum = forward.output(DType::kFloat32, statistics)},

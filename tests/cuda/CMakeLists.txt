@@ -17,7 +17,7 @@ target_compile_options(attnkit_cuda_on_host PRIVATE ${sanitizers} --param=asan-s
 function(attnkit_run_on_stand_in target)
   attnkit_use_internals(${target})
   target_include_directories(${target} BEFORE PRIVATE stand_in)
-  target_link_libraries(${target} PRIVATE attnkit_cuda_on_host attnkit_stand_in attnkit)
+  target_link_libraries(${target} PRIVATE attnkit_cuda_on_host attnkit_stand_in attnkit_with_internals)
   target_link_options(${target} PRIVATE ${sanitizers})
 endfunction()
 

@@ -48,6 +48,10 @@ def test_many_tiles_and_thin_axes(isa, sizes):
     check(draw_floyd(sum(sizes), sizes))
 
 
+def test_heads_narrower_than_a_tile_of_weights(isa):
+    check(operands(n=40, m=47, k=70, size=3, batch=1, heads=1, dtype=torch.bfloat16))
+
+
 def test_pivots_in_several_slabs_and_the_largest_head():
     check(operands(n=66, m=2, k=270, size=1024, batch=1, heads=1, dtype=torch.bfloat16))
 

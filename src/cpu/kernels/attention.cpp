@@ -205,13 +205,13 @@ void run_attention(const AttentionProblem& problem, const AttentionSchedule& sch
   const auto both_caches_are = [&](DType dtype) {
     return problem.keys.rows.dtype == dtype && problem.values.rows.dtype == dtype;
   };
+  if (problem.query.dtype == DType::kInt8) return ItemRun<ByteDot>(problem, item, scratch).run(states);
   // In 16-bit fixed point int8 codes need no conversion to float, and an instruction does twice the products.
   // That has 7 bits to spare for a bf16 query's outlier channels, and too few for an fp16 one's.
-  const DType query_dtype = problem.query.dtype;
-  if (both_caches_are(DType::kInt8) && (query_dtype == DType::kBFloat16 || query_dtype == DType::kInt8)) {
+  if (both_caches_are(DType::kInt8) && problem.query.dtype == DType::kBFloat16) {
     return ItemRun<IntegerDot>(problem, item, scratch).run(states);
   }
-#ifdef ATTNKIT_DOT_INSTRUCTIONS
+#ifdef ATTNKIT_BF16_DOT
   if (both_caches_are(DType::kBFloat16)) return ItemRun<Bf16Dot>(problem, item, scratch).run(states);
 #endif
   ItemRun<FloatDot>(problem, item, scratch).run(states);

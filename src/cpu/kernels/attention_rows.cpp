@@ -124,7 +124,10 @@ void load_queries(const AttentionProblem& p, const AttentionItem& item, const Ch
 
 template decltype(load_queries<FloatDot>) load_queries<FloatDot>;
 template decltype(load_queries<IntegerDot>) load_queries<IntegerDot>;
-#ifdef ATTNKIT_DOT_INSTRUCTIONS
+#ifdef ATTNKIT_BYTE_DOT
+template decltype(load_queries<ByteDot>) load_queries<ByteDot>;
+#endif
+#ifdef ATTNKIT_BF16_DOT
 template decltype(load_queries<Bf16Dot>) load_queries<Bf16Dot>;
 #endif
 

@@ -3,6 +3,7 @@
 // Everything in this folder is compiled once per instruction set, into a namespace of that name.
 
 #include "core/arithmetic.h"
+#include "cpu/fences.h"
 #include "cpu/simd/vector.h"
 #include "ops/views.h"
 
@@ -30,7 +31,9 @@ class Arena {
   template <class T>
   T* take(int64_t count) {
     T* piece = only_counts_ ? nullptr : reinterpret_cast<T*>(memory_ + used_);
-    used_ += round_up(count * static_cast<int64_t>(sizeof(T)), kCacheLine);
+    const int64_t bytes = round_up(count * static_cast<int64_t>(sizeof(T)), kCacheLine);
+    if (!only_counts_) put_up_fence(memory_ + used_ + bytes);
+    used_ += bytes + kFenceBytes;
     return piece;
   }
 

@@ -253,7 +253,10 @@ const CacheFormat& cache_format(DType dtype) {
 
 template const CacheFormat& cache_format<FloatDot>(DType);
 template const CacheFormat& cache_format<IntegerDot>(DType);
-#ifdef ATTNKIT_DOT_INSTRUCTIONS
+#ifdef ATTNKIT_BYTE_DOT
+template const CacheFormat& cache_format<ByteDot>(DType);
+#endif
+#ifdef ATTNKIT_BF16_DOT
 template const CacheFormat& cache_format<Bf16Dot>(DType);
 #endif
 

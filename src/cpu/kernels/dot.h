@@ -12,7 +12,7 @@ struct FloatDot {
   static constexpr bool kIsInteger = false;
   using Sum = Vec;
 
-  static Sum multiply_add(Vec a, Vec b, Sum sums) { return fma(a, b, sums); }
+  static Sum multiply_add(auto a, Vec b, Sum sums) { return fma(a, b, sums); }
   static Vec as_float(Sum sums) { return sums; }
   // The value that an operand has once stored.
   static Vec rounded(Vec operands) { return operands; }
@@ -34,7 +34,7 @@ struct IntegerDot {
   // Takes `top` to `levels`, and numbers too small for that to 0.
   static float factor_to(float levels, float top) { return top > 0x1p-110F ? levels / top : 0; }
 
-  static Sum multiply_add(Vec a, Vec b, Sum sums) { return dot_i16(a, b, sums); }
+  static Sum multiply_add(auto a, Vec b, Sum sums) { return dot_i16(a, b, sums); }
   static Vec as_float(Sum sums) { return to_float(sums); }
   static Vec rounded(Vec operands) { return round_even(operands); }
   static void store_block(float* words, Vec first, Vec second) {
@@ -45,13 +45,28 @@ struct IntegerDot {
   }
 };
 
-#ifdef ATTNKIT_DOT_INSTRUCTIONS
+#ifdef ATTNKIT_BYTE_DOT
+// The same for a left-hand side of int8 values. Their upper bytes are stored as 0, which cancels the codes'.
+struct ByteDot : IntegerDot {
+  static Sum multiply_add(auto a, Vec b, Sum sums) { return dot_i8(a, b, sums); }
+  static void store_block(float* words, Vec first, Vec second) {
+    store(words, as<Bits>(pack_i16(round_to_ints(first), round_to_ints(second))) & 0x00ff00ff);
+  }
+  static float operand(const float* words, int64_t index) {
+    return reinterpret_cast<const int8_t*>(words)[2 * index];
+  }
+};
+#else
+using ByteDot = IntegerDot;
+#endif
+
+#ifdef ATTNKIT_BF16_DOT
 struct Bf16Dot {
   static constexpr int kDepth = 2;
   static constexpr bool kIsInteger = false;
   using Sum = Vec;
 
-  static Sum multiply_add(Vec a, Vec b, Sum sums) { return dot_bf16(a, b, sums); }
+  static Sum multiply_add(auto a, Vec b, Sum sums) { return dot_bf16(a, b, sums); }
   static Vec as_float(Sum sums) { return sums; }
   static Vec rounded(Vec operands) { return round_to_bf16(operands); }
   static void store_block(float* words, Vec first, Vec second) { store(words, pack_bf16(first, second)); }

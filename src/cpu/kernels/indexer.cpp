@@ -95,8 +95,8 @@ class IndexerRun {
 
  private:
   // A sum of n terms in fp32 is off by at most n * 2^-24 of the sum of their magnitudes, which for a dot
-  // product is at most |q| |k|. This allows twice that, the rounding of a query to whole numbers, and
-  // anything flushed to zero.
+  // product is at most |q| |k|. This allows twice that, which covers BFDOT's rounding to odd, and also the
+  // rounding of a query to whole numbers and anything flushed to zero.
   void load_weights_and_bound(int64_t t) {
     constexpr double kFlushed = 0x1p-100;
     const int channels = p_.keys.channels;
@@ -211,7 +211,7 @@ void run_indexer(const IndexerProblem& problem, const IndexerSchedule& schedule,
   const AttentionItem& item = schedule.score[task.item];
   const DType dtype = problem.keys.rows.dtype;
   if (dtype == DType::kInt8) return IndexerRun<IntegerDot>(problem, item, scratch).run(schedule, task.shared);
-#ifdef ATTNKIT_DOT_INSTRUCTIONS
+#ifdef ATTNKIT_BF16_DOT
   if (dtype == DType::kBFloat16)
     return IndexerRun<Bf16Dot>(problem, item, scratch).run(schedule, task.shared);
 #endif

@@ -42,8 +42,8 @@ float read_memory(const std::byte* memory, size_t bytes) {
 }
 
 double multiply_in_registers(DType dtype, int64_t steps) {
-  if (dtype == DType::kInt8) return multiply_with<IntegerDot>(steps);
-#ifdef ATTNKIT_DOT_INSTRUCTIONS
+  if (dtype == DType::kInt8) return multiply_with<ByteDot>(steps);
+#ifdef ATTNKIT_BF16_DOT
   if (dtype == DType::kBFloat16) return multiply_with<Bf16Dot>(steps);
 #endif
   return multiply_with<FloatDot>(steps);

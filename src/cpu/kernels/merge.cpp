@@ -42,8 +42,7 @@ class Place {
 
   Rows statistics(const Part& part) const {
     if (!p_.sequence_starts) return outputs(part);
-    const int64_t first = sequence_.begin * p_.shape[kLastAxis] + index_[kLastAxis] * sequence_.size() +
-                          index_[kLastAxis - 1] - sequence_.begin;
+    const int64_t first = p_.head_major_row(sequence_, index_[kLastAxis - 1], index_[kLastAxis]);
     const int64_t stride = part.strides[kLastAxis];
     return {part.data + first * stride, sequence_.size() * stride, part.inner_stride, part.dtype};
   }

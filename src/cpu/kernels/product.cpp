@@ -56,7 +56,10 @@ void multiply_packed(Matrix left, int rows, const float* packed, int words, int 
 template decltype(multiply_packed<FloatDot>) multiply_packed<FloatDot>;
 template decltype(multiply_packed<FloatDot>) multiply_packed<FloatDot, Left::kTransposed>;
 template decltype(multiply_packed<IntegerDot>) multiply_packed<IntegerDot>;
-#ifdef ATTNKIT_DOT_INSTRUCTIONS
+#ifdef ATTNKIT_BYTE_DOT
+template decltype(multiply_packed<ByteDot>) multiply_packed<ByteDot>;
+#endif
+#ifdef ATTNKIT_BF16_DOT
 template decltype(multiply_packed<Bf16Dot>) multiply_packed<Bf16Dot>;
 template decltype(multiply_packed<Bf16Dot>) multiply_packed<Bf16Dot, Left::kTransposed>;
 #endif

@@ -74,12 +74,12 @@ template <class Dot, int Rows, int Vectors, Left Layout = Left::kPlain, class Ri
       right.load_word(word + step, operands);
       unroll<Vectors>([&](auto v) { operands[v] = in_register(operands[v]); });
       unroll<Rows>([&](auto row) {
-        const Vec factor = splat(load<float>(lines[kIsPlain ? +row : +step] + (kIsPlain ? +step : +row)));
+        const auto factor = load_factor(lines[kIsPlain ? +row : +step] + (kIsPlain ? +step : +row));
         unroll<Vectors>([&](auto v) { sums[row][v] = Dot::multiply_add(factor, operands[v], sums[row][v]); });
         unroll<Vectors>([&](auto v) { hold_here(sums[row][v]); });
-        hold_here(factor);
+        keep_until_here(factor);
       });
-      unroll<Vectors>([&](auto v) { hold_here(operands[v]); });
+      unroll<Vectors>([&](auto v) { keep_until_here(operands[v]); });
     });
     left = left_at<Layout>(left, 0, kDepthStep);
     word += kDepthStep;

@@ -7,7 +7,7 @@ namespace {
 
 template <class Body>
 decltype(auto) with_dot([[maybe_unused]] DType dtype, Body body) {
-#ifdef ATTNKIT_DOT_INSTRUCTIONS
+#ifdef ATTNKIT_BF16_DOT
   if (dtype == DType::kBFloat16) return body(Bf16Dot{});
 #endif
   return body(FloatDot{});
@@ -56,7 +56,8 @@ SliceProducts::SliceProducts(DType dtype, int most_channels, Arena& arena)
     : dtype_(dtype),
       format_(*with_dot(dtype, [&]<class Dot>(Dot) { return &cache_format<Dot>(dtype); })),
       staging_(arena.take<std::byte>(kTileKeys * padded(most_channels) * size_of(dtype))),
-      left_(arena.take<float>(kTileKeys * padded(most_channels))),
+      // Rows of queries, or of weights in pairs.
+      left_(arena.take<float>(kTileKeys * std::max(padded(most_channels), kTileKeys / 2))),
       panels_(arena.take<float>(panel_floats(most_channels))),
       spans_(arena.take<Span>(kMaxSpans)) {}
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// AVX-512 (F, BW, DQ and VL), and with ATTNKIT_DOT_INSTRUCTIONS also BF16 and VNNI. portable.h defines
-// each primitive but the two for bf16.
+// AVX-512 (F, BW, DQ and VL), and with ATTNKIT_BF16_DOT also BF16 and VNNI. portable.h defines each
+// primitive but the two for bf16.
 
 #include <immintrin.h>
 
@@ -50,7 +50,7 @@ inline Vec pack_i16(Ints first, Ints second) {
   return __builtin_shufflevector(packed, packed, 0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
 }
 
-#ifdef ATTNKIT_DOT_INSTRUCTIONS
+#ifdef ATTNKIT_BF16_DOT
 
 inline Ints dot_i16(Vec a, Vec b, Ints sums) {
   return as<Ints>(_mm512_dpwssd_epi32(as<__m512i>(sums), as<__m512i>(a), as<__m512i>(b)));

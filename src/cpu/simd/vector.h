@@ -4,13 +4,7 @@
 
 #include <utility>
 
-#if ATTNKIT_VECTOR_BYTES == 64
-#include "cpu/simd/avx512.h"
-#elif ATTNKIT_VECTOR_BYTES == 32
-#include "cpu/simd/avx2.h"
-#else
-#include "cpu/simd/portable.h"
-#endif
+#include ATTNKIT_SIMD_HEADER
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -26,23 +20,42 @@ template <int Count, class Body>
   (std::make_integer_sequence<int, Count>{});
 }
 
+// The constraint for a vector register. Emulated AVX-512 has none that is wide enough.
+#if defined(__x86_64__) && (ATTNKIT_VECTOR_BYTES < 64 || defined(__AVX512F__))
+#define ATTNKIT_REGISTER "v"
+#elif defined(__aarch64__)
+#define ATTNKIT_REGISTER "w"
+#endif
+
 // Both have the value in a register at this point. After `in_register` GCC cannot load it again for each
-// instruction that uses it. `hold_here` keeps GCC from reordering an unrolled product until its sums
-// spill, and from overwriting an operand in its last multiply-add, which costs a move.
+// instruction that uses it. `hold_here` keeps GCC from reordering an unrolled product until its sums spill.
 template <class Vector>
 [[gnu::always_inline]] inline Vector in_register(Vector x) {
-#if defined(__x86_64__) && (ATTNKIT_VECTOR_BYTES < 64 || defined(__AVX512F__))
-  asm volatile("" : "+v"(x));
+#ifdef ATTNKIT_REGISTER
+  asm volatile("" : "+" ATTNKIT_REGISTER(x));
 #endif
   return x;
 }
 
 template <class Vector>
 [[gnu::always_inline]] inline void hold_here([[maybe_unused]] Vector x) {
-#if defined(__x86_64__) && (ATTNKIT_VECTOR_BYTES < 64 || defined(__AVX512F__))
-  asm volatile("" : : "v"(x));
+#ifdef ATTNKIT_REGISTER
+  asm volatile("" : : ATTNKIT_REGISTER(x));
 #endif
 }
+
+// Keeps GCC from overwriting an operand in its last multiply-add, which x86 allows and which costs a move.
+template <class Vector>
+[[gnu::always_inline]] inline void keep_until_here([[maybe_unused]] Vector x) {
+#ifdef __x86_64__
+  hold_here(x);
+#endif
+}
+
+#ifndef ATTNKIT_PRODUCTS_BY_LANE
+// A word that a product multiplies all lanes by.
+inline Vec load_factor(const float* word) { return splat(load<float>(word)); }
+#endif
 
 // Deals the lanes of `a` and then of `b` out to two vectors in turn, `Run` lanes at a time.
 template <int Run>
@@ -88,7 +101,7 @@ inline Ints bf16_above(Vec x) {
 }
 inline Vec round_to_bf16(Vec x) { return as<Vec>(bf16_above(x) & ~0xffff); }
 
-#ifndef ATTNKIT_DOT_INSTRUCTIONS
+#ifndef ATTNKIT_BF16_DOT
 // All of `first` and then all of `second`, rounded to bf16.
 inline Vec pack_bf16(Vec first, Vec second) {
   return pack_i16(bf16_above(first) >> 16, bf16_above(second) >> 16);

@@ -1,0 +1,100 @@
+#pragma once
+
+// AArch64's NEON; with ATTNKIT_BYTE_DOT also SDOT, and with ATTNKIT_BF16_DOT also BFDOT and BFCVT.
+// portable.h defines each primitive but those.
+
+#include <arm_neon.h>
+
+#include "cpu/simd/types.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+inline constexpr int kRegisters = 32;
+
+// The products take a factor for all lanes from lane 0 of a register, which saves broadcasting it.
+#define ATTNKIT_PRODUCTS_BY_LANE
+using Factor = float32x2_t;
+inline Factor load_factor(const float* word) {
+  Factor factor;
+  asm("ldr %s0, %1" : "=w"(factor) : "m"(*reinterpret_cast<const char(*)[4]>(word)));
+  return factor;
+}
+
+inline Vec splat(float value) { return vdupq_n_f32(value); }
+inline Doubles fma(Doubles a, Doubles b, Doubles c) { return vfmaq_f64(c, a, b); }
+inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+inline Vec fma(Factor a, Vec b, Vec c) { return vfmaq_lane_f32(c, b, a, 0); }
+// Not FMAX and FMIN, which give NaN where only `a` is.
+inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
+inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
+inline Vec max_magnitude(Vec a, Vec b) { return as<Vec>(vmaxq_s32(as<Ints>(a), as<Ints>(b))); }
+inline bool any_greater(Vec a, Vec b) { return vmaxvq_u32(vcgtq_f32(a, b)) != 0; }
+inline Vec round_even(Vec x) { return vrndnq_f32(x); }
+inline Ints round_to_ints(Vec x) { return vcvtnq_s32_f32(x); }
+
+inline Vec clamped(Vec t) { return vmaxq_f32(t, splat(-127)); }
+inline Vec fraction(Vec t) { return clamped(t) - vrndmq_f32(clamped(t)); }
+inline Vec scale_by_floor(Vec x, Vec t) { return x * as<Vec>((vcvtmq_s32_f32(clamped(t)) + 127) << 23); }
+
+template <int Level>
+inline VecPair unzip(Vec a, Vec b) {
+  return {vuzp1q_f32(a, b), vuzp2q_f32(a, b)};
+}
+
+inline Bits load_u16(const void* source) { return vmovl_u16(load<uint16x4_t>(source)); }
+inline Ints load_i8(const void* source) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(as<int8x8_t>(vdup_n_s32(load<int32_t>(source))))));
+}
+inline void store_i8(void* target, Ints values) {
+  const int16x4_t halves = vmovn_s32(values);
+  store(target, vget_lane_s32(as<int32x2_t>(vmovn_s16(vcombine_s16(halves, halves))), 0));
+}
+inline Vec load_f16(const void* source) { return vcvt_f32_f16(load<float16x4_t>(source)); }
+inline void store_f16(void* target, Vec values) { store(target, vcvt_f16_f32(values)); }
+
+inline Vec load_i8_pairs(const void* source) { return as<Vec>(vmovl_s8(load<int8x8_t>(source))); }
+inline VecPair interleave_pairs(Vec a, Vec b) {
+  return {as<Vec>(vzip1q_s16(as<int16x8_t>(a), as<int16x8_t>(b))),
+          as<Vec>(vzip2q_s16(as<int16x8_t>(a), as<int16x8_t>(b)))};
+}
+inline Vec pack_i16(Ints first, Ints second) {
+  return as<Vec>(vuzp1q_s16(as<int16x8_t>(first), as<int16x8_t>(second)));
+}
+
+// The pairs' first values and then their second ones. A tile's products that share an operand share this too.
+inline int16x8_t unpair(Vec pairs) {
+  return __builtin_shufflevector(as<int16x8_t>(pairs), as<int16x8_t>(pairs), 0, 2, 4, 6, 1, 3, 5, 7);
+}
+// In assembly, since GCC 12 copies each sum between the two intrinsics.
+inline Ints dot_i16(Vec a, Vec b, Ints sums) {
+  asm("smlal %0.4s, %1.4h, %2.4h; smlal2 %0.4s, %1.8h, %2.8h" : "+&w"(sums) : "w"(unpair(b)), "w"(unpair(a)));
+  return sums;
+}
+inline Ints dot_i16(Factor a, Vec b, Ints sums) {
+  asm("smlal %0.4s, %1.4h, %2.h[0]; smlal2 %0.4s, %1.8h, %2.h[1]" : "+&w"(sums) : "w"(unpair(b)), "x"(a));
+  return sums;
+}
+
+#ifdef ATTNKIT_BYTE_DOT
+// Adds to each lane the products of its four int8 values in `a` and in `b`.
+inline Ints dot_i8(Vec a, Vec b, Ints sums) { return vdotq_s32(sums, as<int8x16_t>(a), as<int8x16_t>(b)); }
+inline Ints dot_i8(Factor a, Vec b, Ints sums) {
+  return vdotq_lane_s32(sums, as<int8x16_t>(b), as<int8x8_t>(a), 0);
+}
+#endif
+
+#ifdef ATTNKIT_BF16_DOT
+// As in avx512.h, but that BFDOT rounds its two additions to odd: an error of a whole last place, without
+// bias.
+inline Vec dot_bf16(Vec a, Vec b, Vec sums) {
+  return vbfdotq_f32(sums, as<bfloat16x8_t>(a), as<bfloat16x8_t>(b));
+}
+inline Vec dot_bf16(Factor a, Vec b, Vec sums) {
+  return vbfdotq_lane_f32(sums, as<bfloat16x8_t>(b), as<bfloat16x4_t>(a), 0);
+}
+inline Vec pack_bf16(Vec first, Vec second) {
+  return as<Vec>(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(first), second));
+}
+#endif
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA
