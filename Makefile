@@ -10,7 +10,15 @@ CXX_FILES := $(shell find examples include python src tests -name '*.cpp' -o -na
 KERNEL_TESTS := $(patsubst %,tests/python/test_%.py,ascend_attention ascend_cann attention_edges \
   attention_properties cuda dense floyd merge sparse writes)
 
-.PHONY: install demo configure test-build test test-stand-in test-emulated cuda-package cuda gpu-check lint release-check
+# For a second build of the tests and of attnkit._core, beside the installed one.
+CONFIGURE_VARIANT = $(BIN)/cmake -S . -G Ninja -DATTNKIT_CUDA=OFF -DATTNKIT_BUILD_TESTS=ON -DATTNKIT_BUILD_PYTHON=ON \
+  -DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+# Python is not built with the sanitizer, whose library has to come first.
+SANITIZED_PYTEST = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+  ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --capture=sys
+
+.PHONY: install demo configure test-build test test-stand-in test-sanitized test-emulated test-arm test-packages \
+  cuda-package cuda gpu-check lint release-check
 
 install: .venv/installed
 
@@ -36,22 +44,32 @@ test: test-build
 	$(BIN)/pytest
 	$(MAKE) test-stand-in
 
-# The kernels' tests again, with a quarter of the seeds, on the CUDA kernels as compiled for the host. Python is
-# not built with the sanitizer, whose library has to come first.
+# The kernels' tests again, with a quarter of the seeds, on the CUDA kernels as compiled for the host.
 test-stand-in: CORE = $(wildcard $(BUILD)/tests/cuda/_core*.so)
 test-stand-in: export ATTNKIT_SEED_FACTOR ?= 0.25
 test-stand-in:
-	$(if $(CORE),LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 ATTNKIT_TEST_CORE=$(CORE) ATTNKIT_TEST_CUDA=stand-in \
-	  $(BIN)/pytest --capture=sys $(KERNEL_TESTS) $(PYTEST_FLAGS),@echo "This build has no stand-in for a GPU.")
+	$(if $(CORE),ATTNKIT_TEST_CORE=$(CORE) ATTNKIT_TEST_CUDA=stand-in $(SANITIZED_PYTEST) $(KERNEL_TESTS) \
+	  $(PYTEST_FLAGS),@echo "This build has no stand-in for a GPU.")
+
+test-sanitized: install
+	$(CONFIGURE_VARIANT) -B build/sanitized -DATTNKIT_SANITIZE=ON
+	$(BIN)/cmake --build build/sanitized --target attnkit_tests _core
+	build/sanitized/tests/cpp/attnkit_tests --gtest_brief=1
+	ATTNKIT_TEST_CORE="$$(echo build/sanitized/python/binding/_core*.so)" $(SANITIZED_PYTEST) tests/python/test_fuzz.py
 
 # The AVX-512 kernels' tests, for an x86 CPU that cannot run those instructions.
 test-emulated: install
-	$(BIN)/cmake -S . -B build/emulated -G Ninja -DATTNKIT_EMULATE_AVX512=ON -DATTNKIT_BUILD_TESTS=ON \
-	  -DATTNKIT_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+	$(CONFIGURE_VARIANT) -B build/emulated -DATTNKIT_EMULATE_AVX512=ON
 	$(BIN)/cmake --build build/emulated
 	build/emulated/tests/cpp/attnkit_tests --gtest_brief=1
 	ATTNKIT_TEST_CORE="$$(echo build/emulated/python/binding/_core*.so)" $(BIN)/pytest -k avx512
+
+test-arm: export ATTNKIT_SEED_FACTOR ?= 0.1
+test-arm: install
+	tests/arm/run $(KERNEL_TESTS) $(PYTEST_FLAGS)
+
+test-packages: install
+	$(BIN)/pytest tests/packaging
 
 # The package with CUDA, in build/cuda/package. It downloads nothing: the Python in use has to have nanobind.
 # CUDAARCHS names other architectures than the default.
@@ -61,7 +79,7 @@ cuda-package:
 	  -Dnanobind_DIR="$$($(PYTHON) -m nanobind --cmake_dir)"
 	cmake --build build/cuda
 	rm -rf build/cuda/package
-	cmake --install build/cuda --prefix build/cuda/package
+	cmake --install build/cuda --component python --prefix build/cuda/package
 	cp -r python/attnkit build/cuda/package
 
 cuda: cuda-package
@@ -78,11 +96,7 @@ lint: configure
 	$(BIN)/mypy
 	$(BIN)/python .ci/tidy.py $(BUILD)
 
-release-check: export ATTNKIT_SEED_FACTOR = 10
 release-check: export ATTNKIT_ANALYSER_NODES = 225000
-release-check: test test-emulated lint
-	$(BIN)/cmake -S . -B build/sanitized -G Ninja -DATTNKIT_BUILD_TESTS=ON \
-	  -DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all'
-	$(BIN)/cmake --build build/sanitized
-	build/sanitized/tests/cpp/attnkit_tests --gtest_brief=1
+release-check: test-packages test test-sanitized test-emulated test-arm lint
+	ATTNKIT_SEED_FACTOR=10 $(BIN)/pytest -m seeded
 	$(BIN)/attnkit bench

@@ -24,7 +24,12 @@ from attnkit import _core, ascend  # noqa: E402
 SEED_FACTOR = float(os.environ.get("ATTNKIT_SEED_FACTOR", "1"))
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "seeds" in item.fixturenames:
+            item.add_marker("seeded")
+
     def is_for_this_run(item):
         if not CUDA:
             return "device" not in item.fixturenames
