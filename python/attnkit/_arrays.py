@@ -1,7 +1,8 @@
 """The few things that NumPy and PyTorch spell differently."""
 
 import importlib
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -17,6 +18,8 @@ Array = TypeVar("Array", "torch.Tensor", "np.ndarray[Any, Any]")
 AnyArray: TypeAlias = Any
 DType: TypeAlias = Any  # a dtype of the array's own library
 
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
 
 def library_of(array: AnyArray) -> Any:
     return np if isinstance(array, np.ndarray) else torch
@@ -26,26 +29,49 @@ def library_of_dtype(dtype: DType) -> Any:
     return torch if HAVE_TORCH and isinstance(dtype, torch.dtype) else np
 
 
+def is_list(x: Any) -> bool:
+    """An array with no axes claims to be iterable, and is not."""
+    return isinstance(x, Iterable) and getattr(x, "ndim", None) != 0
+
+
+def raise_if_out_of_memory(error: RuntimeError) -> None:
+    """PyTorch's CPU allocator raises a plain ``RuntimeError`` where NumPy and the kernels raise this."""
+    if "DefaultCPUAllocator" in str(error) or "size calculation overflowed" in str(error):
+        raise MemoryError(str(error)) from None
+
+
 def lasting_empty(shape: Sequence[int], dtype: DType) -> AnyArray:
     """An array that stays writable after any inference mode that it was made in has ended."""
     if library_of_dtype(dtype) is np:
         return np.empty(shape, dtype)
-    with torch.inference_mode(False):
-        return torch.empty(shape, dtype=dtype)
+    try:
+        with torch.inference_mode(False):
+            return torch.empty(shape, dtype=dtype)
+    except RuntimeError as error:
+        raise_if_out_of_memory(error)
+        raise
 
 
 def empty(like: AnyArray, shape: Sequence[int], dtype: DType = None) -> AnyArray:
     """A new dense array of the same kind as ``like``, and by default of its dtype."""
     if isinstance(like, np.ndarray):
         return np.empty(shape, like.dtype if dtype is None else dtype)
-    if dtype is None and shape:
-        return like.new_empty(*shape)  # PyTorch parses this form fastest
-    return like.new_empty(shape, dtype=dtype)
+    try:
+        if dtype is None and shape:
+            return like.new_empty(*shape)  # PyTorch parses this form fastest
+        return like.new_empty(shape, dtype=dtype)
+    except RuntimeError as error:
+        raise_if_out_of_memory(error)
+        raise
 
 
 def empty_like(like: AnyArray, dtype: DType = None) -> AnyArray:
     """A new dense array with the shape of ``like``, and its axes in the same order in memory."""
-    return library_of(like).empty_like(like, dtype=dtype)
+    try:
+        return library_of(like).empty_like(like, dtype=dtype)
+    except RuntimeError as error:
+        raise_if_out_of_memory(error)
+        raise
 
 
 def autocast(*operands: AnyArray) -> tuple[AnyArray, ...]:
@@ -60,9 +86,13 @@ def autocast(*operands: AnyArray) -> tuple[AnyArray, ...]:
 
 def as_array(like: AnyArray, value: Any) -> AnyArray:
     """Turns a plain number into an fp32 array with no axes. Anything else is returned as it is."""
-    if value is None or not isinstance(value, (float, int, np.number)):
+    if value is None or not isinstance(value, (float, int, np.floating, np.integer)):
         return value
     number: Any = value
+    if not isinstance(number, (int, float)):
+        number = float(number)
+    if abs(number) > 1 << 62:  # PyTorch would raise its own error; the kernels name an infinite argument
+        number = float(number) if abs(number) <= _LARGEST_FLOAT32 else math.inf if number > 0 else -math.inf
     if isinstance(like, np.ndarray) or not HAVE_TORCH:
         return np.full((), number, np.float32)
     return torch.scalar_tensor(number, dtype=torch.float32, device=getattr(like, "device", "cpu"))

@@ -112,7 +112,7 @@ class Operator:
                 raise TypeError(
                     f"{subject} has type {type(value).__name__}, but needs to be {need}"
                 ) from None
-            if isinstance(value, int) and value.bit_length() > 63:
+            if isinstance(value, numbers.Integral) and int(value).bit_length() > 63:
                 raise ValueError(f"{subject} is {value}, but needs to fit in 64 bits") from None
             if HAVE_TORCH and isinstance(value, torch.Tensor) and not _torch_library.is_strided(value):
                 raise TypeError(f"{subject} is sparse, nested or quantised, but needs to be plain") from None

@@ -21,11 +21,14 @@ class OutOfPagesError(RuntimeError):
 
 
 def whole_number(name: str, value: int, least: int, most: int = 2**31 - 1) -> int:
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"PagedKVCache: {name} has type {type(value).__name__}, but needs to be an integer")
-    if not least <= value <= most:
-        raise ValueError(f"PagedKVCache: {name} is {value}, but needs to be from {least} to {most}")
-    return operator.index(value)
+    try:
+        number = operator.index(value)
+    except TypeError:
+        kind = type(value).__name__
+        raise TypeError(f"PagedKVCache: {name} has type {kind}, but needs to be an integer") from None
+    if not least <= number <= most:
+        raise ValueError(f"PagedKVCache: {name} is {number}, but needs to be from {least} to {most}")
+    return number
 
 
 @dataclass
@@ -52,8 +55,8 @@ class PageTable:
         return self._histories[sequence]
 
     def add_pages(self, count: int) -> None:
-        self.free[:0] = reversed(range(len(self.owners), len(self.owners) + count))
-        self.owners += [0] * count
+        added = range(len(self.owners), len(self.owners) + count)
+        self.free, self.owners = [*reversed(added), *self.free], self.owners + [0] * count
 
     def add_sequence(self, parent: History | None = None) -> int:
         history = History(array.array("i"), 0)

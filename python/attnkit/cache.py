@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attnkit._arrays import AnyArray, DType, lasting_empty, library_of_dtype, with_values_in_keys
+from attnkit._arrays import AnyArray, DType, is_list, lasting_empty, library_of_dtype, with_values_in_keys
 from attnkit._page_table import History, OutOfPagesError, PageTable, whole_number
 from attnkit._serving import paged_attention, write_kv_cache
 
@@ -114,10 +114,11 @@ class PagedKVCache:
         old = self.pages
         total = old + whole_number("pages", pages, 0, (2**31 - 1) // self._table.page_size - old)
         for layer in self._layers:
-            for name, x in layer.items():
-                larger = lasting_empty((total, *x.shape[1:]), x.dtype)
-                larger[:old] = x[:old]
-                layer[name] = larger
+            # A layer moves whole, so that its arrays still agree if memory runs out.
+            larger = {name: lasting_empty((total, *x.shape[1:]), x.dtype) for name, x in layer.items()}
+            for name in layer:
+                larger[name][:old] = layer[name][:old]
+            layer.update(larger)
         self._table.add_pages(total - old)
 
     def append(self, sequences: Iterable[int], counts: Iterable[int] | int = 1) -> Step:
@@ -125,15 +126,11 @@ class PagedKVCache:
 
         Raises :class:`OutOfPagesError` if they do not all fit, and then changes nothing.
         """
-        if not isinstance(sequences, Iterable):
+        if not is_list(sequences):
             raise TypeError(f"PagedKVCache: sequences is {sequences!r}, but needs to be a list of them")
         ids = [whole_number("a sequence", sequence, 0, sys.maxsize) for sequence in sequences]
         histories = [self._table[sequence] for sequence in ids]
-        each: Any = (
-            counts
-            if isinstance(counts, Iterable) and getattr(counts, "ndim", None) != 0
-            else [counts] * len(ids)
-        )
+        each: Any = counts if is_list(counts) else [counts] * len(ids)
         lengths = [whole_number("a count", count, 0) for count in each]
         if len(set(ids)) != len(ids):
             raise ValueError("PagedKVCache: sequences has one twice, but needs each at most once")

@@ -1,5 +1,7 @@
 """A drop-in for the attention of the package ``floydnet``, which never stores the cubic scores."""
 
+import numbers
+
 import torch
 
 from attnkit import _training_operators
@@ -7,7 +9,7 @@ from attnkit._arrays import autocast
 
 __all__ = ["pivotal_attention"]
 
-_KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.bool)
 
 
 def pivotal_attention(
@@ -31,8 +33,17 @@ def pivotal_attention(
         inf: finite by default, so that a pair whose pivots are all excluded gets their plain mean.
         softmax_cap: the softcap, if above 0.
     """
+    for name, number in ("dropout", dropout), ("inf", inf), ("softmax_cap", softmax_cap):
+        if not isinstance(number, (numbers.Real, torch.Tensor)):
+            raise TypeError(
+                f"pivotal_attention: {name} has type {type(number).__name__}, but needs to be a number"
+            )
     excludes = isinstance(attn_mask, torch.Tensor) and attn_mask.dtype == torch.bool
-    if isinstance(attn_mask, torch.Tensor) and not excludes and attn_mask.dtype not in _KERNEL_DTYPES:
+    if (
+        isinstance(attn_mask, torch.Tensor)
+        and attn_mask.dtype not in _KERNEL_DTYPES
+        and not attn_mask.is_complex()
+    ):
         attn_mask = attn_mask.float()
     out: torch.Tensor = _training_operators.floyd_attention(
         *autocast(q_ik, k_ij, v_ij, k_jk, v_jk),

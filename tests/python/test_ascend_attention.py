@@ -171,6 +171,16 @@ def test_torch_npu_functions(name):
     assert same_bits(out, wanted)
 
 
+def test_the_functions_name_a_bad_parameter():
+    query, keys, values, table, lengths = Call().logical().values()
+    with pytest.raises(TypeError, match="headNum has type list"):
+        ascend._npu_paged_attention(query, keys, values, 2, [4], 0.25, table, lengths, query.clone())
+    with pytest.raises(ascend.AscendError, match="qkScale is 1000"):
+        ascend._npu_paged_attention(query, keys, values, 2, 4, 10**400, table, lengths, query.clone())
+    with pytest.raises(TypeError, match="context_lens is None"):
+        ascend._npu_paged_attention_v2(query, keys, table, None, out=query.clone())
+
+
 def test_the_profile_decides_the_layout_of_the_functions(profile):
     call = CALLS["910A"]
     query, *others = call.stored(call.logical()).values()

@@ -323,3 +323,17 @@ def test_a_limit_of_the_hardware_is_lifted_under_any(profile, message):
 def test_floyd_attention_refuses_none_for_its_scale():
     with pytest.raises(TypeError, match="scale_value is None"):
         ascend.npu_fused_floyd_attention(**floyd_call(), scale_value=None)
+
+
+def test_floyd_attention_takes_a_numpy_mask_with_no_axes(profile):
+    profile("any")
+    call = {name: x.numpy() for name, x in floyd_call(2, 3, 4).items()}
+    out = ascend.npu_fused_floyd_attention(**call, atten_mask=np.zeros((), bool))[2]
+    assert np.array_equal(out, ascend.npu_fused_floyd_attention(**call)[2])
+
+
+def test_rope_reads_its_flag_before_it_writes():
+    call = rope_call()
+    with pytest.raises(ValueError, match="truth value"):
+        ascend.npu_rope_quant_kvcache(**call, kv_output=np.ones(2))
+    assert (call["k_cache"] == 99).all()

@@ -160,6 +160,10 @@ def test_bad_input_is_named():
             action()
     with pytest.raises(TypeError, match="a count has type float"):
         cache.append([a], 1.5)
+    with pytest.raises(TypeError, match="a count has type Tensor"):
+        cache.append([a], torch.ones(1))
+    with pytest.raises(TypeError, match=r"sequences is array\(0\), but needs to be a list"):
+        cache.append(np.array(a))
     with pytest.raises(TypeError, match="sequence has type NoneType"):
         cache.fork(None)
     with pytest.raises(TypeError, match="sequences is 0, but needs to be a list"):

@@ -78,6 +78,7 @@ ATTENTION = [
     ({"mask": torch.ones([1] * 7)}, "mask has 7 axes"),
     ({"window": 0}, "window is 0"),
     ({"window": 2**64}, "window is 18446744073709551616"),
+    ({"window": np.uint64(2**63)}, "window is 9223372036854775808"),
     ({"softcap": -1.0}, "softcap is -1"),
     ({"scale": math.nan}, "scale is nan"),
     ({"alibi_slopes": torch.ones(2)}, r"alibi_slopes has shape \[2\], but needs \[Hq=4\]"),
@@ -104,6 +105,8 @@ SCALES = [
     (SCALED | {"value_scale": T([[1.0], [0.0]])}, "value_scale is 0 for head 1, channel 0"),
     (SCALED | {"key_scale": T([1.0] * 15 + [math.inf])}, "key_scale is inf for head 0, channel 15"),
     (SCALED | {"key_scale": math.nan}, "key_scale is nan"),
+    (SCALED | {"key_scale": 1e39}, "key_scale is inf"),
+    (SCALED | {"key_zero": -(10**400)}, "key_zero is -inf"),
     (SCALED | {"value_zero": math.inf}, "value_zero is inf"),
     (SCALED | {"key_scale": torch.ones(3, 16)}, r"key_scale has shape \[3, 16\], but needs to broadcast"),
     (
@@ -208,7 +211,8 @@ def test_objects_that_are_not_arrays(operator, as_kind, wrong):
 
 
 @pytest.mark.parametrize(
-    ("name", "wrong"), [("window", 2.5), ("scale", "1"), ("causal", "no"), ("softcap", [1])]
+    ("name", "wrong"),
+    [("window", 2.5), ("scale", "1"), ("causal", "no"), ("softcap", [1]), ("key_scale", np.complex64(1))],
 )
 def test_options_of_the_wrong_type(as_kind, name, wrong):
     assert_refused("paged_attention", good_call("paged_attention") | {name: wrong}, as_kind, TypeError, name)

@@ -1,10 +1,11 @@
 """torch_npu's functions over ATB's two operations. KV heads come before query heads."""
 
+import atexit
 import functools
 from collections.abc import Sequence
 from typing import Any
 
-from attnkit._arrays import AnyArray, cast, empty, indices, library_of
+from attnkit._arrays import AnyArray, cast, empty, indices, is_list, library_of
 from attnkit.ascend._contracts import AscendError, describe, get_profile, integer
 from attnkit.ascend._masks import ALIBI, SPEC
 from attnkit.ascend._paged_attention import PagedAttentionOperation
@@ -12,10 +13,17 @@ from attnkit.ascend._reshape_and_cache import BYPASS, NZ, ReshapeAndCacheOperati
 
 _paged = functools.lru_cache(256, typed=True)(PagedAttentionOperation)
 _reshape = functools.cache(ReshapeAndCacheOperation)
+# nanobind would report the kept operations as leaks if anything held this module past the interpreter's end.
+atexit.register(_paged.cache_clear)
+atexit.register(_reshape.cache_clear)
 
 
 def _operation(kv_heads: int, heads: int, scale: float, **param: Any) -> PagedAttentionOperation:
-    return _paged(get_profile(), headNum=heads, qkScale=scale, kvHeadNum=kv_heads, **param)
+    try:
+        return _paged(get_profile(), headNum=heads, qkScale=scale, kvHeadNum=kv_heads, **param)
+    except TypeError:
+        pass  # perhaps only of the cache, which cannot hash a list: the operation says what it needs
+    return PagedAttentionOperation(get_profile(), headNum=heads, qkScale=scale, kvHeadNum=kv_heads, **param)
 
 
 def _npu_paged_attention(
@@ -120,6 +128,8 @@ def _npu_paged_attention_v2(
     if mask_type not in (0, ALIBI):
         raise AscendError(f"_npu_paged_attention_v2: mask_type is {mask_type}, but needs to be 0 or {ALIBI}")
     describe("query", query)
+    if not is_list(context_lens):
+        raise TypeError(f"_npu_paged_attention_v2: context_lens is {context_lens!r}, but needs to be a list")
     lengths = indices(query, [integer("a context length", length, 32) for length in context_lens])
     inputs = (query, key_cache, value_cache, block_table, cast(lengths, library_of(query).int32), mask)
     op = _operation(num_kv_heads, num_heads, scale_value, maskType=mask_type)

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from attnkit import _core
-from attnkit._arrays import AnyArray
+from attnkit._arrays import AnyArray, raise_if_out_of_memory
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -55,6 +55,9 @@ def with_ascend_errors(function: Callable[_Parameters, _Result]) -> Callable[_Pa
             raise
         except ValueError as error:
             raise AscendError(str(error), rule="kernel") from None
+        except RuntimeError as error:
+            raise_if_out_of_memory(error)
+            raise
 
     return wrapped
 

@@ -17,7 +17,8 @@ def _options(mask: AnyArray, scale: float | None) -> tuple[Any, ...]:
     if scale is None:
         raise TypeError("scale_value is None, but needs to be a number")
     if mask is not None:
-        mask = cast(mask != 0, library_of(mask).float32) * _EXCLUDED_SCORE
+        library = library_of(mask)  # NumPy would turn a mask with no axes into a number
+        mask = cast(library.atleast_1d(mask) != 0, library.float32) * _EXCLUDED_SCORE
     return mask, scale, None, None, 0.0, None
 
 

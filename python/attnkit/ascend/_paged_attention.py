@@ -49,6 +49,8 @@ class _Param:
     def for_rules(self) -> _core.PagedAttentionParam:
         if not isinstance(self.qkScale, numbers.Real):
             raise TypeError(f"qkScale has type {type(self.qkScale).__name__}, but needs to be a number")
+        if isinstance(self.qkScale, int):
+            integer("qkScale", self.qkScale)
         fields = {
             field.name: integer(field.name, value, 32) if field.type is int else value
             for field, value in zip(dataclasses.fields(self), vars(self).values(), strict=True)

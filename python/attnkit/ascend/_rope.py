@@ -89,4 +89,4 @@ def npu_rope_quant_kvcache(
     if offset_k is not None and offset_v is not None:
         scales |= {"key_zero": offset_k, "value_zero": offset_v}
     scales = {name: scale.reshape(shapes["k"][-2:]) for name, scale in scales.items()}
-    return _write(inputs, shapes, cache_mode == "page", kv_output, **scales)
+    return _write(inputs, shapes, cache_mode == "page", bool(kv_output), **scales)
