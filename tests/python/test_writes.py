@@ -110,21 +110,28 @@ def rope_in_pytorch(x, cos, sin, interleaved):
     return torch.cat([turned * cos[:, None].to(x.dtype) + partners * sin[:, None].to(x.dtype), rest], -1)
 
 
+def draw_rope(draw):
+    write = draw_write(draw)
+    (tokens, _, size), dtype = write["key"].shape, write["key"].dtype
+    rotated = 2 * (draw.randint(0, size // 2) if draw.sometimes(0.4) else size // draw.choice((2, 4)))
+    cos, sin = (draw.parameter(torch.randn(tokens, rotated), dtype) for _ in range(2))
+    query = draw.view(torch.randn(tokens, draw.choice((1, 6)), size).to(dtype))
+    return write | {"query": query, "cos": cos, "sin": sin, "interleaved": draw.sometimes(0.5)}
+
+
 def test_rope_with_any_rotation_layouts_and_scales(seeds):
     for seed in seeds(150):
-        draw = Draw(seed)
-        write = draw_write(draw)
-        (tokens, _, size), dtype = write["key"].shape, write["key"].dtype
-        rotated = 2 * (draw.randint(0, size // 2) if draw.sometimes(0.4) else size // draw.choice((2, 4)))
-        cos, sin = (draw.parameter(torch.randn(tokens, rotated), dtype) for _ in range(2))
-        query = draw.view(torch.randn(tokens, draw.choice((1, 6)), size).to(dtype))
-        rotation = {"cos": cos, "sin": sin, "interleaved": draw.sometimes(0.5)}
+        write = draw_rope(Draw(seed))
+        query, rotation = (
+            write.pop("query"),
+            {name: write.pop(name) for name in ("cos", "sin", "interleaved")},
+        )
         wanted = with_own_caches(write)
         exact = reference.rope_quant_kvcache(query, **with_own_caches(write), **rotation)
         results = attnkit.rope_quant_kvcache(query, **write, **rotation)
         for x, result, target in zip((query, write["key"]), results, exact, strict=True):
             torch.testing.assert_close(rope_in_pytorch(x.double(), **rotation), target)
-            assert result.dtype == dtype
+            assert result.dtype == query.dtype
             assert largest_error(result, target) <= allowed_error(rope_in_pytorch(x, **rotation), target), (
                 seed
             )
@@ -154,23 +161,27 @@ def test_a_partial_rotation_stays_in_its_head(dtype, interleaved, wanted):
     assert torch.equal(caches[1, 0], value)
 
 
+def draw_compress(draw):
+    batch, heads = draw.randint(1, 3), draw.choice((1, 3))
+    lengths = torch.randint(0, 40, (batch,))
+    call = draw_rows_and_caches(
+        draw, int(lengths.sum()), heads, (batch * heads * 6, 7, draw.choice((1, heads)))
+    )
+    first_slots = torch.randperm(batch * heads).view(batch, heads) * 42 + draw.randint(0, 2)
+    windows = torch.randint(0, 50, (batch, heads))
+    if draw.sometimes(0.6):
+        starts = (torch.rand(batch, heads) * (lengths[:, None] + 2)).long() - 1
+        windows = windows % (lengths[:, None] - starts + 1)
+        call["merge_starts"] = draw.indices(starts)
+    first_slots[torch.rand(batch, heads) < 0.1] = -1
+    call |= {"first_slots": draw.indices(first_slots), "windows": draw.indices(windows)}
+    call["sequence_lens"] = draw.indices(lengths)
+    return call
+
+
 def test_compress_with_any_windows_layouts_and_scales(seeds):
     for seed in seeds(80):
-        draw = Draw(seed)
-        batch, heads = draw.randint(1, 3), draw.choice((1, 3))
-        lengths = torch.randint(0, 40, (batch,))
-        call = draw_rows_and_caches(
-            draw, int(lengths.sum()), heads, (batch * heads * 6, 7, draw.choice((1, heads)))
-        )
-        first_slots = torch.randperm(batch * heads).view(batch, heads) * 42 + draw.randint(0, 2)
-        windows = torch.randint(0, 50, (batch, heads))
-        if draw.sometimes(0.6):
-            starts = (torch.rand(batch, heads) * (lengths[:, None] + 2)).long() - 1
-            windows = windows % (lengths[:, None] - starts + 1)
-            call["merge_starts"] = draw.indices(starts)
-        first_slots[torch.rand(batch, heads) < 0.1] = -1
-        call |= {"first_slots": draw.indices(first_slots), "windows": draw.indices(windows)}
-        call["sequence_lens"] = draw.indices(lengths)
+        call = draw_compress(Draw(seed))
         wanted = with_own_caches(call)
         assert torch.equal(attnkit.compress_kv_cache(**call), reference.compress_kv_cache(**wanted)), seed
         assert_same_caches(call, wanted, f"seed {seed}", rtol=4 * torch.finfo(call["key"].dtype).eps)

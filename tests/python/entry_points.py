@@ -1,0 +1,188 @@
+"""Every operator of attnkit in one form, for the tests that treat them all alike."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from attention_cases import draw_call
+from drawing import FLOATS, junk
+from test_sparse import HISTORY, draw_sparse_call
+from test_writes import WRITTEN, draw_compress, draw_rope, draw_write
+from training_cases import FLOYD_OPERANDS, draw_dense, draw_floyd
+
+import attnkit
+from attnkit import reference
+from attnkit.cache import PagedKVCache
+
+
+@dataclasses.dataclass(frozen=True)
+class EntryPoint:
+    """`draw` makes a valid call as a dict. `exact` takes, as tensors, any call that `function` accepts."""
+
+    draw: Callable
+    function: Callable
+    exact: Callable
+    in_place: tuple = ()  # the arguments that it may write
+    takes_numpy: bool = True
+
+    def draw_within(self, draw, elements):
+        """A call of about that many elements at most, or more if this entry point has none so small."""
+        while True:
+            call = self.draw(draw)
+            if sum(x.numel() for x in call.values() if torch.is_tensor(x)) <= elements:
+                return call
+            elements *= 1.2
+
+
+def as_tuple(results):
+    return () if results is None else tuple(results) if isinstance(results, (tuple, list)) else (results,)
+
+
+def with_out(draw, call):
+    shape = (*call["query"].shape[:2], math.prod(call["value_cache"].shape[3:]))
+    out = draw.view(junk(shape, call["query"].dtype if call["query"].itemsize > 1 else draw.choice(FLOATS)))
+    return call | {"return_lse": draw.sometimes(0.5)} | ({"out": out} if draw.sometimes(0.5) else {})
+
+
+def draw_paged(draw):
+    call = draw_call(draw.getrandbits(32), integer_query=draw.sometimes(0.15))
+    return dict.fromkeys(("scale", "window", "softcap", "out_dtype")) | with_out(draw, call)
+
+
+def draw_sparse(draw):
+    return {"scale": None} | with_out(draw, draw_sparse_call(draw.getrandbits(32))[0])
+
+
+def draw_indexer(draw):
+    call = {
+        n: x for n, x in draw_call(draw.getrandbits(32)).items() if n in (*HISTORY, "causal", "key_scale")
+    }
+    weights = draw.parameter(torch.randn(call["query"].shape[:2]), call["query"].dtype)
+    return call | {"weights": weights, "top_k": draw.choice((1, 7, 70)), "return_scores": draw.sometimes(0.5)}
+
+
+def draw_attention(draw):
+    return dict.fromkeys(("scale", "window", "softcap")) | draw_dense(draw.getrandbits(32))
+
+
+def draw_floyd_attention(draw):
+    sizes = [draw.randint(1, 20) for _ in range(3)] if draw.sometimes(0.7) else None
+    return dict.fromkeys(("scale", "softcap")) | draw_floyd(draw.getrandbits(32), sizes)
+
+
+def draw_merge(draw, may_have_out=True):
+    rows = [draw.choice((1, 2, 3, 19)) for _ in range(draw.randint(0, 3))]
+    shape, dtype = (*rows, draw.choice((1, 7, 32, 100))), draw.choice(FLOATS)
+    call = {
+        "out_a": draw.parameter(torch.randn(shape), dtype),
+        "out_b": draw.view(torch.randn(shape).to(dtype)),
+    }
+    for name in "lse_a", "lse_b":
+        call[name] = draw.view((torch.randn(rows) * 3).masked_fill(torch.rand(rows) < 0.1, -math.inf))
+    if may_have_out and draw.sometimes(0.5):
+        call["out"] = call["out_a"] if draw.sometimes() else draw.view(junk(shape, call["out_a"].dtype))
+    return call
+
+
+def gradients(function, operands, convert, pull, **call):
+    """Of the results' sum, in which `pull` weighs the first if it fits.
+
+    They come as one vector, because the rounding left in a gradient of 0 is in proportion to the others.
+    """
+    leaves = {
+        name: convert(x).detach().requires_grad_()
+        for name in operands
+        if torch.is_tensor(x := call.get(name)) and x.is_floating_point()
+    }
+    results = as_tuple(function(**call | leaves))
+    pulls = [torch.ones((), dtype=x.dtype).expand(x.shape) for x in results]
+    if torch.is_tensor(pull) and pull.shape == results[0].shape and pull.is_floating_point():
+        pulls[0] = pull
+    parts = torch.autograd.grad(results, list(leaves.values()), pulls, materialize_grads=True)
+    return torch.cat([part.flatten() for part in parts])
+
+
+def operator(name, draw, in_place=()):
+    return EntryPoint(draw, getattr(attnkit, name), getattr(reference, name), in_place)
+
+
+def gradient_of(name, draw_forward, operands):
+    def draw_with_pull(draw):
+        call = draw_forward(draw)
+        first, last = call[operands[0]], call[operands[2]]
+        return call | {"pull": draw.view(torch.randn(*first.shape[:-1], last.shape[-1]).to(first.dtype))}
+
+    return EntryPoint(
+        draw_with_pull,
+        functools.partial(gradients, getattr(attnkit, name), operands, lambda x: x),
+        functools.partial(gradients, getattr(reference, name), operands, torch.Tensor.double),
+        takes_numpy=False,
+    )
+
+
+def draw_pivotal(draw):
+    call = draw_floyd_attention(draw)
+    names = {"query": "q_ik", "key1": "k_ij", "key2": "k_jk", "value1": "v_ij", "value2": "v_jk"}
+    options = {"attn_mask": call.get("mask"), "scale": call["scale"], "softmax_cap": call["softcap"] or -1}
+    return {name: call[ours] for ours, name in names.items()} | options | {"dropout": 0.0, "inf": 1e9}
+
+
+def exact_pivotal(q_ik, k_ij, k_jk, v_ij, v_jk, attn_mask, scale, softmax_cap, dropout, inf):
+    def attend(query, mask=None):
+        softcap = max(softmax_cap, 0)
+        return reference.floyd_attention(
+            query, k_ij, v_ij, k_jk, v_jk, mask=mask, scale=scale, softcap=softcap
+        )
+
+    if attn_mask is None or attn_mask.dtype != torch.bool:
+        return attend(q_ik, attn_mask)
+    blind = torch.atleast_1d(attn_mask).all(-1, True) & math.isfinite(inf)
+    return torch.where(blind, attend(q_ik * 0), attend(q_ik, ~attn_mask))
+
+
+def draw_cached_prompts(draw):
+    counts = [draw.randint(0, 9) for _ in range(draw.randint(1, 3))]
+    heads, size, dtype = draw.randint(1, 2), draw.choice((4, 17)), draw.choice(FLOATS)
+    key, value, query = (draw.view(torch.randn(sum(counts), h, size).to(dtype)) for h in (heads, heads, 4))
+    sizes = {"kv_heads": heads, "head_size": size, "page_size": draw.choice((3, 16)), "layers": 2, "layer": 1}
+    history = {"sequences": torch.arange(len(counts)), "counts": draw.indices(counts)}
+    return {"key": key, "value": value, "query": query, "pages": 9} | sizes | history
+
+
+def attend_through_a_cache(key, value, query, sequences, counts, layer, **sizes):
+    cache = PagedKVCache(dtype=getattr(key, "dtype", torch.float32), **sizes)
+    for _ in range(3):
+        cache.allocate()
+    step = cache.append(sequences, counts)
+    cache.write(layer, step, key, value)
+    return cache.attend(layer, step, query)
+
+
+def exact_cached_prompts(key, value, query, sequences, counts, **sizes):
+    lengths = torch.as_tensor(counts).long().flatten().expand(len(sequences))
+    tables = (lengths.cumsum(0) - lengths)[:, None] + torch.arange(len(key))
+    return reference.paged_attention(query, key[:, None], value[:, None], tables, lengths, query_lens=lengths)
+
+
+OWN = {
+    "paged_attention": operator("paged_attention", draw_paged, ("out",)),
+    "sparse_attention": operator("sparse_attention", draw_sparse, ("out",)),
+    "lightning_indexer": operator("lightning_indexer", draw_indexer),
+    "write_kv_cache": operator("write_kv_cache", draw_write, WRITTEN),
+    "rope_quant_kvcache": operator("rope_quant_kvcache", draw_rope, WRITTEN),
+    "compress_kv_cache": operator("compress_kv_cache", draw_compress, WRITTEN),
+    "attention": operator("attention", draw_attention),
+    "floyd_attention": operator("floyd_attention", draw_floyd_attention),
+    "merge_attention": operator("merge_attention", draw_merge, ("out",)),
+    "attention.grad": gradient_of("attention", draw_attention, ("query", "key", "value", "sinks")),
+    "floyd_attention.grad": gradient_of("floyd_attention", draw_floyd_attention, FLOYD_OPERANDS),
+    "merge_attention.grad": gradient_of(
+        "merge_attention", lambda draw: draw_merge(draw, False), ("out_a", "lse_a", "out_b", "lse_b")
+    ),
+    "floydnet.pivotal_attention": EntryPoint(
+        draw_pivotal, attnkit.floydnet.pivotal_attention, exact_pivotal, takes_numpy=False
+    ),
+    "cache.PagedKVCache": EntryPoint(draw_cached_prompts, attend_through_a_cache, exact_cached_prompts),
+}
