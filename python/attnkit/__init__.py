@@ -34,7 +34,7 @@ __all__ = [
 ]
 __version__ = _core.version()
 
-# A forked child has none of its parent's OpenMP threads, and would wait for them for ever.
+# A forked child has none of its parent's OpenMP threads. With the pool ended first, it can start its own.
 os.register_at_fork(before=_core.release_threads)
 
 

@@ -5,7 +5,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
-#include <omp.h>
 
 #include <algorithm>
 #include <iterator>
@@ -67,7 +66,7 @@ NB_MODULE(_core, m) {
   m.def("force_isa", force_isa, nb::arg("name").none());
   m.def("threads", [](int requested) { return cpu::usable_threads(platform_with(requested).threads); });
   m.def("release_memory", cpu::release_memory);
-  m.def("release_threads", [] { omp_pause_resource_all(omp_pause_soft); });
+  m.def("release_threads", cpu::release_threads_for_fork);
   m.def("bytes_per_second", bytes_per_second);
   m.def("operations_per_second", operations_per_second);
 }

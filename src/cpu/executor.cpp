@@ -1,9 +1,11 @@
 #include "cpu/executor.h"
 
 #include <omp.h>
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
 #include <memory>
 
 #ifdef __GLIBC__
@@ -48,9 +50,42 @@ void ask_for_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t b
 #endif
 }
 
+// What is known of the pool that OpenMP keeps for the calling thread.
+struct Pool {
+  int largest_team = 1;
+  bool released_for_fork = false;
+  bool lost = false;  // it stayed in the parent process, and OpenMP would wait for it for ever
+};
+thread_local Pool pool;
+
+void after_fork_in_parent() { pool.released_for_fork = false; }
+void after_fork_in_child() { pool = {.lost = !pool.released_for_fork}; }
+[[maybe_unused]] const int fork_handlers = pthread_atfork(nullptr, after_fork_in_parent, after_fork_in_child);
+
+// OpenMP ends the process if a cap on memory leaves no room for a thread's stack, so we try first.
+bool can_start(int count) {
+  const auto do_nothing = [](void*) -> void* { return nullptr; };
+  std::array<pthread_t, 1024> threads{};  // each keeps its stack until it is joined
+  count = std::min<int>(count, threads.size());
+  int started = 0;
+  while (started < count && pthread_create(&threads[started], nullptr, do_nothing, nullptr) == 0) ++started;
+  for (int index = 0; index < started; ++index) pthread_join(threads[index], nullptr);
+  return started == count;
+}
+
 }  // namespace
 
-int usable_threads(int wanted) { return wanted > 1 ? std::min(wanted, omp_get_num_procs()) : 1; }
+int usable_threads(int wanted) {
+  if (wanted <= 1 || pool.lost) return 1;
+  const int threads = std::min(wanted, omp_get_num_procs());
+  if (threads > pool.largest_team && !can_start(threads - 1)) return pool.largest_team;
+  pool.largest_team = std::max(pool.largest_team, threads);
+  return threads;
+}
+
+void release_threads_for_fork() {
+  if (!pool.lost && omp_pause_resource_all(omp_pause_soft) == 0) pool = {.released_for_fork = true};
+}
 
 void execute(const detail::Schedule& schedule, std::span<std::byte> workspace, TaskFunction function,
              const void* context) {

@@ -9,8 +9,12 @@
 namespace attnkit::cpu {
 
 // No more than the cores that this thread may run on: any beyond them would spin at each barrier while the
-// one that they wait for cannot run. It makes a system call.
+// one that they wait for cannot run. Nor more than can be started. It makes a system call.
 int usable_threads(int wanted);
+
+// Ends the calling thread's OpenMP pool, so that the child of the fork that follows can start its own. After
+// any other fork, the thread that made it works alone in the child.
+void release_threads_for_fork();
 
 using TaskFunction = void (*)(const void* context, const Task& task);
 

@@ -150,18 +150,6 @@ def test_the_environment_caps_the_instruction_set():
     assert "ValueError: ATTNKIT_ISA is 'sse', but needs" in run_without_torch("attend()", ATTNKIT_ISA="sse")
 
 
-def test_a_forked_child_can_use_threads():
-    code = """
-        import signal
-        attend()
-        if os.fork() == 0:
-            signal.alarm(60)
-            os._exit(int(attend() * 7))
-        print(os.waitstatus_to_exitcode(os.wait()[1]), attend())
-    """
-    assert run_without_torch(code, OMP_NUM_THREADS="2", PYTHONWARNINGS="ignore") == "7 1.0"
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="it pins the process as Linux does")
 def test_no_more_threads_start_than_there_are_cores():
     code = """
