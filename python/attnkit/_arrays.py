@@ -29,6 +29,10 @@ def library_of_dtype(dtype: DType) -> Any:
     return torch if HAVE_TORCH and isinstance(dtype, torch.dtype) else np
 
 
+def is_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray) or (HAVE_TORCH and isinstance(x, torch.Tensor))
+
+
 def is_list(x: Any) -> bool:
     """An array with no axes claims to be iterable, and is not."""
     return isinstance(x, Iterable) and getattr(x, "ndim", None) != 0

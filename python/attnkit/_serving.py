@@ -3,7 +3,7 @@
 from typing import Any
 
 from attnkit import _operators
-from attnkit._arrays import AnyArray, Array, DType, as_array
+from attnkit._arrays import AnyArray, Array, DType, as_array, is_array
 from attnkit._dispatch import Operator
 
 
@@ -100,7 +100,7 @@ def paged_attention(
 def _attend_into(operator: Operator, history: Any, out: AnyArray, return_lse: bool, options: Any) -> Any:
     query = history[0]
     operator.refuse_tracked(*history, out, *options)
-    lse = _operators.empty_lse(query) if return_lse and hasattr(query, "shape") else None
+    lse = _operators.empty_lse(query) if return_lse and is_array(query) else None
     operator(*history, out, lse, *options)
     return (out, lse) if return_lse else out
 

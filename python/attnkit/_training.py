@@ -3,7 +3,7 @@
 from typing import Any
 
 from attnkit import _training_operators
-from attnkit._arrays import Array, autocast, empty, library_of
+from attnkit._arrays import Array, autocast, empty, is_array, library_of
 
 
 def attention(
@@ -51,7 +51,7 @@ def merge_attention(
         return merged, merged_lse
     operator = _training_operators.merge_attention_out
     operator.refuse_tracked(out_a, lse_a, out_b, lse_b, out)
-    lse: Any = empty(out_a, out_a.shape[:-1], library_of(out_a).float32) if hasattr(out_a, "shape") else None
+    lse: Any = empty(out_a, out_a.shape[:-1], library_of(out_a).float32) if is_array(out_a) else None
     operator(out_a, lse_a, out_b, lse_b, out, lse)
     return out, lse
 

@@ -38,6 +38,7 @@ class Mutant:
 
     def __init__(self, call, draw, as_numpy):
         self.call, self.draw, self.as_numpy = dict(call), draw, as_numpy
+        self.options = {name: x for name, x in call.items() if not torch.is_tensor(x)}
         self.strides, self.shifts = {}, {}
         changes = (draw.choice(self.KINDS)(self) for _ in range(50))
         self.changes = [next(filter(None, changes)) for _ in range(draw.choice((1, 1, 1, 2, 3)))]
@@ -121,16 +122,15 @@ class Mutant:
         return f"{name}.flat[{at}] = {value}"
 
     def option(self):
-        names = [name for name, x in self.call.items() if not torch.is_tensor(x)]
-        if not names:
+        if not self.options:
             return None
-        x = self.call[name := self.draw.choice(names)]
+        name, x = self.draw.choice(list(self.options.items()))
         if name in OPTIONS or self.draw.sometimes(0.1):
             values = (*OPTIONS.get(name, ()), *STRANGERS)
         elif isinstance(x, bool):
             values = (not x, 1, 0, np.True_, np.ones(2))
         elif isinstance(x, int):
-            values = (0, 1, 2, 3, x - 1, x + 1, 2 * x, np.int64(x % 2**63), 2.0, 2**64, *EXTREMES)
+            values = (0, 1, 2, 3, x - 1, x + 1, 2 * x, np.int64(x), 2.0, 2**64, *EXTREMES)
         elif isinstance(x, list):
             values = (
                 x[1:],

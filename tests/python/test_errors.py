@@ -87,6 +87,7 @@ ATTENTION = [
     ({"out_dtype": "float16"}, "out_dtype is given, but needs an int8 query"),
     ({"query_scale": 0.1}, "query_scale is given, but needs an int8 query"),
     (INT8_QUERY, "query_scale is missing"),
+    (INT8_QUERY | {"query_scale": 1e39}, "query_scale is inf for head 0"),
     (
         INT8_QUERY | {"query_scale": 1.0, "key_scale": torch.rand(16) + 1},
         "key_scale differs from channel to channel",
@@ -216,6 +217,14 @@ def test_objects_that_are_not_arrays(operator, as_kind, wrong):
 )
 def test_options_of_the_wrong_type(as_kind, name, wrong):
     assert_refused("paged_attention", good_call("paged_attention") | {name: wrong}, as_kind, TypeError, name)
+
+
+def test_a_numpy_scalar_is_not_an_array():
+    call = good_call("paged_attention") | {"query": np.float32(1), "return_lse": True}
+    with pytest.raises(TypeError, match="query has type float32"):
+        attnkit.paged_attention(**call)
+    with pytest.raises(TypeError, match="out_a has type float32"):
+        attnkit.merge_attention(*[np.float32(1)] * 4, out=call["out"])
 
 
 def test_kinds_of_array_do_not_mix():

@@ -28,7 +28,7 @@ MUTANTS_A_CALL = 8
 # Wide enough for any call that is drawn: each operator's own tests hold it to its accuracy.
 TOLERANCES = {torch.float16: 0.005, torch.bfloat16: 0.04, torch.int8: 0.04}
 # NumPy's and PyTorch's own errors, which a missing check lets through, do not say what is needed.
-CLEAR = re.compile(r"\bneeds?\b|\(rule \w+|truth value of an array")
+CLEAR = re.compile(r"\b(needs?|takes a)\b|\(rule \w+|truth value of an array")
 
 
 def assert_close(name, result, exact, tolerance):
