@@ -170,6 +170,32 @@ def test_what_cann_cannot_plan_is_refused(op, platform, shape, message):
         tiling(op, platform, **shape)
 
 
+@pytest.mark.parametrize("op", [ROPE, RING, INDEXER, FLOYD])
+def test_extreme_sizes_get_a_plan_or_a_refusal(seeds, op):
+    extremes = (-1, 0, 1, 2, 128, 4096, 2**16, 2**24, 2**31 - 1, 2**31, 2**32, 2**39, 2**62, 2**63 - 1)
+    outcomes = collections.Counter()
+    for seed in seeds(500):
+        draw = random.Random(seed)
+        sizes = Namespace(**OPERATORS[op].sizes, dtype="float16", layout=draw.choice(OPERATORS[RING].layouts))
+        (inputs, attributes), platform = OPERATORS[op].cann_inputs(sizes), chip()
+        for _ in range(draw.randint(1, 2)):
+            new = draw.choice(extremes)
+            if draw.random() < 0.3:
+                platform[draw.choice(list(platform))] = new
+                continue
+            old = draw.choice([size for x in inputs.values() for size in x["shape"]])
+            for name, x in inputs.items():
+                inputs[name] = {"dtype": x["dtype"], "shape": [new if n == old else n for n in x["shape"]]}
+        try:
+            plan = ascend.tiling(op, platform, inputs, attributes)
+        except ascend.AscendError:
+            outcomes["refused"] += 1
+        else:
+            assert min(plan["block_count"], plan["workspace"], *plan["work"]) >= 0, seed
+            outcomes["planned"] += 1
+    assert min(outcomes["refused"], outcomes["planned"]) > outcomes.total() / 20, outcomes
+
+
 @pytest.mark.parametrize("layout", OPERATORS[RING].layouts)
 def test_no_tokens_take_no_blocks(layout):
     plan = tiling(RING, "950", layout=layout, length=0)
