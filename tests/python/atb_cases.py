@@ -164,7 +164,7 @@ class Call:
         if "mask" in x:
             index = {"B": b, "E": b, "H": h, "T": r, "R": i, "1": 0, "W": length - self.counts[b] + i}
             mask = x["mask"][tuple(index[axis] for axis in self.mask[:-1])][:length]
-            scores += mask.double() * (-10000 if self.ones_hide else 1)
+            scores += mask.double() * (-3e38 if self.ones_hide else 1)
         weights = (scores - scores.max()).exp()
         if not self.qkv:
             return weights @ values / math.fsum(weights)
