@@ -53,7 +53,7 @@ class ItemRun {
         head_rows_(static_cast<int>(item.rows.size())),
         keys_(problem.keys, scratch.staged_keys),
         values_(problem.values, scratch.staged_values),
-        lookahead_(problem, item) {}
+        lookahead_(problem, item, Dot::kDepth) {}
 
   void run(float* states) {
     load_queries<Dot>(p_, item_, key_format_.key_order, all_);

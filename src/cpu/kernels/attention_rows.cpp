@@ -30,6 +30,14 @@ void for_each_row(const AttentionProblem& p, const AttentionItem& item, int64_t 
   }
 }
 
+// A KV head's rows lie far apart in the query and the result, where the hardware does not follow them.
+void prefetch_later_row(const AttentionProblem& p, const RowPlace& place, const View& view, int channels) {
+  constexpr int64_t kRowsAhead = 8;
+  const int64_t token = place.token + ceil_div(kRowsAhead, p.group);
+  if (token < p.tokens)
+    prefetch_bytes(view.at(token, place.head, 0, place.sequence), channels * size_of(view.dtype));
+}
+
 void multiply_channels(float* row, const float* factors, int channels) {
   for (int c = 0; c < channels; c += kLanes) store(row + c, load(row + c) * load(factors + c));
 }
@@ -100,6 +108,7 @@ void load_queries(const AttentionProblem& p, const AttentionItem& item, const Ch
         keys.zero.per_channel() ? channel_values(keys.zero.values, kv_head, channels, zero_buffer) : nullptr;
     for_each_row(p, item, kv_head, [&](const RowPlace& place) {
       Row& row = rows.rows[place.index] = describe_row(p, item, place);
+      if (item.packed) prefetch_later_row(p, place, p.query, channels);
       store(query + padded(channels) - kLanes, Vec{});
       load_row(place.in(p.query), p.query.dtype, p.query.strides[2], channels, query);
       if (scale_per_head) row.dot_scale *= keys.scale.values.number(kv_head);
@@ -140,6 +149,7 @@ void finish_rows(const AttentionProblem& p, const AttentionItem& item, const Cha
     for_each_row(p, item, kv_head, [&](const RowPlace& place) {
       const Row& row = rows.rows[place.index];
       float* output = rows.outputs.row(place.index);
+      if (item.packed) prefetch_later_row(p, place, p.out, channels);
       order.undo(output, channels);
       if (values.zero.values) {
         const Vec share = splat(-reduce_sum(row.zero_sum));

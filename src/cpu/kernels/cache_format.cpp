@@ -83,8 +83,8 @@ void score_keys(Matrix queries, const std::byte* const* rows, int64_t offset, in
     offset += C::kBlockBytes;
     queries.data += C::kVectors * kLanes;
   };
-  // A step consumes at least the two lines that the prefetcher asks for.
-  constexpr int kBlocksAStep = std::clamp<int>(2 * kCacheLine / (Keys * C::kBlockBytes), 1, 4);
+  // A step consumes at least what the prefetcher asks for.
+  constexpr int kBlocksAStep = std::clamp<int>(Prefetcher::kLeastBytes / (Keys * C::kBlockBytes), 1, 4);
   for (; blocks >= kBlocksAStep; blocks -= kBlocksAStep) {
     ahead.step<kBlocksAStep * Keys * C::kBlockBytes>();
     unroll<kBlocksAStep>([&](auto) { add_block(); });

@@ -79,7 +79,7 @@ class IndexerRun {
       load_weights_and_bound(t);
     }
     TileSource keys(p_.keys, scratch_.staging);
-    Lookahead lookahead(p_, item_);
+    Lookahead lookahead(p_, item_, Dot::kDepth);
     TileWalk walk(p_, item_);
     while (const Tile* tile = walk.next()) {
       keys.locate(*tile);

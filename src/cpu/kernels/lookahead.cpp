@@ -2,17 +2,19 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-Lookahead::Lookahead(const AttentionProblem& p, const AttentionItem& item)
+Lookahead::Lookahead(const AttentionProblem& p, const AttentionItem& item, int operands_a_word)
     : values_lie_in_keys_(p.keys.rows.data == p.values.rows.data && p.values.channels <= p.keys.channels),
       by_piece_(!item.packed && !values_lie_in_keys_),
       rate_(Prefetcher::kFullRate),
       keys_(p.keys, item.kv_heads),
       values_(p.values, item.kv_heads) {
   if (item.packed) {
-    // A tile takes long enough for its successor to arrive, even at a fraction of the rate.
-    constexpr int64_t kRowsAtFullRate = 24;
-    rate_ =
-        static_cast<int>(std::clamp<int64_t>(rate_ * kRowsAtFullRate / item.rows.size(), rate_ / 4, rate_));
+    // Each tile of rows passes over all of a tile of keys, and fetches its share of the next. Any faster, and
+    // the products would wait for memory.
+    const int step_bytes = kDepthStep * kPanelWidth * operands_a_word * size_of(p.keys.rows.dtype);
+    const int64_t share =
+        ceil_div(rate_ * step_bytes / Prefetcher::kLeastBytes, ceil_div(item.rows.size(), kTileRows));
+    rate_ = static_cast<int>(std::clamp<int64_t>(share, rate_ / 8, rate_));
   } else {
     rate_ /= static_cast<int>(ceil_div(item.rows.size(), kStreamRows));
     if (values_lie_in_keys_) rate_ = rate_ * p.keys.channels / (p.keys.channels + p.values.channels) + 1;
@@ -27,26 +29,23 @@ Lookahead::Lookahead(const AttentionProblem& p, const AttentionItem& item)
   if (p.slot_bias) watch(p.slot_bias);
 }
 
-Span* Lookahead::list(Footprint& footprint, const Tile& tile, Range lanes, Span* end) {
+void Lookahead::list(Footprint& footprint, const Tile& tile, Range lanes) {
   for (const Tile::Run* run = tile.runs; run != tile.runs + tile.run_count && run->lane < lanes.end; ++run) {
     const Range part = lanes.intersect({run->lane, run->lane + run->count});
     if (part.empty()) continue;
-    end = footprint.append(run->page, run->slot + part.begin - run->lane, static_cast<int>(part.size()), end,
-                           spans_ + kMaxSpans);
+    footprint.append(run->page, run->slot + part.begin - run->lane, static_cast<int>(part.size()), list_);
   }
-  return end;
 }
 
 void Lookahead::before_tile(const Tile& following) {
   constexpr Range kAll{0, kTileKeys};
   prefetcher_.drain();
-  Span* end = spans_;
-  for (int term = 0; term < term_count_; ++term) end = list(terms_[term], following, kAll, end);
+  for (int term = 0; term < term_count_; ++term) list(terms_[term], following, kAll);
   if (!by_piece_) {
-    end = list(keys_, following, kAll, end);
-    if (!values_lie_in_keys_) end = list(values_, following, kAll, end);
+    list(keys_, following, kAll);
+    if (!values_lie_in_keys_) list(values_, following, kAll);
   }
-  prefetcher_ = {spans_, end, rate_};
+  prefetcher_ = list_.start(rate_);
 }
 
 void Lookahead::before_piece(const Tile& tile, int step, const Tile& following) {
@@ -56,7 +55,8 @@ void Lookahead::before_piece(const Tile& tile, int step, const Tile& following) 
   const bool of_keys = next < tile.pieces();
   const int lane = target.piece_lane(of_keys ? next : next - tile.pieces());
   prefetcher_.drain();
-  prefetcher_ = {spans_, list(of_keys ? keys_ : values_, target, {lane, lane + kPieceKeys}, spans_), rate_};
+  list(of_keys ? keys_ : values_, target, {lane, lane + kPieceKeys});
+  prefetcher_ = list_.start(rate_);
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -8,7 +8,7 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 
 class Lookahead {
  public:
-  Lookahead(const AttentionProblem& problem, const AttentionItem& item);
+  Lookahead(const AttentionProblem& problem, const AttentionItem& item, int operands_a_word);
 
   Prefetcher& prefetcher() { return prefetcher_; }
 
@@ -18,10 +18,10 @@ class Lookahead {
   void before_piece(const Tile& tile, int step, const Tile& following);
 
  private:
-  static constexpr int kMaxSpans = 512;
+  static constexpr int kMaxBundles = 256;
   static constexpr int kMaxTerms = 5;
 
-  Span* list(Footprint& footprint, const Tile& tile, Range lanes, Span* end);
+  void list(Footprint& footprint, const Tile& tile, Range lanes);
 
   // As in MLA, where the values are the keys' leading channels.
   bool values_lie_in_keys_;
@@ -33,8 +33,9 @@ class Lookahead {
   Footprint values_;
   int term_count_ = 0;
   Footprint terms_[kMaxTerms];  // what each slot has besides its key and value
-  Span spans_[kMaxSpans];
-  Prefetcher prefetcher_{spans_, spans_, 0};
+  Bundle bundles_[kMaxBundles];
+  FetchList list_{bundles_, kMaxBundles};
+  Prefetcher prefetcher_;
 };
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

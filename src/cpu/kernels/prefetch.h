@@ -18,52 +18,78 @@ inline void prefetch_bytes(const std::byte* start, int bytes) {
   for (int byte = 0; byte < bytes; byte += kCacheLine) prefetch(start + byte);
 }
 
-// Contiguous memory, as two halves that are fetched side by side: a core keeps more lines in flight with
-// two ascending streams than with one.
-struct Span {
+// Streams of one length that are fetched side by side. A core keeps more lines in flight with several
+// ascending streams than with one, if they lie in different pages of memory.
+struct Bundle {
+  static constexpr int kStreams = 4;
+
   const std::byte* begin;
-  int64_t half_bytes;
+  int64_t bytes;
+  int64_t offsets[kStreams];  // from `begin` to each stream
 };
 
-// A cursor over spans, small enough to live in a loop's registers.
+// A cursor over bundles, small enough to live in a loop's registers.
 class Prefetcher {
  public:
   static constexpr int kFullRate = 256;
+  // A step asks for at least this much.
+  static constexpr int kLeastBytes = Bundle::kStreams * kCacheLine;
 
+  Prefetcher() = default;
   // At less than the full rate it spreads the same lines over more steps.
-  Prefetcher(const Span* spans, const Span* spans_end, int rate)
-      : span_(spans), spans_end_(spans_end), rate_(rate) {}
+  Prefetcher(const Bundle* bundles, const Bundle* bundles_end, int rate)
+      : following_(bundles), bundles_end_(bundles_end), rate_(rate) {}
 
   // For a loop to call each time that it has consumed `Bytes`.
   template <int Bytes>
   [[gnu::always_inline]] void step() {
-    if (next_ >= middle_) {
-      if (span_ == spans_end_) return;
-      next_ = span_->begin;
-      half_bytes_ = span_->half_bytes;
-      middle_ = next_ + half_bytes_;
-      ++span_;
+    if (next_ >= end_) {
+      if (following_ == bundles_end_) return;
+      next_ = following_->begin;
+      end_ = next_ + following_->bytes;
+      ++following_;
     }
-    unroll<ceil_div(Bytes / 2, kCacheLine)>([&](auto line) {
-      prefetch(next_ + line * kCacheLine);
-      prefetch(next_ + half_bytes_ + line * kCacheLine);
+    unroll<ceil_div(Bytes, kLeastBytes)>([&](auto line) {
+      unroll<Bundle::kStreams>([&](auto stream) {
+        prefetch(next_ + (stream == 0 ? 0 : following_[-1].offsets[stream]) + line * kCacheLine);
+      });
     });
-    next_ += static_cast<uint64_t>(Bytes / 2 * rate_) / kFullRate;
+    next_ += static_cast<uint64_t>(Bytes / Bundle::kStreams * rate_) / kFullRate;
   }
 
   // Fetches all that is left.
   void drain() {
     rate_ = kFullRate;
-    while (next_ < middle_ || span_ != spans_end_) step<2 * kCacheLine>();
+    while (next_ < end_ || following_ != bundles_end_) step<kLeastBytes>();
   }
 
  private:
   const std::byte* next_ = nullptr;
-  const std::byte* middle_ = nullptr;
-  int64_t half_bytes_ = 0;
-  const Span* span_;
-  const Span* spans_end_;
-  int64_t rate_;
+  const std::byte* end_ = nullptr;
+  const Bundle* following_ = nullptr;
+  const Bundle* bundles_end_ = nullptr;
+  int64_t rate_ = 0;
+};
+
+// Bundles spans of memory, and leaves out those for which it has no room.
+class FetchList {
+ public:
+  FetchList(Bundle* room, int capacity) : room_(room), capacity_(capacity) {}
+
+  // `count` spans, `stride` apart.
+  void add(const std::byte* start, int64_t bytes, int64_t count, int64_t stride);
+  // Empties the list. The prefetcher is valid until the next `add`.
+  Prefetcher start(int rate);
+
+ private:
+  void add_stream(const std::byte* begin, int64_t bytes);
+  Bundle& open() const { return room_[closed_]; }
+  void close();
+
+  Bundle* room_;
+  int capacity_;
+  int closed_ = 0;
+  int streams_ = 0;  // of the open bundle
 };
 
 // The memory that some heads of consecutive slots occupy in one page, as few spans as the layout allows.
@@ -72,8 +98,7 @@ class Footprint {
   Footprint() = default;
   Footprint(const PagedView& view, Range heads) : view_(view), heads_(heads) {}
 
-  // Appends at `spans`, stops at `limit`, and returns the new end.
-  Span* append(int64_t page, int64_t slot, int slots, Span* spans, const Span* limit);
+  void append(int64_t page, int64_t slot, int slots, FetchList& list);
 
  private:
   struct Repeat {

@@ -5,9 +5,8 @@ namespace {
 
 struct Panel {
   static constexpr int kStepsAtOnce = 1;
-  // Enough for the fewest rows that are packed; with more, the prefetcher finishes early.
   template <int Vectors>
-  static constexpr int kPrefetchBytes = std::max<int>(Vectors* kVectorBytes, 2 * kCacheLine);
+  static constexpr int kPrefetchBytes = Prefetcher::kLeastBytes;
 
   template <int Vectors>
   void load_word(int64_t word, Vec (&operands)[Vectors]) const {

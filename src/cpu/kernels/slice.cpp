@@ -59,7 +59,7 @@ SliceProducts::SliceProducts(DType dtype, int most_channels, Arena& arena)
       // Rows of queries, or of weights in pairs.
       left_(arena.take<float>(kTileKeys * std::max(padded(most_channels), kTileKeys / 2))),
       panels_(arena.take<float>(panel_floats(most_channels))),
-      spans_(arena.take<Span>(kMaxSpans)) {}
+      list_(arena.take<Bundle>(kMaxBundles), kMaxBundles) {}
 
 TileRows SliceProducts::locate(const Slice& slice) {
   const int size = size_of(dtype_);
@@ -131,12 +131,7 @@ void SliceProducts::list(const std::byte* start, int64_t stride, int rows, int64
     bytes += (rows - 1) * stride;
     rows = std::min(+rows, 1);
   }
-  const auto into_line = static_cast<int64_t>(reinterpret_cast<uintptr_t>(start) % kCacheLine);
-  const int64_t half_bytes = round_up(into_line + bytes, 2 * kCacheLine) / 2;
-  rows = std::min(+rows, kMaxSpans - span_count_);
-  Span* spans = spans_ + span_count_;
-  for (int r = 0; r < rows; ++r) spans[r] = {start - into_line + r * stride, half_bytes};
-  span_count_ += rows;
+  list_.add(start, bytes, rows, stride);
 }
 
 void SliceProducts::will_read(const Slice& slice) {
@@ -146,11 +141,6 @@ void SliceProducts::will_read(const Slice& slice) {
 
 void SliceProducts::will_read(Matrix matrix, int rows, int columns) {
   list(reinterpret_cast<const std::byte*>(matrix.data), matrix.stride * 4, rows, padded(columns) * 4);
-}
-
-void SliceProducts::start_fetching() {
-  prefetcher_ = {spans_, spans_ + span_count_, Prefetcher::kFullRate};
-  span_count_ = 0;
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

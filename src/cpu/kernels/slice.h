@@ -71,10 +71,10 @@ class SliceProducts {
   // next slice's, and is made before the present slice's work.
   void will_read(const Slice& slice);
   void will_read(Matrix matrix, int rows, int columns);
-  void start_fetching();
+  void start_fetching() { prefetcher_ = list_.start(Prefetcher::kFullRate); }
 
  private:
-  static constexpr int kMaxSpans = 12 * kTileKeys;
+  static constexpr int kMaxBundles = 4 * kTileKeys;
 
   TileRows locate(const Slice& slice);
   void list(const std::byte* start, int64_t stride, int rows, int64_t bytes);
@@ -85,9 +85,8 @@ class SliceProducts {
   float* left_;
   float* panels_;
   const std::byte* table_[kTileKeys];
-  Span* spans_;
-  int span_count_ = 0;
-  Prefetcher prefetcher_{nullptr, nullptr, 0};
+  FetchList list_;
+  Prefetcher prefetcher_;
 };
 
 void clear(Matrix matrix, int rows, int columns);

@@ -22,7 +22,7 @@ class RowScores {
       : block_(block),
         rule_(block.rule),
         visible_(Range{block.band.begin + row, block.band.end + row}.intersect({0, block.keys})) {
-    if (!block.has_mask) return;
+    if (!block.has_mask || block.keys == 0) return;
     store(mask_ + padded(block.keys) - kLanes, Vec{});
     load_row(block.mask.row(row), block.mask.dtype, block.mask.channel_stride, block.keys, mask_);
   }
