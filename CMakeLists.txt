@@ -44,6 +44,7 @@ add_library(attnkit_common OBJECT
   src/cpu/operators.cpp
   src/cpu/platform.cpp
   src/cpu/shortlist.cpp
+  src/cpu/workspace.cpp
   src/ops/attention_schedule.cpp
   src/ops/cache_check.cpp
   src/ops/cache_write.cpp

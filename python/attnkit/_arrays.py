@@ -7,6 +7,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from attnkit import _core
+
 try:
     import torch as torch
 except ModuleNotFoundError:
@@ -44,13 +46,23 @@ def raise_if_out_of_memory(error: RuntimeError) -> None:
         raise MemoryError(str(error)) from None
 
 
+def in_huge_pages(array: AnyArray) -> AnyArray:
+    """For a new array of ours. Faulting in a large one's small pages can take a third of a call.
+
+    NumPy asks for huge pages itself, from the same size on.
+    """
+    if array.nbytes >= 4 << 20 and getattr(array, "is_cpu", False):
+        _core.ask_for_huge_pages(array.data_ptr(), array.nbytes)
+    return array
+
+
 def lasting_empty(shape: Sequence[int], dtype: DType) -> AnyArray:
     """An array that stays writable after any inference mode that it was made in has ended."""
     if library_of_dtype(dtype) is np:
         return np.empty(shape, dtype)
     try:
         with torch.inference_mode(False):
-            return torch.empty(shape, dtype=dtype)
+            return in_huge_pages(torch.empty(shape, dtype=dtype))
     except RuntimeError as error:
         raise_if_out_of_memory(error)
         raise

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnkit._arrays import HAVE_TORCH
+from attnkit._arrays import HAVE_TORCH, in_huge_pages
 
 if HAVE_TORCH:
     import torch
@@ -28,6 +28,21 @@ class Gradient(NamedTuple):
     operands: int
     statistics: tuple[int, ...] = ()  # the results that only the backward uses
     needs_results: bool = True
+
+
+def no_results(*arguments: Any) -> None:
+    return None
+
+
+def filled_by(kernel: Any, allocate: Any, own_arguments: int = 0) -> tuple[Any, Any]:
+    """An operator's two functions. Its last `own_arguments` serve only to allocate."""
+
+    def run(*arguments: Any) -> Any:
+        results = allocate(*arguments)
+        kernel(*arguments[: len(arguments) - own_arguments], *map(in_huge_pages, results))
+        return results
+
+    return run, allocate
 
 
 class Operator:

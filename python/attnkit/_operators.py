@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from attnkit import _core
-from attnkit._arrays import AnyArray, DType, empty, library_of
-from attnkit._dispatch import Operator
+from attnkit._arrays import AnyArray, DType, empty, in_huge_pages, library_of
+from attnkit._dispatch import Operator, filled_by, no_results
 
 _HISTORY = "Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_tables, Tensor context_lens"
 _PLAIN_OPTIONS = "Tensor? query_lens=None, float? scale=None, bool causal=True"
@@ -25,10 +25,6 @@ _ROWS_AND_CACHES = """
     Tensor(c!)? value_cache, Tensor? value_scale, Tensor? value_zero, Tensor(d!)? value_token_scale"""
 
 
-def _nothing(*arguments: Any) -> None:
-    return None
-
-
 def empty_lse(query: AnyArray) -> AnyArray:
     return empty(query, query.shape[:2], library_of(query).float32)
 
@@ -40,7 +36,7 @@ def _empty_out(query: AnyArray, value_cache: AnyArray, dtype: DType = None) -> A
 
 def _attend_plain(*arguments: Any) -> AnyArray:
     out = _empty_out(arguments[0], arguments[2])
-    _core.paged_attention(*arguments[:5], out, None, *arguments[5:])
+    _core.paged_attention(*arguments[:5], in_huge_pages(out), None, *arguments[5:])
     return out
 
 
@@ -62,7 +58,9 @@ def _attention_results(
 
 def _attend(kernel: Callable[..., None], *arguments: Any) -> list[AnyArray]:
     results = _attention_results(*arguments)
-    kernel(*arguments[:5], results[0], results[1] if len(results) > 1 else None, *arguments[7:])
+    kernel(
+        *arguments[:5], in_huge_pages(results[0]), results[1] if len(results) > 1 else None, *arguments[7:]
+    )
     return results
 
 
@@ -78,20 +76,8 @@ def _indexer_results(
     ]
 
 
-def _index(*arguments: Any) -> list[AnyArray]:
-    results = _indexer_results(*arguments)
-    _core.lightning_indexer(*arguments[:-1], *results)
-    return results
-
-
 def _rope_results(query: AnyArray, key: AnyArray, *others: Any) -> tuple[AnyArray, AnyArray]:
     return empty(query, query.shape), empty(key, key.shape)
-
-
-def _rope(*arguments: Any) -> tuple[AnyArray, AnyArray]:
-    results = _rope_results(*arguments)
-    _core.rope_quant_kvcache(*arguments, *results)
-    return results
 
 
 def _compress_result(key: AnyArray, *others: Any) -> AnyArray:
@@ -125,7 +111,7 @@ paged_attention_out = Operator(
     f"{_HISTORY}, Tensor(a!) out, Tensor(b!)? lse, {_ATTENTION_OPTIONS}",
     "()",
     _core.paged_attention,
-    _nothing,
+    no_results,
 )
 sparse_attention = Operator(
     "sparse_attention",
@@ -139,25 +125,23 @@ sparse_attention_out = Operator(
     f"{_HISTORY}, Tensor(a!) out, Tensor(b!)? lse, {_SPARSE_OPTIONS}",
     "()",
     _core.sparse_attention,
-    _nothing,
+    no_results,
 )
 lightning_indexer = Operator(
     "lightning_indexer",
     """Tensor query, Tensor key_cache, Tensor weights, Tensor block_tables, Tensor context_lens,
     Tensor? query_lens, SymInt top_k, bool causal, Tensor? key_scale, bool return_scores""",
     "Tensor[]",
-    _index,
-    _indexer_results,
+    *filled_by(_core.lightning_indexer, _indexer_results, 1),
 )
 write_kv_cache = Operator(
-    "write_kv_cache", f"{_ROWS_AND_CACHES}, Tensor slots", "()", _core.write_kv_cache, _nothing
+    "write_kv_cache", f"{_ROWS_AND_CACHES}, Tensor slots", "()", _core.write_kv_cache, no_results
 )
 rope_quant_kvcache = Operator(
     "rope_quant_kvcache",
     f"Tensor query, {_ROWS_AND_CACHES}, Tensor slots, Tensor cos, Tensor sin, bool interleaved",
     "(Tensor, Tensor)",
-    _rope,
-    _rope_results,
+    *filled_by(_core.rope_quant_kvcache, _rope_results),
 )
 compress_kv_cache = Operator(
     "compress_kv_cache",

@@ -4,7 +4,7 @@ from typing import Any
 
 from attnkit import _core
 from attnkit._arrays import AnyArray, empty, empty_like, library_of
-from attnkit._dispatch import Gradient, Operator
+from attnkit._dispatch import Gradient, Operator, filled_by, no_results
 
 _FLOYD = """Tensor query, Tensor key1, Tensor value1, Tensor key2, Tensor value2, Tensor? mask,
     float? scale, float? softcap, float? excluded_score, float dropout, Tensor? seed"""
@@ -41,17 +41,6 @@ def _merge_results(out_a: AnyArray, *others: Any) -> tuple[AnyArray, ...]:
     return empty_like(out_a), *_statistics(out_a, 1)
 
 
-def _filled_by(kernel: Any, allocate: Any, own_arguments: int = 0) -> tuple[Any, Any]:
-    """An operator's two functions. Its last `own_arguments` serve only to allocate."""
-
-    def run(*arguments: Any) -> Any:
-        results = allocate(*arguments)
-        kernel(*arguments[: len(arguments) - own_arguments], *results)
-        return results
-
-    return run, allocate
-
-
 def _floyd_backward(arguments: Any, results: Any, gradients: Any) -> Any:
     return floyd_attention_grad(*arguments, *results, gradients[0])
 
@@ -83,33 +72,33 @@ floyd_attention = Operator(
     "floyd_attention",
     _FLOYD,
     "(Tensor, Tensor, Tensor)",
-    *_filled_by(_core.floyd_attention, _floyd_results),
+    *filled_by(_core.floyd_attention, _floyd_results),
     Gradient(_floyd_backward, operands=5, statistics=(1, 2)),
 )
 floyd_attention_grad = Operator(
     "floyd_attention_grad",
     f"{_FLOYD}, {_SAVED}, Tensor grad_out",
     "(Tensor, Tensor, Tensor, Tensor, Tensor)",
-    *_filled_by(_core.floyd_attention_grad, _floyd_gradients),
+    *filled_by(_core.floyd_attention_grad, _floyd_gradients),
 )
 attention = Operator(
     "attention",
     f"{_DENSE}, bool in_float32",
     "(Tensor, Tensor, Tensor, Tensor)",
-    *_filled_by(_core.attention, _dense_results, 1),
+    *filled_by(_core.attention, _dense_results, 1),
     Gradient(_dense_backward, operands=4, statistics=(1, 2)),
 )
 attention_grad = Operator(
     "attention_grad",
     f"{_DENSE}, {_SAVED}, Tensor grad_out, Tensor? grad_lse, bool in_float32",
     "Tensor[]",
-    *_filled_by(_core.attention_grad, _dense_gradients, 1),
+    *filled_by(_core.attention_grad, _dense_gradients, 1),
 )
 merge_attention = Operator(
     "merge_attention",
     _STATES,
     "(Tensor, Tensor)",
-    *_filled_by(_core.merge_attention, _merge_results),
+    *filled_by(_core.merge_attention, _merge_results),
     Gradient(_merge_backward, operands=4, needs_results=False),
 )
 merge_attention_out = Operator(
@@ -117,7 +106,7 @@ merge_attention_out = Operator(
     f"{_STATES}, Tensor(a!) out, Tensor(b!) lse",
     "()",
     _core.merge_attention,
-    lambda *arguments: None,
+    no_results,
 )
 # TND if `packed`, whose statistics are head-major if there are `sequence_starts`.
 ring_attention_update = Operator(
@@ -125,5 +114,5 @@ ring_attention_update = Operator(
     """Tensor prev_out, Tensor prev_max, Tensor prev_sum, Tensor cur_out, Tensor cur_max, Tensor cur_sum,
     bool packed, Tensor? sequence_starts""",
     "(Tensor, Tensor, Tensor)",
-    *_filled_by(_core.ring_attention_update, lambda *arguments: tuple(map(empty_like, arguments[:3]))),
+    *filled_by(_core.ring_attention_update, lambda *arguments: tuple(map(empty_like, arguments[:3]))),
 )

@@ -144,21 +144,23 @@ class PagedKVCache:
         return self._step(histories, np.array(lengths, np.int64))
 
     def layer(self, index: int) -> dict[str, AnyArray]:
-        """A layer's arrays, under the names that the operators give them. :meth:`grow` outdates them."""
-        return dict(self._layers[whole_number("layer", index, 0, len(self._layers) - 1)])
+        """A layer's arrays, as the operators that write take them. :meth:`grow` outdates them.
+
+        With ``values_in_keys``, ``value_cache`` is None.
+        """
+        arrays = self._layers[whole_number("layer", index, 0, len(self._layers) - 1)]
+        return arrays | {"value_cache": arrays.get("value_cache")}
 
     def write(self, layer: int, step: Step, key: AnyArray, value: AnyArray = None) -> None:
         """Stores the step's keys and values [T, Hkv, D], packed in the order of its sequences."""
         self._check_current(step)
-        arrays = self.layer(layer)
-        arrays.setdefault("value_cache", None)
-        write_kv_cache(key, value, slots=step.slots, **arrays)
+        write_kv_cache(key, value, slots=step.slots, **self.layer(layer))
 
     def attend(self, layer: int, step: Step, query: AnyArray, **options: Any) -> Any:
         """:func:`attnkit.paged_attention` of the step's queries [T, Hq, D], with any of its options."""
         self._check_current(step)
         arrays = self.layer(layer)
-        if "value_cache" not in arrays:
+        if arrays["value_cache"] is None:
             arrays = with_values_in_keys(arrays, self._value_size)
         arrays |= {"block_tables": step.block_tables, "context_lens": step.context_lens}
         return paged_attention(query, query_lens=step.query_lens, **arrays, **options)

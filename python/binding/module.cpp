@@ -11,6 +11,7 @@
 
 #include "cpu/executor.h"
 #include "cpu/machine_limits.h"
+#include "cpu/workspace.h"
 
 namespace attnkit::python {
 namespace {
@@ -65,6 +66,9 @@ NB_MODULE(_core, m) {
   m.def("supported_isas", supported_isa_names);
   m.def("force_isa", force_isa, nb::arg("name").none());
   m.def("threads", [](int requested) { return cpu::usable_threads(platform_with(requested).threads); });
+  m.def("ask_for_huge_pages", [](uintptr_t address, size_t bytes) {
+    cpu::ask_for_huge_pages(reinterpret_cast<void*>(address), bytes);  // NOLINT(performance-no-int-to-ptr)
+  });
   m.def("release_memory", cpu::release_memory);
   m.def("release_threads", cpu::release_threads_for_fork);
   m.def("bytes_per_second", bytes_per_second);

@@ -2,15 +2,10 @@
 
 #include <omp.h>
 #include <pthread.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
-#include <memory>
 
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
@@ -47,20 +42,6 @@ class FloatMode {
   FloatMode() = default;
 #endif
 };
-
-struct KeptMemory {
-  std::unique_ptr<std::byte[]> bytes;
-  size_t size = 0;
-};
-thread_local KeptMemory kept;
-
-// Fewer faults and fewer misses in the TLB. It is only advice, so its result does not matter.
-void ask_for_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr size_t kHugePage = size_t{2} << 20;
-  if (std::align(kHugePage, kHugePage, memory, bytes) != nullptr) madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
-}
 
 // What is known of the pool that OpenMP keeps for the calling thread.
 struct Pool {
@@ -129,27 +110,6 @@ void execute(const detail::Schedule& schedule, std::span<std::byte> workspace, T
       }
     }
   }
-}
-
-ThreadWorkspace::ThreadWorkspace(size_t bytes) {
-  if (bytes > kept.size) {
-    kept = {};
-    kept = {std::make_unique_for_overwrite<std::byte[]>(bytes), bytes};
-    ask_for_huge_pages(kept.bytes.get(), bytes);
-  }
-  memory_ = {kept.bytes.get(), bytes};
-}
-
-ThreadWorkspace::~ThreadWorkspace() {
-  constexpr size_t kMostKept = size_t{64} << 20;
-  if (kept.size > kMostKept) kept = {};
-}
-
-void release_memory() {
-  kept = {};
-#ifdef __GLIBC__
-  malloc_trim(0);
-#endif
 }
 
 }  // namespace attnkit::cpu

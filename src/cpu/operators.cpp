@@ -4,6 +4,7 @@
 #include "attnkit/attnkit.h"
 #include "cpu/executor.h"
 #include "cpu/fences.h"
+#include "cpu/workspace.h"
 
 namespace attnkit {
 namespace {

@@ -7,6 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invariant, rule
 
+import attnkit
 from attnkit.cache import OutOfPagesError, PagedKVCache
 
 
@@ -96,7 +97,7 @@ def test_a_fork_attends_to_the_shared_prompt_and_its_own_token(dtype, tolerance,
     first = cache.allocate()
     cache.write(0, cache.append([first], 20), keys[:20], None if latent else values[:20])
     step = cache.append([first, cache.fork(first)])
-    cache.write(0, step, keys[20:], None if latent else values[20:])
+    attnkit.write_kv_cache(keys[20:], None if latent else values[20:], slots=step.slots, **cache.layer(0))
     assert cache.free_pages == 1
     for b, out in enumerate(cache.attend(0, step, query, scale=0.2)):
         own = [*range(20), 20 + b]

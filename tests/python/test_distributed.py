@@ -12,7 +12,7 @@ from ranks import OPERANDS, operands
 from training_cases import results_and_gradients
 
 import attnkit
-from attnkit.distributed import ring_attention, shard, unshard
+from attnkit.distributed import context_parallel_decode, ring_attention, shard, unshard
 
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -51,3 +51,12 @@ def test_a_lone_process_needs_no_group_and_takes_any_length():
     torch.testing.assert_close(
         *(results_and_gradients(f, call, OPERANDS) for f in (in_shards, attnkit.attention))
     )
+
+
+def test_a_gradient_through_context_parallel_decode_raises():
+    query, cache = torch.randn(1, 2, 8, requires_grad=True), torch.randn(1, 4, 2, 8)
+    call = (query, cache, cache, torch.tensor([[0]]), torch.tensor([3]))
+    with pytest.raises(RuntimeError, match="context_parallel_decode"):
+        context_parallel_decode(*call).sum().backward()
+    with pytest.raises(ValueError, match=r"needs torch.no_grad\(\)"):
+        context_parallel_decode(*call, out=torch.empty(1, 2, 8))

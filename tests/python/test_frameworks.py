@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 from attention_cases import draw_call
+from bad_calls import BAD_VALUES, good_call
 from drawing import as_numpy, same_bits
-from test_errors import BAD_VALUES, good_call
-from torch.utils._python_dispatch import TorchDispatchMode
+from recorder import Recorder
 
 import attnkit
 from attnkit import _core, reference
@@ -25,17 +25,6 @@ def test_numpy_arrays_give_numpy_arrays_with_the_same_bits(seeds):
             for array, tensor in zip(function(**arrays), function(**call), strict=True):
                 assert array.dtype == as_numpy(tensor).dtype
                 assert array.tobytes() == as_numpy(tensor).tobytes()
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "attnkit":
-            self.calls.append((op, args, kwargs))
-        return op(*args, **(kwargs or {}))
 
 
 def per_token_int8():

@@ -8,7 +8,7 @@ import runpy
 import pytest
 import torch
 from drawing import as_numpy, same_bits
-from test_frameworks import Recorder
+from recorder import Recorder
 from training_cases import results_and_gradients
 
 import attnkit

@@ -106,9 +106,8 @@ def measure(
         samplers += _limits(trial.operand, memory)
     samples = take_turns(samplers, seconds, least_rounds)
     ours, peer, *rates = map(statistics.median, samples)
-    with memory.device:
-        present = [(name, rival) for name, rival in trial.rivals.items() if name in libraries]
-        rivals = [race(trial.ours, name, rival, seconds, least_rounds) for name, rival in present]
+    present = [(name, rival) for name, rival in trial.rivals.items() if name in libraries]
+    rivals = [race(trial.ours, name, rival, seconds, least_rounds) for name, rival in present]
 
     floor = max(trial.operations / rates[0], trial.bytes_read / rates[1]) if rates else None
     meets_target = None

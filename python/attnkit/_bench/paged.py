@@ -72,7 +72,7 @@ def folded_query(call: Call) -> tuple[torch.Tensor, torch.Tensor | None]:
     query = call["query"].unflatten(0, (len(call["context_lens"]), -1))
     query = query.unflatten(2, (call["key_cache"].shape[2], -1)).transpose(1, 2)
     queries, group = query.shape[2:4]
-    keys = torch.arange(call["context_lens"][0])
+    keys = torch.arange(call["context_lens"][0], device=query.device)
     mask = keys <= keys[-queries:].repeat_interleave(group)[:, None] if queries > 1 else None
     return query.flatten(2, 3).contiguous(), mask
 

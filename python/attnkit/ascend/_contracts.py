@@ -102,7 +102,7 @@ def describe(name: str, x: Any, is_nz: bool = False, with_values: bool = False) 
 
 
 def refuse_descriptions(op: str, tensors: Sequence[Any]) -> None:
-    if any(type(x) is dict for x in tensors):
+    if any(not hasattr(x, "dtype") and isinstance(x, Mapping) for x in tensors):
         raise TypeError(f"{op}: it got a description, but needs tensors to compute on")
 
 

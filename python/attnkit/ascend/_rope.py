@@ -80,7 +80,10 @@ def npu_rope_quant_kvcache(
     kv_output: bool = False,
     cache_mode: str = "contiguous",
 ) -> Outputs:
-    """Returns q, k, v and the two caches. k and v are empty unless ``kv_output``."""
+    """Returns q, k, v and the two caches. k and v are empty unless ``kv_output``.
+
+    As in torch_npu, an offset counts only if both are given.
+    """
     inputs = {"qkv": x, "cos": cos, "sin": sin, "k_cache": k_cache, "v_cache": v_cache, "indice": indices}
     inputs |= {"scale_k": scale_k, "scale_v": scale_v, "offset_k": offset_k, "offset_v": offset_v}
     attributes = {"layout": input_layout, "cache_mode": cache_mode, "quant_mode": quant_mode}

@@ -7,16 +7,10 @@ import torch.distributed as dist
 
 import attnkit
 from attnkit._arrays import dense_copy
-from attnkit.distributed._ranks import Group, Ranks, describe
+from attnkit._torch_library import without_gradient
+from attnkit.distributed._ranks import Group, Ranks, describe, value_of
 
 _SHARED_OPTIONS = ("scale", "causal", "window", "softcap", "alibi_slopes", "sequence_scale")
-
-
-def _value_of(option: Any) -> Any:
-    """In a form that reads the same on ranks that agree, as for 2 and 2.0."""
-    if isinstance(option, torch.Tensor):
-        return option.tolist()
-    return option if option is None or isinstance(option, bool) else float(option)
 
 
 def _check_out(out: torch.Tensor, part: torch.Tensor) -> None:
@@ -42,7 +36,6 @@ def _needs_positions(options: dict[str, Any]) -> bool:
     return options.get("query_positions") is None and any(options.get(name) is not None for name in uses)
 
 
-@torch.no_grad()
 def context_parallel_decode(
     query: torch.Tensor,
     key_cache: torch.Tensor,
@@ -62,6 +55,24 @@ def context_parallel_decode(
     order of the ranks, and the new tokens end the whole history.
     """
     ranks = Ranks("context_parallel_decode", group)
+    history = (key_cache, value_cache, block_tables, context_lens)
+    arguments = [query, *history, *options.values()]
+    tracked = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments)
+    results = _decode(ranks, query, history, out, options, tracked)
+    results = without_gradient(ranks.operator, results, arguments) if tracked else results
+    return tuple(results) if return_lse else results[0]
+
+
+@torch.no_grad()
+def _decode(
+    ranks: Ranks,
+    query: torch.Tensor,
+    history: tuple[torch.Tensor, ...],
+    out: torch.Tensor | None,
+    options: dict[str, Any],
+    tracked: bool,
+) -> list[torch.Tensor]:
+    key_cache, value_cache, tables, context_lens = history
     options.setdefault("causal", True)
     with ranks.agreement() as facts:
         derives_positions = ranks.size > 1 and _needs_positions(options)
@@ -71,7 +82,7 @@ def context_parallel_decode(
             raise ValueError("query_positions is missing, but these options need it with a history per head")
     if ranks.size > 1:
         query = dense_copy(query)
-        dist.broadcast(query, group=group, group_src=0)
+        dist.broadcast(query, group=ranks.group, group_src=0)
     onward = sum(ranks.gather(context_lens.long())[ranks.rank :]) if derives_positions else None
 
     with ranks.agreement() as facts:
@@ -82,16 +93,18 @@ def context_parallel_decode(
             options["query_positions"] = _positions(onward, query_lens, len(query))
         if ranks.rank > 0:
             options["sinks"] = None
-        history = (key_cache, value_cache, block_tables, context_lens)
-        part, lse = attnkit.paged_attention(query, *history, **options, return_lse=True)
+        part, lse = attnkit.paged_attention(
+            query, key_cache, value_cache, tables, context_lens, **options, return_lse=True
+        )
         facts.append(describe("out", part))
-        facts += [f"{name}={_value_of(options.get(name))}" for name in _SHARED_OPTIONS]
+        facts += [f"{name}={value_of(options.get(name))}" for name in _SHARED_OPTIONS]
         if out is not None:
             _check_out(out, part)
+            if tracked:
+                raise ValueError("out is given, but needs torch.no_grad() as a tensor requires grad")
 
     first, *others = ranks.gather(torch.cat([part.float(), lse[..., None]], -1))
     merged, lse = first[..., :-1], first[..., -1].contiguous()
     for other in others:
         merged, lse = attnkit.merge_attention(merged, lse, other[..., :-1], other[..., -1], out=merged)
-    out = (part if out is None else out).copy_(merged)
-    return (out, lse) if return_lse else out
+    return [(part if out is None else out).copy_(merged), lse]

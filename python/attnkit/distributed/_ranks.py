@@ -17,6 +17,13 @@ def describe(name: str, tensor: Any) -> str:
     return f"{name} {list(tensor.shape)} {tensor.dtype}"
 
 
+def value_of(option: Any) -> Any:
+    """In a form that reads the same on ranks that agree, as for 2 and 2.0."""
+    if isinstance(option, torch.Tensor):
+        return option.tolist()
+    return option if option is None or isinstance(option, bool) else float(option)
+
+
 class Ranks:
     """Without ``init_process_group`` a process is a group of one."""
 

@@ -8,7 +8,7 @@ import torch
 from attnkit import _training_operators as operators
 from attnkit._arrays import autocast
 from attnkit._torch_library import without_gradient
-from attnkit.distributed._ranks import Group, Ranks, describe
+from attnkit.distributed._ranks import Group, Ranks, describe, value_of
 
 _KEYS_TAG, _GRADIENTS_TAG = 1, 2
 
@@ -117,10 +117,10 @@ def ring_attention(
         query, key, value = operands = autocast(query, key, value)
         facts += [describe(name, x) for name, x in zip(("query", "key", "value"), operands, strict=True)]
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-        facts.append(f"causal={bool(causal)}, scale={scale}, gradients={tracked}")
         # With no queries the operator only checks.
         no_queries = query[:, :0] if query.ndim == 4 else query
         operators.attention(no_queries, key, value, None, None, causal, scale, None, None, False)
+        facts.append(f"causal={bool(causal)}, scale={value_of(scale)}, gradients={tracked}")
         if causal and ranks.size > 1 and (query.shape[1] != key.shape[1] or key.shape[1] % 2):
             raise ValueError(
                 f"the shard has {query.shape[1]} queries and {key.shape[1]} keys, "

@@ -123,7 +123,7 @@ class _Blocks:
 
     def pages(self, layer: int) -> Pages:
         if self._latent:
-            arrays = {"key_cache": self._arrays[layer]}
+            arrays: dict[str, Any] = {"key_cache": self._arrays[layer], "value_cache": None}
         else:
             arrays = {"key_cache": self._arrays[2 * layer], "value_cache": self._arrays[2 * layer + 1]}
         common: dict[str, Any] = {

@@ -46,12 +46,12 @@ class Pages:
         """Takes them as transformers has them: [B, Hkv, L, D], and in MLA the latent and the rotated key."""
         if keys.dtype != self.dtype or values.dtype != self.dtype:
             keys, values = keys.to(self.dtype), values.to(self.dtype)
-        if "value_cache" in self.arrays:
+        if self.arrays["value_cache"] is not None:
             self.written = token_rows(keys), token_rows(values)
             attnkit.write_kv_cache(*self.written, slots=self.slots, **self.arrays)
             return
         self.written = (token_rows(torch.cat([keys, values], -1)),)
-        attnkit.write_kv_cache(self.written[0], None, value_cache=None, slots=self.slots, **self.arrays)
+        attnkit.write_kv_cache(self.written[0], None, slots=self.slots, **self.arrays)
         self.arrays = with_values_in_keys(self.arrays, keys.shape[3])
 
     def rotate_and_write(

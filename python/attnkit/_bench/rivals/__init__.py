@@ -29,7 +29,9 @@ def is_installed(library: str) -> bool:
 def compiled(peer: Callable[[], object]) -> dict[str, Rival]:
     def prepare() -> Callable[[], object]:
         torch.compiler.reset()  # or a sweep would reach the limit on one function's versions
-        return torch.compile(peer, dynamic=False)
+        run = torch.compile(peer, dynamic=False)
+        run()
+        return run
 
     return {"torch.compile": lambda: {"the peer": prepare}}
 

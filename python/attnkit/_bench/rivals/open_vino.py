@@ -28,11 +28,14 @@ def _parameter(name: str, shape: list[int], element: Any = ov.Type.f32) -> Any:
 
 
 def _compile(model: Any, dtype: torch.dtype) -> Any:
+    core = ov.Core()
+    if dtype == torch.bfloat16 and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        raise ValueError("it would emulate bf16, tens of times slower")
     # Pinning would outlast its turn.
     settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
     # It computes on an fp16 cache in fp32.
     settings["INFERENCE_PRECISION_HINT"] = ov.Type.bf16 if dtype == torch.bfloat16 else ov.Type.f32
-    return ov.Core().compile_model(model, "CPU", settings | {"KV_CACHE_PRECISION": _TYPES[dtype]})
+    return core.compile_model(model, "CPU", settings | {"KV_CACHE_PRECISION": _TYPES[dtype]})
 
 
 def _request(model: Any, inputs: dict[str, torch.Tensor]) -> Callable[[], torch.Tensor]:

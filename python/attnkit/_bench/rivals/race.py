@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from attnkit._bench.timing import sampler, take_turns
+from attnkit._bench.timing import sampler, take_turns, time_of
 from attnkit._bench.workload import Rival
 
 _SPINNING_SECONDS = 0.03
+_HOPELESS = 2  # a form this many times slower than another gets no more calls
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ def _fastest_form(rival: Rival) -> tuple[str, Callable[[], float]]:
     for name, prepare in rival().items():
         try:
             run = prepare()
-            run()  # which may compile it
+            if best is not None and time_of(run) > _HOPELESS * best[0] + _SPINNING_SECONDS:
+                continue
             sample = _undisturbed(run)
         except Exception as error:  # a library may refuse a shape or a dtype in any way
             failures.append(error)
