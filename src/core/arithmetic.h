@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cfloat>
 #include <cstdint>
 
 // For what the CUDA kernels call too, and cannot be constexpr.
@@ -10,6 +11,9 @@
 #endif
 
 namespace attnkit::detail {
+
+// Starting from the lowest float, not -inf, spares every exp(score - max) a test for inf - inf.
+inline constexpr float kNoMaximum = -FLT_MAX;
 
 inline constexpr int64_t kCacheLine = 64;
 

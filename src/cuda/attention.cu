@@ -24,6 +24,9 @@ __global__ void __launch_bounds__(kThreads) list_items(const __grid_constant__ A
   const detail::AttentionProblem& p = plan.p;
   int64_t* scratch = Shared<int64_t>{}.data();
   plan.prepare(scratch);
+  for (int64_t head = thread_index(); p.query_scale_is_constant && head < p.query_heads; head += kThreads) {
+    if (!is_finite(number(p.query_scale, 0, head))) plan.faults.report(Fault::kQueryScale, head, 0);
+  }
   for (int64_t head = thread_index(); p.probability_scale && head < p.query_heads; head += kThreads) {
     const float levels = number(p.probability_scale, head);
     if (!(levels >= FLT_MIN && levels <= 127)) plan.faults.report(Fault::kProbabilityScale, head, 0);

@@ -29,6 +29,7 @@ const char* wording_of(Fault fault) {
     case Fault::kSlot: return "slots[#] is #, but needs to be one of the cache's slots, or negative to skip";
     case Fault::kScale: return "the scale of head #, channel # needs to be finite and not zero";
     case Fault::kZero: return "the zero point of head #, channel # needs to be finite";
+    case Fault::kQueryScale: return "query_scale for head # needs to be finite";
     case Fault::kProbabilityScale: return "probability_scale[#] needs to be above 0 and at most 127";
     case Fault::kWindow: return "windows[#] holds #, but needs at least 0";
     case Fault::kMergeStart:

@@ -18,6 +18,7 @@ enum class Fault : int {
   kSlot,
   kScale,
   kZero,
+  kQueryScale,
   kProbabilityScale,
   kWindow,
   kMergeStart,

@@ -15,12 +15,10 @@
 namespace attnkit::cuda {
 
 using detail::ceil_div;
+using detail::kNoMaximum;
 using detail::Range;
 using detail::round_up;
 using detail::View;
-
-// Starting from the lowest float, not -inf, spares every exp(score - max) a test for inf - inf.
-inline constexpr float kNoMaximum = -FLT_MAX;
 
 template <class T>
 inline constexpr bool kIsFloat32 = std::is_same_v<T, float>;

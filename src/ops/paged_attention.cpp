@@ -108,9 +108,9 @@ void check_integer_query(Checker& checker, const PagedAttention& op, AttentionPr
   if (!op.query_scale) checker.fail("query_scale is missing, but the int8 query needs it");
   const Axis heads{"Hq", p.query_heads};
   p.query_scale = checker.broadcast("query_scale", *op.query_scale, kFloatTypes, {{"T", p.tokens}, heads});
-  // A token's own scale is data, and like the rest of the token may be anything.
-  const bool is_constant = op.query_scale->shape.rank() < 2;
-  for (int64_t head = 0; checker.reads_values() && is_constant && head < p.query_heads; ++head) {
+  p.query_scale_is_constant = op.query_scale->shape.rank() < 2;
+  for (int64_t head = 0; checker.reads_values() && p.query_scale_is_constant && head < p.query_heads;
+       ++head) {
     if (const float value = p.query_scale.number(0, head); !std::isfinite(value)) {
       checker.fail("query_scale is ", value, " for head ", head, ", but needs to be finite");
     }

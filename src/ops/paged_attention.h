@@ -60,6 +60,8 @@ struct AttentionProblem {
   View sequence_scale;
   View slot_bias;
   View query_scale;
+  // A token's own scale is data, and like the rest of the token may be anything. Others have to be finite.
+  bool query_scale_is_constant = false;
   View probability_scale;
 
   View out;

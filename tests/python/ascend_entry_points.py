@@ -5,11 +5,10 @@ import itertools
 import math
 
 import torch
-from atb_cases import ALIBI, SPEC, Call, int32, to_nz
+from atb_cases import ALIBI, CALLS, SPEC, Call, int32, to_nz
+from cann_cases import FLT_MAX, floyd_call, indexer_call, ring_call, rope_call
 from drawing import FLOATS, junk
 from entry_points import OWN, EntryPoint
-from test_ascend_attention import CALLS
-from test_ascend_cann import FLT_MAX, floyd_call, indexer_call, ring_call, rope_call
 
 from attnkit import ascend, reference
 

@@ -170,3 +170,65 @@ class Call:
             return weights @ values / math.fsum(weights)
         factor, undone = (x["pScale"][h], 1) if "pScale" in x else (127, 127)
         return (weights * factor).half().round().double() @ values * x["vDescale"][h] / undone / weights.sum()
+
+
+BF16 = torch.bfloat16
+MULTI, MLA, DYNAMIC = {"calcType": 1}, {"mlaVHeadSize": 16}, {"batchRunStatusEnable": True}
+IDLE = (37, 0, 70)
+
+
+def masked(kind, axes, param=None, **others):
+    return Call(param={"maskType": kind} | (param or {}), mask=axes, **others)
+
+
+CALLS = {
+    "plain": Call(),
+    "bf16, kvHeadNum 0": Call(param={"kvHeadNum": 0}, kv_heads=4, dtype=BF16),
+    "Dk unlike Dv": Call(value_size=48),
+    "BNSD": Call(param={"inputLayout": 1}),
+    "logN": Call(param={"scaleType": 1}),
+    **{f"NORM {axes}": masked(NORM, axes) for axes in ("B1W", "WW", "1W", "BH1W")},
+    **{f"ALIBI {axes}": masked(ALIBI, axes) for axes in ("BH1W", "H1W")},
+    "SPEC": masked(SPEC, "TW"),
+    **{f"multi-token NORM {axes}": masked(NORM, axes, MULTI) for axes in ("WW", "RW", "BRW")},
+    "multi-token SPEC": masked(SPEC, "TW", MULTI, dtype=BF16),
+    "multi-token with an idle sequence": masked(SPEC, "TW", MULTI, lengths=IDLE),
+    "idle without the flag": Call(lengths=IDLE),
+    **{f"dynamic NORM {axes}": masked(NORM, axes, DYNAMIC, lengths=IDLE) for axes in ("B1W", "WW", "1W")},
+    "dynamic ALIBI, logN": masked(ALIBI, "BH1W", DYNAMIC | {"scaleType": 1}, lengths=IDLE),
+    "DEQUANT": Call(param={"quantType": DEQUANT}, dtype=BF16),
+    "DEQUANT, offsets": Call(param={"quantType": DEQUANT, "hasQuantOffset": True}),
+    "DEQUANT, int64": Call(param={"quantType": DEQUANT, "hasQuantOffset": True}, int64_scales=True),
+    "a stray hasQuantOffset": masked(SPEC, "TW", MULTI | {"hasQuantOffset": True}),
+    "offline": Call(param={"quantType": OFFLINE}, lengths=(37, 5, 60)),
+    "online": masked(NORM, "B1W", {"quantType": ONLINE}, lengths=(37, 5, 60), dtype=BF16),
+    "online MLA": Call(param={"quantType": ONLINE} | MLA, lengths=(37, 5, 60)),
+    "KVHEAD": Call(param={"compressType": 1}),
+    **{f"KVHEAD NORM {axes}": masked(NORM, axes, {"compressType": 1}) for axes in ("B1W", "E1W", "WW")},
+    **{f"KVHEAD ALIBI {axes}": masked(ALIBI, axes, {"compressType": 1}) for axes in ("BH1W", "H1W")},
+    "KVHEAD DEQUANT": Call(param={"compressType": 1, "quantType": DEQUANT, "hasQuantOffset": True}),
+    "KVHEAD_ROPE": Call(param={"compressType": 2}),
+    "MLA 576/512": Call(param={"mlaVHeadSize": 512, "qkScale": 0.1}, size=576, heads=16),
+    "MLA NORM, dynamic": masked(NORM, "B1W", MLA | DYNAMIC, lengths=IDLE),
+    "MLA multi-token": Call(param=MLA | MULTI),
+    "MLA SPEC": masked(SPEC, "TW", MLA | MULTI),
+    "MLA SPEC in bf16, where 1 hides": masked(SPEC, "TW", MLA | MULTI, dtype=BF16),
+    "910A": Call("910A"),
+    "310P skips no row": Call("310P", lengths=IDLE),
+    "310P BNSD": Call("310P", {"inputLayout": 1}),
+    "310P logN": Call("310P", {"scaleType": 1}),
+    "310P multi-token": Call("310P", MULTI),
+    "310P SPEC": masked(SPEC, "TW", MULTI, profile="310P"),
+    **{f"NZ NORM {axes}": masked(NORM, axes, profile="910A") for axes in ("B1W", "11W")},
+    **{f"NZ ALIBI {axes}": masked(ALIBI, axes, profile="310P") for axes in ("BH1W", "H1W")},
+    "any sizes": Call("any", size=20, value_size=7, slots=3, dtype=torch.float32),
+    "any features": masked(
+        ALIBI,
+        "BHRW",
+        MULTI | {"compressType": 2, "quantType": DEQUANT, "scaleType": 1, "inputLayout": 1},
+        profile="any",
+    ),
+    "any MLA": masked(
+        ALIBI, "HRW", MULTI | MLA | DYNAMIC | {"quantType": DEQUANT}, profile="any", lengths=IDLE
+    ),
+}

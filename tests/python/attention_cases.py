@@ -203,3 +203,20 @@ def allowed_error(baseline, exact):
     top = largest_error(torch.zeros(()), exact.nan_to_num(0, 0, 0))
     last_place = torch.finfo(baseline.dtype).eps * 2 ** math.floor(math.log2(max(top, 1e-4)))
     return (4 if baseline.dtype == torch.float32 else 2) * largest_error(baseline, exact) + last_place
+
+
+HISTORY = ("query", "key_cache", "block_tables", "context_lens", "query_lens")
+
+
+def draw_sparse_call(seed):
+    call = draw_call(seed)
+    kept = (*HISTORY, "value_cache", "scale", "key_scale", "key_zero", "value_scale", "value_zero")
+    call = {name: x for name, x in call.items() if name in kept}
+    draw, lengths = Draw(seed), call["context_lens"]
+    kv_heads = lengths.shape[1] if lengths.ndim == 2 else call["key_cache"].shape[2]
+    owners = torch.arange(len(lengths)).repeat_interleave(call.get("query_lens", 1))
+    limits = lengths.reshape(len(lengths), -1)[owners, :, None]
+    shape = (len(owners), kv_heads, draw.choice((0, 1, 30, 200, 1100 if len(owners) < 9 else 70)))
+    positions = (torch.rand(shape) * limits).long().minimum(limits - 1)
+    positions[torch.rand(shape) < draw.choice((0, 0.3, 0.99))] = -1
+    return call | {"indices": draw.indices(positions)}, owners

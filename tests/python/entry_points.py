@@ -6,11 +6,10 @@ import math
 from collections.abc import Callable
 
 import torch
-from attention_cases import draw_call
+from attention_cases import HISTORY, draw_call, draw_sparse_call
 from drawing import FLOATS, junk
-from test_sparse import HISTORY, draw_sparse_call
-from test_writes import WRITTEN, draw_compress, draw_rope, draw_write
 from training_cases import FLOYD_OPERANDS, draw_dense, draw_floyd
+from write_cases import WRITTEN, draw_compress, draw_rope, draw_write
 
 import attnkit
 from attnkit import reference

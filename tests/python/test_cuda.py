@@ -172,6 +172,7 @@ BAD_VALUES += [
     ),
     (attnkit.paged_attention, with_arguments(int8_query_call, key_scale=0.0), "finite and not zero"),
     (attnkit.paged_attention, with_arguments(int8_query_call, value_zero=torch.inf), "zero point"),
+    (attnkit.paged_attention, with_arguments(int8_query_call, query_scale=torch.inf), "query_scale for head"),
     (
         attnkit.paged_attention,
         changed(int8_query_call, "probability_scale", 2, 128),

@@ -8,9 +8,11 @@ import textwrap
 import numpy as np
 import pytest
 import torch
+from ascend_entry_points import ENTRY_POINTS
 from attention_cases import draw_call
 from bad_calls import BAD_VALUES, good_call
-from drawing import as_numpy, same_bits
+from drawing import Draw, as_numpy, same_bits
+from entry_points import as_tuple
 from recorder import Recorder
 
 import attnkit
@@ -25,6 +27,18 @@ def test_numpy_arrays_give_numpy_arrays_with_the_same_bits(seeds):
             for array, tensor in zip(function(**arrays), function(**call), strict=True):
                 assert array.dtype == as_numpy(tensor).dtype
                 assert array.tobytes() == as_numpy(tensor).tobytes()
+
+
+@pytest.mark.parametrize("name", [name for name, entry in ENTRY_POINTS.items() if entry.takes_numpy])
+def test_inputs_may_be_read_only(name, profile):
+    profile("any")
+    entry = ENTRY_POINTS[name]
+    arrays = {key: as_numpy(x) for key, x in entry.draw_within(Draw(0), 100_000).items()}
+    wanted = [x.tobytes() for x in as_tuple(entry.function(**arrays))]
+    for key, x in arrays.items():
+        if isinstance(x, np.ndarray) and key not in entry.in_place:
+            x.flags.writeable = False
+    assert [x.tobytes() for x in as_tuple(entry.function(**arrays))] == wanted
 
 
 def per_token_int8():

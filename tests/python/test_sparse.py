@@ -5,14 +5,23 @@ import mmap
 
 import pytest
 import torch
-from attention_cases import allowed_error, codes, draw_call, history_rows, largest_error, slots_of, unfused
+from attention_cases import (
+    HISTORY,
+    allowed_error,
+    codes,
+    draw_call,
+    draw_sparse_call,
+    history_rows,
+    largest_error,
+    slots_of,
+    unfused,
+)
 from drawing import FLOATS, Draw, same_bits
 
 import attnkit
 from attnkit import reference
 
 pytestmark = pytest.mark.usefixtures("isa")
-HISTORY = ("query", "key_cache", "block_tables", "context_lens", "query_lens")
 
 
 def assert_exact(call, label=""):
@@ -102,20 +111,6 @@ def test_offsets_past_32_bits():
     )
     assert (scores == 7 * 128).all()
     assert (attnkit.sparse_attention(query, cache, cache, indices, *history) == 7).all()
-
-
-def draw_sparse_call(seed):
-    call = draw_call(seed)
-    kept = (*HISTORY, "value_cache", "scale", "key_scale", "key_zero", "value_scale", "value_zero")
-    call = {name: x for name, x in call.items() if name in kept}
-    draw, lengths = Draw(seed), call["context_lens"]
-    kv_heads = lengths.shape[1] if lengths.ndim == 2 else call["key_cache"].shape[2]
-    owners = torch.arange(len(lengths)).repeat_interleave(call.get("query_lens", 1))
-    limits = lengths.reshape(len(lengths), -1)[owners, :, None]
-    shape = (len(owners), kv_heads, draw.choice((0, 1, 30, 200, 1100 if len(owners) < 9 else 70)))
-    positions = (torch.rand(shape) * limits).long().minimum(limits - 1)
-    positions[torch.rand(shape) < draw.choice((0, 0.3, 0.99))] = -1
-    return call | {"indices": draw.indices(positions)}, owners
 
 
 def sparse_in_pytorch(call, owners, dtype):

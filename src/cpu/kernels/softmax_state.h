@@ -1,13 +1,10 @@
 #pragma once
 
-#include <cfloat>
-
 #include "cpu/kernels/base.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-// Starting from the lowest float, not -inf, spares every exp(score - max) a test for inf - inf.
-inline constexpr float kNoMaximum = -FLT_MAX;
+using detail::kNoMaximum;
 
 // What two states are multiplied by when they merge, lane by lane. A maximum may also be -inf.
 struct MergeShares {
