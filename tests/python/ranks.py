@@ -114,7 +114,7 @@ def check_errors():
     ):
         with pytest.raises(ValueError, match=message):
             action()
-    with pytest.raises(RuntimeError if last else ValueError, match="ambiguous"):
+    with pytest.raises(TypeError if last else ValueError, match="causal has type Tensor"):
         ring_attention(**good, causal=torch.ones(2) if last else True)
     spelled_out = {"causal": True, "softcap": 2} if last else {"softcap": 2.0}
     torch.testing.assert_close(decode(*page, **spelled_out), torch.ones(1, 4, 24))
