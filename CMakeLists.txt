@@ -5,7 +5,7 @@ option(ATTNKIT_BUILD_PYTHON "Build the Python module" OFF)
 option(ATTNKIT_BUILD_TESTS "Build the C++ tests" OFF)
 set(ATTNKIT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO where there are nvcc and a GPU")
 option(ATTNKIT_EMULATE_AVX512 "For tests: run the AVX-512 kernels, slowly, on AVX2" OFF)
-option(ATTNKIT_SANITIZE "For tests: build with AddressSanitizer and UBSan" OFF)
+set(ATTNKIT_SANITIZE "" CACHE STRING "For tests: the instruction sets to build with AddressSanitizer and UBSan")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

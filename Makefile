@@ -12,7 +12,7 @@ KERNEL_TESTS := $(patsubst %,tests/python/test_%.py,ascend_attention ascend_cann
 
 # For a second build of the tests and of attnkit._core, beside the installed one.
 CONFIGURE_VARIANT = $(BIN)/cmake -S . -G Ninja -DATTNKIT_CUDA=OFF -DATTNKIT_BUILD_TESTS=ON -DATTNKIT_BUILD_PYTHON=ON \
-  -DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+  -DCMAKE_CXX_COMPILER=$(CXX) -DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 # Python is not built with the sanitizer, whose library has to come first.
 SANITIZED_PYTEST = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --capture=sys
@@ -51,8 +51,10 @@ test-stand-in:
 	$(if $(CORE),ATTNKIT_TEST_CORE=$(CORE) ATTNKIT_TEST_CUDA=stand-in $(SANITIZED_PYTEST) $(KERNEL_TESTS) \
 	  $(PYTEST_FLAGS),@echo "This build has no stand-in for a GPU.")
 
+# The kernels differ mainly in their lanes, so the narrowest and the widest stand for all.
+SANITIZED_ISAS ?= portable|$$($(BIN)/python -c 'import attnkit; print(attnkit.isa())')
 test-sanitized: install
-	$(CONFIGURE_VARIANT) -B build/sanitized -DATTNKIT_SANITIZE=ON
+	$(CONFIGURE_VARIANT) -B build/sanitized -DATTNKIT_SANITIZE="$(SANITIZED_ISAS)"
 	$(BIN)/cmake --build build/sanitized --target attnkit_tests _core
 	build/sanitized/tests/cpp/attnkit_tests --gtest_brief=1
 	ATTNKIT_TEST_CORE="$$(echo build/sanitized/python/binding/_core*.so)" $(SANITIZED_PYTEST) tests/python/test_fuzz.py
@@ -97,6 +99,7 @@ lint: configure
 	$(BIN)/python .ci/tidy.py $(BUILD)
 
 release-check: export ATTNKIT_ANALYSER_NODES = 225000
+release-check: SANITIZED_ISAS = .*
 release-check: test-packages test test-sanitized test-emulated test-arm lint
 	ATTNKIT_SEED_FACTOR=10 $(BIN)/pytest -m seeded
 	$(BIN)/attnkit bench

@@ -1,8 +1,5 @@
 # The kernels are one set of sources, compiled once per instruction set and chosen at run time.
 
-# Optimised in every build type, so that inline functions shared with the rest of the library are inlined: the
-# linker might keep an out-of-line AVX-512 copy for all callers. A test checks for those.
-set(ATTNKIT_KERNEL_FLAGS -O2)
 set(ATTNKIT_AVX2_FLAGS -mavx2 -mfma -mf16c)
 set(ATTNKIT_AVX512_FLAGS
   ${ATTNKIT_AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
@@ -27,7 +24,9 @@ function(attnkit_add_kernels isa header vector_bytes)
   attnkit_use_internals(${target})
   target_compile_definitions(${target} PRIVATE ATTNKIT_ISA=${isa} ATTNKIT_VECTOR_BYTES=${vector_bytes}
     ATTNKIT_SIMD_HEADER="cpu/simd/${header}")
-  target_compile_options(${target} PRIVATE ${ATTNKIT_KERNEL_FLAGS} ${ARGN}
+  # Optimised in every build type, so that inline functions shared with the rest of the library are inlined: the
+  # linker might keep an out-of-line AVX-512 copy for all callers. A test checks for those.
+  target_compile_options(${target} PRIVATE -O2 ${ARGN}
     # GCC 12 warns of the undefined operands inside its own intrinsics.
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
 endfunction()

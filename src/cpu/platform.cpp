@@ -30,17 +30,17 @@ namespace attnkit {
 namespace {
 
 struct IsaEntry {
-  Isa isa;
   std::string_view name;
+  Isa isa;
   Isa extends;
 };
 
 // Each family from its slowest to its fastest.
 constexpr IsaEntry kIsas[] = {
-    {Isa::kPortable, "portable", Isa::kPortable}, {Isa::kAvx2, "avx2", Isa::kPortable},
-    {Isa::kAvx512, "avx512", Isa::kAvx2},         {Isa::kAvx512Bf16, "avx512bf16", Isa::kAvx512},
-    {Isa::kNeon, "neon", Isa::kPortable},         {Isa::kNeonDot, "neondot", Isa::kNeon},
-    {Isa::kNeonBf16, "neonbf16", Isa::kNeonDot}};
+    {"portable", Isa::kPortable, Isa::kPortable}, {"avx2", Isa::kAvx2, Isa::kPortable},
+    {"avx512", Isa::kAvx512, Isa::kAvx2},         {"avx512bf16", Isa::kAvx512Bf16, Isa::kAvx512},
+    {"neon", Isa::kNeon, Isa::kPortable},         {"neondot", Isa::kNeonDot, Isa::kNeon},
+    {"neonbf16", Isa::kNeonBf16, Isa::kNeonDot}};
 
 // Null if this build or this CPU lacks the instruction set.
 const cpu::Kernels* find_kernels(Isa isa) {

@@ -5,6 +5,7 @@ Every array lies between guard pages. If one ends the process, `pytest -s` shows
 
 import collections
 import dataclasses
+import os
 import re
 import signal
 import subprocess
@@ -144,7 +145,8 @@ for size in 7, 8:
     attnkit.merge_attention(*[np.lib.stride_tricks.as_strided(row, [size]), lse] * 2)
     print(size, flush=True)
 """
+    env = os.environ | {"ASAN_OPTIONS": "detect_leaks=0:handle_segv=0"}
     done = subprocess.run(
-        [sys.executable, "-c", code], cwd=Path(__file__).parent, capture_output=True, text=True
+        [sys.executable, "-c", code], cwd=Path(__file__).parent, env=env, capture_output=True, text=True
     )
     assert (done.stdout, done.returncode) == ("7\n", -signal.SIGSEGV)
