@@ -3,6 +3,8 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
 
+constexpr int64_t kRowsAhead = 8;
+
 struct RowPlace {
   int64_t index;  // within the item
   int64_t token;
@@ -32,7 +34,6 @@ void for_each_row(const AttentionProblem& p, const AttentionItem& item, int64_t 
 
 // A KV head's rows lie far apart in the query and the result, where the hardware does not follow them.
 void prefetch_later_row(const AttentionProblem& p, const RowPlace& place, const View& view, int channels) {
-  constexpr int64_t kRowsAhead = 8;
   const int64_t token = place.token + ceil_div(kRowsAhead, p.group);
   if (token < p.tokens)
     prefetch_bytes(view.at(token, place.head, 0, place.sequence), channels * size_of(view.dtype));
@@ -167,6 +168,9 @@ void finish_rows(const AttentionProblem& p, const AttentionItem& item, const Cha
       const SoftmaxState state{output, row.max, reduce_sum(row.sum)};
       if (item.parts == 1) return write_result(p, place, state);
       float* part = state_at(states, place.first_state + item.part, channels);
+      const float* later_part = state_at(part, kRowsAhead * item.parts, channels);
+      prefetch_bytes(reinterpret_cast<const std::byte*>(later_part),
+                     (channels + 2) * size_of(DType::kFloat32));
       for (int c = 0; c < channels; c += kLanes) store(part + c, load(output + c));
       part[channels] = state.max;
       part[channels + 1] = state.sum;

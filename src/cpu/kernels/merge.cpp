@@ -71,29 +71,34 @@ struct Blend {
 };
 
 template <DType First, DType Second>
-[[gnu::flatten]] void blend_blocks(const std::byte* first, const std::byte* second, std::byte* result,
-                                   int64_t blocks, float first_weight, float second_weight) {
+[[gnu::flatten]] void blend_vectors(const std::byte* first, const std::byte* second, std::byte* result,
+                                    int64_t vectors, float first_weight, float second_weight) {
   constexpr int kDistance = 2048;
   constexpr int kFirstBytes = kLanes * size_of(First);
   constexpr int kSecondBytes = kLanes * size_of(Second);
   const Blend blend(first_weight, second_weight);
-  for (; blocks > 0;
-       --blocks, first += 2 * kFirstBytes, second += 2 * kSecondBytes, result += 2 * kFirstBytes) {
-    prefetch_bytes(first + kDistance, 2 * kFirstBytes);
-    prefetch_bytes(second + kDistance, 2 * kSecondBytes);
-    prefetch_bytes(result + kDistance, 2 * kFirstBytes);
-    const auto half = [&](int i) {
+  // One vector or two. A lone one is stored twice over.
+  const auto step = [&](int count) {
+    prefetch_bytes(first + kDistance, count * kFirstBytes);
+    prefetch_bytes(second + kDistance, count * kSecondBytes);
+    prefetch_bytes(result + kDistance, count * kFirstBytes);
+    const auto vector = [&](int i) {
       return blend(load_as_float<First>(first + i * kFirstBytes),
                    load_as_float<Second>(second + i * kSecondBytes));
     };
-    store_from_float<First>({half(0), half(1)}, result, result + kFirstBytes);
+    store_from_float<First>({vector(0), vector(count - 1)}, result, result + (count - 1) * kFirstBytes);
+  };
+  for (; vectors >= 2;
+       vectors -= 2, first += 2 * kFirstBytes, second += 2 * kSecondBytes, result += 2 * kFirstBytes) {
+    step(2);
   }
+  if (vectors > 0) step(1);
 }
 
 template <DType First>
-constexpr decltype(&blend_blocks<First, First>) kBlendsInto[] = {blend_blocks<First, DType::kFloat32>,
-                                                                 blend_blocks<First, DType::kFloat16>,
-                                                                 blend_blocks<First, DType::kBFloat16>};
+constexpr decltype(&blend_vectors<First, First>) kBlendsInto[] = {blend_vectors<First, DType::kFloat32>,
+                                                                  blend_vectors<First, DType::kFloat16>,
+                                                                  blend_vectors<First, DType::kBFloat16>};
 constexpr const auto* kFloatBlends = kBlendsInto<DType::kFloat32>;
 // By the two dtypes.
 constexpr decltype(kFloatBlends) kBlends[] = {kFloatBlends, kBlendsInto<DType::kFloat16>,
@@ -107,7 +112,7 @@ class RunMerge {
         first_(place.outputs(p.first.out)),
         second_(place.outputs(p.second.out)),
         result_(place.outputs(p.result.out)),
-        dense_blocks_(first_.dense() && second_.dense() && result_.dense() ? p.channels / kBlock : 0) {}
+        dense_vectors_(first_.dense() && second_.dense() && result_.dense() ? p.channels / kLanes : 0) {}
 
   void merge(int64_t row, int count) const {
     const auto read = [&](const Part& part) {
@@ -139,8 +144,8 @@ class RunMerge {
  private:
   void blend_row(int64_t row, float first_weight, float second_weight) const {
     kBlends[static_cast<int>(first_.dtype)][static_cast<int>(second_.dtype)](
-        first_.at(row), second_.at(row), result_.at(row), dense_blocks_, first_weight, second_weight);
-    for (int64_t done = dense_blocks_ * kBlock; done < p_.channels; done += detail::kMaxHeadSize) {
+        first_.at(row), second_.at(row), result_.at(row), dense_vectors_, first_weight, second_weight);
+    for (int64_t done = dense_vectors_ * kLanes; done < p_.channels; done += detail::kMaxHeadSize) {
       const auto count =
           static_cast<int>(Range{done, done + detail::kMaxHeadSize}.intersect({0, p_.channels}).size());
       const Blend blend(first_weight, second_weight);
@@ -159,7 +164,7 @@ class RunMerge {
   Rows first_;
   Rows second_;
   Rows result_;
-  int64_t dense_blocks_;
+  int64_t dense_vectors_;
 };
 
 }  // namespace
