@@ -104,10 +104,15 @@ void execute(const detail::Schedule& schedule, std::span<std::byte> workspace, T
       if (phase > 0) {
 #pragma omp barrier
       }
-#pragma omp for schedule(dynamic) nowait
-      for (int64_t item = 0; item < schedule.phases[phase].items; ++item) {
-        function(context, {phase, item, shared, own});
+      const int64_t items = schedule.phases[phase].items;
+      if (items <= threads) {
+        // The same thread as in the last call, whose cache may still hold the item's memory.
+#pragma omp for schedule(static) nowait
+        for (int64_t item = 0; item < items; ++item) function(context, {phase, item, shared, own});
+        continue;
       }
+#pragma omp for schedule(dynamic) nowait
+      for (int64_t item = 0; item < items; ++item) function(context, {phase, item, shared, own});
     }
   }
 }

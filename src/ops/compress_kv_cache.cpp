@@ -78,7 +78,17 @@ std::shared_ptr<CompressSchedule> make_schedule(const CompressProblem& p, const 
   });
   check_slots_are_apart(p, schedule->items);
   schedule->choose_threads(rows_read * p.cost_per_row());
-  schedule->phases = {{"compress", std::ssize(schedule->items)}};
+  const int64_t sides = p.values.rows ? 2 : 1;
+  const int64_t for_threads = ceil_div(2 * schedule->threads, std::max<int64_t>(sides * p.sequences, 1));
+  const int64_t blocks =
+      std::min(std::max(ceil_div(p.heads, CompressSchedule::kMostHeads), for_threads), p.heads);
+  for (int64_t first = 0; first < std::ssize(schedule->items); first += p.heads) {
+    for (int64_t block = 0; block < sides * blocks; ++block) {
+      const Range heads = even_piece(p.heads, blocks, block / sides);
+      schedule->blocks.push_back({{first + heads.begin, first + heads.end}, block % sides == 1});
+    }
+  }
+  schedule->phases = {{"compress", std::ssize(schedule->blocks)}};
   return schedule;
 }
 

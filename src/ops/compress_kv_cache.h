@@ -64,6 +64,8 @@ struct CompressProblem : KvWrite {
   void for_each_fact(Visit visit) const {
     visit(heads);
     visit(keys.cache.heads);
+    visit(keys.cache.channels);
+    visit(values.rows ? values.cache.channels : -1);
     for_each_head([&](int64_t sequence, int64_t head, Range rows) {
       const CompressItem i = item(sequence, head, rows);
       for (const int64_t fact : {i.tokens.begin, i.tokens.end, i.merged.begin, i.merged.end, i.first_slot}) {
@@ -73,11 +75,19 @@ struct CompressProblem : KvWrite {
   }
 };
 
-// One phase, with an item for each head of each sequence.
+// One phase, of blocks.
 struct CompressSchedule : Schedule {
+  // The keys or the values of neighbouring heads of one sequence.
+  struct Block {
+    Range items;
+    bool of_values;
+  };
+  static constexpr int64_t kMostHeads = 8;
+
   using Schedule::Schedule;
 
-  std::vector<CompressItem> items;
+  std::vector<CompressItem> items;  // [sequence][head]
+  std::vector<Block> blocks;
 };
 
 CompressProblem make_problem(const CompressKvCache& op, Memory memory = Memory::kHost);

@@ -77,7 +77,6 @@ WriteProblem make_problem(const RopeQuantKvCache& op, Memory memory) {
 }
 
 std::shared_ptr<WriteSchedule> make_schedule(const WriteProblem& p, const Platform& platform) {
-  constexpr int64_t kItemsPerThread = 4;
   auto schedule = std::make_shared<WriteSchedule>(p.name(), platform);
   schedule->slots.resize(p.tokens);
   for (int64_t token = 0; token < p.tokens; ++token) schedule->slots[token] = p.slots.integer(token);
@@ -85,7 +84,10 @@ std::shared_ptr<WriteSchedule> make_schedule(const WriteProblem& p, const Platfo
 
   const int64_t rows = p.tokens * (p.heads + (p.rotation ? p.rotation->query_heads : 0));
   schedule->choose_threads(static_cast<double>(rows) * p.cost_per_row());
-  schedule->phases = {{"write", std::min(p.tokens, schedule->threads * kItemsPerThread)}};
+  // A short write fits the cores' caches, and gains more from one item a thread than from balance.
+  constexpr int64_t kRowsPerItem = 8192;
+  const int64_t items_per_thread = std::clamp<int64_t>(rows / (kRowsPerItem * schedule->threads), 1, 4);
+  schedule->phases = {{"write", std::min(p.tokens, schedule->threads * items_per_thread)}};
   return schedule;
 }
 

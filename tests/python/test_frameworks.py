@@ -33,12 +33,15 @@ def test_numpy_arrays_give_numpy_arrays_with_the_same_bits(seeds):
 def test_inputs_may_be_read_only(name, profile):
     profile("any")
     entry = ENTRY_POINTS[name]
-    arrays = {key: as_numpy(x) for key, x in entry.draw_within(Draw(0), 100_000).items()}
-    wanted = [x.tobytes() for x in as_tuple(entry.function(**arrays))]
-    for key, x in arrays.items():
-        if isinstance(x, np.ndarray) and key not in entry.in_place:
-            x.flags.writeable = False
-    assert [x.tobytes() for x in as_tuple(entry.function(**arrays))] == wanted
+
+    def results(writeable):
+        arrays = {key: as_numpy(x) for key, x in entry.draw_within(Draw(0), 100_000).items()}
+        for key, x in arrays.items():
+            if isinstance(x, np.ndarray) and key not in entry.in_place:
+                x.flags.writeable = writeable
+        return [x.tobytes() for x in as_tuple(entry.function(**arrays))]
+
+    assert results(False) == results(True)
 
 
 def per_token_int8():

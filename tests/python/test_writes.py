@@ -131,6 +131,22 @@ def test_compress_with_any_windows_layouts_and_scales(seeds):
         assert_same_caches(call, wanted, f"seed {seed}", rtol=4 * torch.finfo(call["key"].dtype).eps)
 
 
+@pytest.mark.cpu_only
+def test_a_long_windows_mean_is_exact_on_any_threads():
+    tokens, heads = 20000, 3
+    rows = torch.randn(tokens, heads, 32) + 1000
+    first_slots, lengths = torch.arange(heads)[None] * 8, torch.tensor([tokens])
+    windows, starts = torch.full((1, heads), tokens - 3), torch.tensor([[0, 1, 3]])
+    caches = torch.zeros(2, 2, heads, 8, 1, 32)
+    for threads, cache in zip((1, 5), caches, strict=True):
+        torch.set_num_threads(threads)
+        attnkit.compress_kv_cache(rows, rows, *cache, first_slots, lengths, windows, merge_starts=starts)
+    assert same_bits(*caches)
+    for head, start in enumerate(starts[0]):
+        wanted = rows[start : start + tokens - 3, head].double().mean(0)
+        torch.testing.assert_close(caches[0, 1, head, start, 0].double(), wanted, rtol=2e-7, atol=0)
+
+
 def test_a_merged_token_stands_for_its_window_with_the_razor_offset():
     value = torch.arange(10.0)[:, None, None].expand(10, 2, 4)
     keys, values = junk((2, 2, 16, 1, 4), torch.float32)

@@ -46,7 +46,7 @@ def draw_rope(draw):
 
 
 def draw_compress(draw):
-    batch, heads = draw.randint(1, 3), draw.choice((1, 3))
+    batch, heads = draw.randint(1, 3), draw.choice((1, 3, 11))
     lengths = torch.randint(0, 40, (batch,))
     call = draw_rows_and_caches(
         draw, int(lengths.sum()), heads, (batch * heads * 6, 7, draw.choice((1, heads)))

@@ -40,4 +40,13 @@ void SlotWriter::write(int64_t head, const std::byte* row, DType dtype, int64_t 
   }
 }
 
+void SlotWriter::write_heads(const View& rows, int64_t token, int64_t heads) const {
+  const int64_t row_bytes = int64_t{cache_.channels} * size_of(rows.dtype);
+  if (rows.dtype == cache_.rows.dtype && cache_.rows_are_dense() && rows.strides[2] == size_of(rows.dtype) &&
+      rows.strides[1] == row_bytes && cache_.rows.strides[2] == row_bytes) {
+    return copy_bytes(rows.at(token), cache_.rows.at(page_, offset_), heads * row_bytes);
+  }
+  for (int64_t head = 0; head < heads; ++head) write(head, rows.at(token, head), rows.dtype, rows.strides[2]);
+}
+
 }  // namespace attnkit::cpu::ATTNKIT_ISA

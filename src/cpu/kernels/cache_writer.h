@@ -11,6 +11,8 @@ class SlotWriter {
       : cache_(cache), page_(slot / cache.slots), offset_(slot % cache.slots) {}
 
   void write(int64_t head, const std::byte* row, DType dtype, int64_t stride) const;
+  // All the heads of a token in [token, head, channel].
+  void write_heads(const View& rows, int64_t token, int64_t heads) const;
 
  private:
   void quantize(int64_t head, float* row) const;

@@ -13,6 +13,7 @@ void reserve_attention_grad(const detail::AttentionGradProblem&, detail::Gradien
 void run_indexer(const detail::IndexerProblem&, const detail::IndexerSchedule&, const Task&);
 void reserve_indexer(const detail::IndexerProblem&, detail::IndexerSchedule&);
 void run_write(const detail::WriteProblem&, const detail::WriteSchedule&, const Task&);
+void reserve_compress(const detail::CompressProblem&, detail::CompressSchedule&);
 void run_compress(const detail::CompressProblem&, const detail::CompressSchedule&, const Task&);
 void run_floyd(const detail::FloydProblem&, const detail::TiledSchedule&, const Task&);
 void reserve_floyd(const detail::FloydProblem&, detail::TiledSchedule&);

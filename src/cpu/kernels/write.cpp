@@ -86,13 +86,6 @@ class Rotor {
   bool interleaved_;
 };
 
-void write_token(const View& rows, int64_t token, int64_t heads, const Cache& cache, int64_t slot) {
-  const SlotWriter writer(cache, slot);
-  for (int64_t head = 0; head < heads; ++head) {
-    writer.write(head, rows.at(token, head), rows.dtype, rows.strides[2]);
-  }
-}
-
 }  // namespace
 
 void run_write(const detail::WriteProblem& p, const detail::WriteSchedule& schedule, const Task& task) {
@@ -105,8 +98,9 @@ void run_write(const detail::WriteProblem& p, const detail::WriteSchedule& sched
     }
     const int64_t slot = schedule.slots[token];
     if (slot < 0) continue;
-    write_token(p.rotation ? p.rotation->key_out : p.keys.rows, token, p.heads, p.keys.cache, slot);
-    if (p.values.rows) write_token(p.values.rows, token, p.heads, p.values.cache, slot);
+    SlotWriter(p.keys.cache, slot)
+        .write_heads(p.rotation ? p.rotation->key_out : p.keys.rows, token, p.heads);
+    if (p.values.rows) SlotWriter(p.values.cache, slot).write_heads(p.values.rows, token, p.heads);
   }
 }
 

@@ -11,7 +11,8 @@ from attnkit._bench.workload import Shape
 
 def _flex(s: Shape, call: Call) -> Form:
     torch.compiler.reset()  # or a sweep would reach the limit on one function's versions
-    compiled = torch.compile(flex_attention, dynamic=len(uniform_parts(call)) > 1, fullgraph=True)
+    too_many_shapes = len(uniform_parts(call)) > torch._dynamo.config.recompile_limit
+    compiled = torch.compile(flex_attention, dynamic=too_many_shapes, fullgraph=True)
 
     @functools.cache
     def causal_blocks(rows: int, keys: int, group: int) -> BlockMask:
