@@ -34,14 +34,14 @@ def test_inputs_may_be_read_only(name, profile):
     profile("any")
     entry = ENTRY_POINTS[name]
 
-    def results(writeable):
+    def results(read_only):
         arrays = {key: as_numpy(x) for key, x in entry.draw_within(Draw(0), 100_000).items()}
         for key, x in arrays.items():
-            if isinstance(x, np.ndarray) and key not in entry.in_place:
-                x.flags.writeable = writeable
+            if read_only and isinstance(x, np.ndarray) and key not in entry.in_place:
+                x.flags.writeable = False
         return [x.tobytes() for x in as_tuple(entry.function(**arrays))]
 
-    assert results(False) == results(True)
+    assert results(read_only=True) == results(read_only=False)
 
 
 def per_token_int8():
