@@ -27,6 +27,9 @@ def is_signature(block):
     return block.partition("(")[0] in PUBLIC
 
 
+SIGNATURES = [block for block in blocks("python") if is_signature(block)]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_pages_samples_run_in_order(page, monkeypatch):
     monkeypatch.setattr(floydnet.transformer, "pivotal_attention", None)  # so that it is restored
@@ -40,7 +43,7 @@ def test_a_pages_samples_run_in_order(page, monkeypatch):
             pytest.skip(f"the model cannot be downloaded: {error}")
 
 
-@pytest.mark.parametrize("block", filter(is_signature, blocks("python")), ids=lambda b: b.partition("(")[0])
+@pytest.mark.parametrize("block", SIGNATURES, ids=lambda b: b.partition("(")[0])
 def test_a_signature_is_the_functions_own(block):
     (definition,) = ast.parse(f"def {block.partition('#')[0].strip()}: ...").body
     names = {}
