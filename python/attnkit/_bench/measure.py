@@ -64,7 +64,11 @@ def machine(device: str = "cpu") -> dict[str, Any]:
 def _limits(operand: torch.Tensor, memory: torch.Tensor) -> list[Callable[[], float]]:
     """They measure the operations a second in the operand's dtype, and the bytes a second."""
     if not memory.is_cuda:
-        return [lambda: _core.operations_per_second(operand), lambda: _core.bytes_per_second(memory)]
+        # After a pause the first try or two can give half the peak, and so low a peak would excuse a miss.
+        return [
+            lambda: max(_core.operations_per_second(operand) for _ in range(3)),
+            lambda: _core.bytes_per_second(memory),
+        ]
     side = 8192
     dtype = operand.dtype if operand.is_floating_point() else torch.float16
     matrix = torch.randn(side, side, dtype=dtype, device=memory.device)
