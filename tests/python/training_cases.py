@@ -120,6 +120,13 @@ def results_and_gradients(function, call, operands, convert=lambda x: x):
     return {name: x.detach() for name, x in named.items()}
 
 
+def backward_rounding(call, operands, out, gradient):
+    """In fp32: of grad_out . out, and of scores that the backward pass sums in another order."""
+    query, key = (call[name].double().norm(dim=-1).max() for name in operands[:2])
+    score = abs(call.get("scale") or call[operands[0]].shape[-1] ** -0.5) * query * key
+    return torch.finfo(torch.float32).eps * float(8 * out.abs().max() + score * gradient.abs().max())
+
+
 def assert_accurate(function, exact_function, unfused, call, operands, label):
     ours, baseline = (results_and_gradients(f, call, operands) for f in (function, unfused))
     exact = results_and_gradients(exact_function, call, operands, torch.Tensor.double)
@@ -128,7 +135,8 @@ def assert_accurate(function, exact_function, unfused, call, operands, label):
         assert result.shape == exact[name].shape, (label, name)
         allowed = allowed_error(baseline[name].to(dtype), exact[name])
         if name in operands and ours["out"].shape[:-1].numel() < 1000:
-            allowed *= 2  # over so few rows, the baseline's largest error is often small by luck
+            # Over so few rows, the baseline's largest error is often small by luck.
+            allowed = 2 * allowed + backward_rounding(call, operands, exact["out"], exact[name])
         if name in operands and not exact[name].any():
             # With one key, grad_out . value and grad_out . out cancel only up to the output's rounding.
             allowed += 8 * torch.finfo(dtype).eps * float(ours["out"].abs().max())
