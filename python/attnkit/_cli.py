@@ -61,11 +61,16 @@ def _add_bench(bench: argparse.ArgumentParser) -> None:
         help="none, or some of onnxruntime,openvino,zentorch,torch.compile "
         "(default: those installed, but none with --quick or --sweep)",
     )
-    bench.add_argument("--plot", type=pathlib.Path, metavar="FILE", help="also draw a chart, as .svg or .png")
+    bench.add_argument(
+        "--plot", type=pathlib.Path, metavar="FILE", help="also draw a chart: .svg, .png or .pdf"
+    )
     bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
     bench.add_argument("--threads", type=count, help="default: PyTorch's")
     bench.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    shape = bench.add_argument_group("your own shape", "Changes the chosen workloads, by default decode-gqa.")
+    shape = bench.add_argument_group(
+        "your own shape",
+        "Changes the chosen workloads, by default decode-gqa. Each ignores sizes that it lacks.",
+    )
     shape.add_argument("--dtype", choices=_DTYPES)
     for name in "batch", "heads", "kv-heads", "head-size", "length", "queries", "page-size":
         shape.add_argument(f"--{name}", type=count, metavar="N")
@@ -108,6 +113,7 @@ def _add_plan(plan: argparse.ArgumentParser) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="attnkit", description=attnkit.__doc__)
+    parser.add_argument("--version", action="version", version=attnkit.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="version, instruction set, threads, back ends").set_defaults(run=_info)
     _add_bench(commands.add_parser("bench", help="check and time the operators beside other libraries"))

@@ -154,7 +154,10 @@ class PagedKVCache:
     def write(self, layer: int, step: Step, key: AnyArray, value: AnyArray = None) -> None:
         """Stores the step's keys and values [T, Hkv, D], packed in the order of its sequences."""
         self._check_current(step)
-        write_kv_cache(key, value, slots=step.slots, **self.layer(layer))
+        arrays = self.layer(layer)
+        if (value is None) != (arrays["value_cache"] is None):
+            raise ValueError("PagedKVCache: value needs to be None with values_in_keys, and given otherwise")
+        write_kv_cache(key, value, slots=step.slots, **arrays)
 
     def attend(self, layer: int, step: Step, query: AnyArray, **options: Any) -> Any:
         """:func:`attnkit.paged_attention` of the step's queries [T, Hq, D], with any of its options."""

@@ -161,13 +161,14 @@ struct Pack : Features {
     const auto bad_size = [](const Description& x) {
       return elements(x) == 0 || elements(x) * static_cast<double>(element_bytes(x)) > 0x1p38;
     };
-    const std::string unfit(misfit());
+    const std::string_view unfit = misfit();
     apply({
       {"G2", kOnChips, kDim, "a rank is outside 1 to 8",
        any_tensor([](const Description& x) { return x.rank() < 1 || x.rank() > 8; })},
       {"G3", kOnChips, Status::kInvalidTensorSize, "a tensor is empty or above 256 GiB", any_tensor(bad_size)},
       {"G4", kOnChips, Status::kInvalidTensorIniMatch,
-       "these features do not take the dtype or format of " + unfit, !unfit.empty()},
+       unfit.empty() ? "" : "these features do not take the dtype or format of " + std::string(unfit) +
+       "; a plain call has all its floats in float16 or all in bfloat16, and its indices in int32", !unfit.empty()},
       {"G5", kOnNz, Status::kInvalidTensorDtype, "this chip has no bfloat16",
        any_tensor([](const Description& x) { return x.dtype == "bfloat16"; })},
     });

@@ -156,6 +156,7 @@ def test_bad_input_is_named():
         (lambda: small_cache(dtype=np.float64), "dtype is float64"),
         (lambda: small_cache(pages=2**40), "pages is 1099511627776"),
         (lambda: small_cache(value_size=9, values_in_keys=True), "value_size is 9"),
+        (lambda: (c := small_cache()).write(0, c.append([]), torch.zeros(0, 1, 8)), "given otherwise"),
     ):
         with pytest.raises(ValueError, match=message):
             action()

@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 
@@ -15,6 +16,12 @@ def test_info(capsys):
     assert all(part in output for part in (attnkit.__version__, attnkit.isa(), "threads: ", "back ends: cpu"))
 
 
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"{attnkit.__version__}\n"
+
+
 def test_every_workload_runs_and_is_checked_at_another_shape(capsys):
     names = [workload.name for workload in WORKLOADS]
     assert main(["bench", *names, *SMALL, "--queries", "3", "--json"]) == 0
@@ -27,7 +34,16 @@ def test_a_wrong_result_fails_the_benchmark(capsys, monkeypatch):
     attend = attnkit.paged_attention
     monkeypatch.setattr(attnkit, "paged_attention", lambda **call: attend(**call) * 1.05)
     assert main(["bench", *SMALL]) == 1
-    assert "WRONG" in capsys.readouterr().out
+    assert "Wrong results: decode-gqa." in capsys.readouterr().out
+
+
+def test_a_busy_machine_is_reported_and_an_idle_library_is_not(capsys, monkeypatch):
+    monkeypatch.setattr(time, "process_time", lambda: 0)
+    assert main(["bench", "write", *SMALL, "--peers", "openvino"]) == 0
+    output, warnings = capsys.readouterr()
+    assert "these times are unreliable" in warnings
+    assert "Every result is correct." in output
+    assert "openvino" not in output
 
 
 @pytest.mark.parametrize(("workload", "queries"), [("decode-ragged", "1"), ("prefill-ragged", "70")])
@@ -66,7 +82,9 @@ def test_a_sweep_and_its_chart(capsys, tmp_path):
         (["--heads", "7"], "--heads is 7"),
         (["--queries", "5000"], "--queries is 5000"),
         (["--peers", "ggml"], "--peers has 'ggml', but needs none, or some of onnxruntime,"),
-        (["--plot", "speed.txt"], "needs to end in an image format"),
+        (["--plot", "speed.txt"], "needs to end in .svg, .png or .pdf"),
+        (["--peers", "none,openvino"], "--peers has 'none'"),
+        (["call", "--sweep"], "--sweep needs a workload that has neighbours: decode-gqa,"),
         (["--plot", "no/such/speed.svg"], "a folder that exists"),
         (["--batch", "0"], "0 is not at least 1"),
     ],

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import json
+import sys
 from argparse import Namespace
 
 import torch
@@ -12,10 +13,11 @@ from rich.progress import Progress
 from attnkit import _core
 from attnkit._bench import report, rivals
 from attnkit._bench.catalog import WORKLOADS
-from attnkit._bench.measure import machine, measure
+from attnkit._bench.measure import is_machine_busy, machine, measure
 from attnkit._bench.workload import Shape, Workload
 
 _CPU_ONLY = ("ascend-", "deepseek-")
+_SWEPT = [workload.name for workload in WORKLOADS if workload.neighbours]
 
 
 def _choose(arguments: Namespace) -> list[Workload]:
@@ -23,7 +25,7 @@ def _choose(arguments: Namespace) -> list[Workload]:
     changes = {name: value for name in fields if (value := getattr(arguments, name)) is not None}
     words = arguments.filter or (["decode-gqa"] if changes.keys() - {"dtype"} else [])
     if arguments.sweep and not words:
-        words = [workload.name for workload in WORKLOADS if workload.neighbours]
+        words = _SWEPT
     names = [workload.name for workload in WORKLOADS]
     wanted = (
         set()
@@ -39,6 +41,8 @@ def _choose(arguments: Namespace) -> list[Workload]:
         wanted -= {name for name in names if name.endswith("-fp32")}
     chosen = [_reshaped(w, dataclasses.replace(w.shape, **changes)) for w in WORKLOADS if w.name in wanted]
     if arguments.sweep:
+        if not any(workload.neighbours for workload in chosen):
+            raise ValueError(f"--sweep needs a workload that has neighbours: {', '.join(_SWEPT)}")
         chosen = [neighbour for workload in chosen for neighbour in _sweep(workload)]
     if arguments.device == "cpu":
         return chosen
@@ -77,7 +81,7 @@ def _libraries(arguments: Namespace) -> list[str]:
     possible = rivals.LIBRARIES if arguments.device == "cpu" else ("torch.compile",)
     if arguments.peers is None:
         return [] if arguments.quick or arguments.sweep else list(filter(rivals.is_installed, possible))
-    for name in (names := [name for name in arguments.peers.split(",") if name != "none"]):
+    for name in (names := [] if arguments.peers == "none" else arguments.peers.split(",")):
         if name not in possible:
             raise ValueError(f"--peers has {name!r}, but needs none, or some of {','.join(possible)}")
         if not rivals.is_installed(name):
@@ -95,7 +99,7 @@ def run(arguments: Namespace) -> int:
         torch.set_num_threads(arguments.threads)
     seconds, least_rounds = (0.3, 1) if arguments.quick else (1, 5) if arguments.sweep else (3, 5)
     memory = torch.ones(512 << 20, dtype=torch.int8, device=arguments.device)
-    results = []
+    results, was_busy = [], is_machine_busy()
     with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
         task = progress.add_task("", total=len(workloads))
         for done, workload in enumerate(workloads):
@@ -103,8 +107,9 @@ def run(arguments: Namespace) -> int:
             progress.update(task, description=workload.name, completed=done, refresh=True)
             results.append(measure(workload, seconds, least_rounds, memory, libraries))
 
+    raced = {rival.library: None for result in results for rival in result.rivals}
     setting = machine(arguments.device) | {
-        name: importlib.metadata.version(name) for name in libraries if "." not in name
+        name: importlib.metadata.version(name) for name in raced if "." not in name
     }
     caption = ", ".join(f"{name} {value}" for name, value in setting.items())
     if arguments.json:
@@ -113,7 +118,9 @@ def run(arguments: Namespace) -> int:
         console = Console(width=115, highlight=False)
         reshaped = [f"{w.name}: {w.shape}" for w in workloads if w not in WORKLOADS and not w.change]
         console.print(*report.tables(results))
-        console.print(caption, *reshaped, sep="\n", markup=False)
+        console.print(report.verdict(results), report.LEGEND, caption, *reshaped, sep="\n", markup=False)
+    if was_busy or is_machine_busy():
+        print("attnkit bench: other work is using the cores, so these times are unreliable", file=sys.stderr)
     if arguments.plot:
         plot(results, caption)
     return 0 if all(result.correct for result in results) else 1

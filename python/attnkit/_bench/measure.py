@@ -4,6 +4,7 @@ import os
 import pathlib
 import re
 import statistics
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -59,6 +60,17 @@ def machine(device: str = "cpu") -> dict[str, Any]:
         "threads": _core.threads(torch.get_num_threads()),
         "torch_isa": torch.backends.cpu.get_cpu_capability(),
     }
+
+
+def is_machine_busy() -> bool:
+    """Whether our threads, all at work, get clearly less than a core each."""
+    operand = torch.ones(1)
+    _core.operations_per_second(operand)  # starts the threads
+    used, start = time.process_time(), time.perf_counter()
+    for _ in range(10):
+        _core.operations_per_second(operand)
+    cores = (time.process_time() - used) / (time.perf_counter() - start)
+    return cores < 0.8 * _core.threads(torch.get_num_threads())
 
 
 def _limits(operand: torch.Tensor, memory: torch.Tensor) -> list[Callable[[], float]]:

@@ -4,7 +4,6 @@ import pathlib
 from collections.abc import Callable
 
 import matplotlib
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from attnkit._bench.measure import Result
@@ -36,8 +35,8 @@ def _draw(path: pathlib.Path, results: list[Result], caption: str) -> None:
 
 def plotter(path: pathlib.Path) -> Callable[[list[Result], str], None]:
     """Refuses a bad path now, and not after minutes of timing."""
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise ValueError(f"--plot is {path}, but needs to end in an image format, such as .svg or .png")
+    if path.suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise ValueError(f"--plot is {path}, but needs to end in .svg, .png or .pdf")
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"--plot is {path}, but needs to be a file in a folder that exists")
     return lambda results, caption: _draw(path, results, caption)

@@ -10,6 +10,11 @@ from attnkit._bench.measure import Result
 
 _CLIFF = 2 / 3  # of the share of the floor's speed that the workload itself reaches
 
+LEGEND = """\
+ratio: the peer's time over ours. target: for that ratio or our time, set for two idle cores.
+of floor: our share of the speed that memory and arithmetic allow. error: relative, against fp64.
+docs/performance.md has the shapes and the method."""
+
 
 def _duration(seconds: float | None) -> str:
     if seconds is None:
@@ -63,6 +68,11 @@ def _memory(results: list[Result]) -> Table:
             sizes = (r.peak_bytes, r.peer_peak_bytes)
             table.add_row(r.label, *(f"{size >> 20} MiB" if size else "" for size in sizes))
     return table
+
+
+def verdict(results: list[Result]) -> str:
+    wrong = [result.label for result in results if not result.correct]
+    return f"Wrong results: {'; '.join(wrong)}." if wrong else "Every result is correct."
 
 
 def tables(results: list[Result]) -> Iterator[Table]:
