@@ -26,11 +26,13 @@ def assert_same_caches(call, wanted, label, rtol=0.0):
             # In fp32 a quotient may land on a tie that it just misses in fp64.
             differences = (cache.int() - wanted[name]).abs()
             assert differences.max() <= 1, label
+            # Half a row's largest value is always such a tie, 63.5, and is common in bf16.
+            differences[(cache.int() + wanted[name]).abs() == 127] = 0
             assert differences.sum() <= 2 + cache.numel() * max(1e-3, rtol), label
         else:
-            torch.testing.assert_close(
-                cache, wanted[name], rtol=rtol, atol=rtol / 9, equal_nan=True, msg=label
-            )
+            # A mean near 0 keeps the fp32 rounding of terms near 1.
+            atol = rtol / 9 + min(rtol, torch.finfo(torch.float32).eps)
+            torch.testing.assert_close(cache, wanted[name], rtol=rtol, atol=atol, equal_nan=True, msg=label)
 
 
 def test_write_with_any_layouts_and_scales(seeds):
