@@ -93,11 +93,15 @@ int64_t floats_a_head(const detail::CompressProblem& p) {
   return 2 * std::max(padded(p.keys.cache.channels), padded(p.values.cache.channels));
 }
 
+float* take_means(const detail::CompressProblem& p, Arena& arena) {
+  return arena.take<float>(detail::CompressSchedule::kMostHeads * floats_a_head(p));
+}
+
 }  // namespace
 
 void reserve_compress(const detail::CompressProblem& p, detail::CompressSchedule& schedule) {
   Arena counter;
-  counter.take<float>(detail::CompressSchedule::kMostHeads * floats_a_head(p));
+  take_means(p, counter);
   schedule.scratch_bytes = counter.used();
 }
 
@@ -106,7 +110,8 @@ void run_compress(const detail::CompressProblem& p, const detail::CompressSchedu
   const auto [heads, of_values] = schedule.blocks[task.item];
   const detail::CacheWrite& write = of_values ? p.values : p.keys;
   const CompressItem* items = &schedule.items[heads.begin];
-  auto* means = Arena(task.scratch).take<float>(detail::CompressSchedule::kMostHeads * floats_a_head(p));
+  Arena arena(task.scratch);
+  float* means = take_means(p, arena);
   Range tokens{INT64_MAX, 0};
   for (const CompressItem* item = items; item != items + heads.size(); ++item) {
     if (!of_values && p.context_lens)
