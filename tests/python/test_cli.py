@@ -34,7 +34,9 @@ def test_a_wrong_result_fails_the_benchmark(capsys, monkeypatch):
     attend = attnkit.paged_attention
     monkeypatch.setattr(attnkit, "paged_attention", lambda **call: attend(**call) * 1.05)
     assert main(["bench", *SMALL]) == 1
-    assert "Wrong results: decode-gqa." in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "WRONG" in output
+    assert "Wrong results: decode-gqa." in output
 
 
 def test_a_busy_machine_is_reported_and_an_idle_library_is_not(capsys, monkeypatch):

@@ -26,8 +26,9 @@ def assert_same_caches(call, wanted, label, rtol=0.0):
             # In fp32 a quotient may land on a tie that it just misses in fp64.
             differences = (cache.int() - wanted[name]).abs()
             assert differences.max() <= 1, label
-            # Half a row's largest value is always such a tie, 63.5, and is common in bf16.
-            differences[(cache.int() + wanted[name]).abs() == 127] = 0
+            if call[name.replace("cache", "scale")].ndim == 4:
+                # With per-token scales, half a row's largest value is such a tie, 63.5, and common in bf16.
+                differences[(cache.int() + wanted[name]).abs() == 127] = 0
             assert differences.sum() <= 2 + cache.numel() * max(1e-3, rtol), label
         else:
             # A mean near 0 keeps the fp32 rounding of terms near 1.
