@@ -28,42 +28,12 @@ if(ATTNKIT_SANITIZE)
   include(tests/sanitizers.cmake)
 endif()
 
-add_library(attnkit_common OBJECT
-  src/ascend/cann.cpp
-  src/ascend/floyd_attention.cpp
-  src/ascend/lightning_indexer.cpp
-  src/ascend/paged_attention.cpp
-  src/ascend/reshape_and_cache.cpp
-  src/ascend/ring_attention_update.cpp
-  src/ascend/rope_quant_kvcache.cpp
-  src/ascend/rules.cpp
-  src/core/plan.cpp
-  src/core/tensor.cpp
-  src/cpu/executor.cpp
-  src/cpu/machine_limits.cpp
-  src/cpu/operators.cpp
-  src/cpu/platform.cpp
-  src/cpu/shortlist.cpp
-  src/cpu/workspace.cpp
-  src/ops/attention_schedule.cpp
-  src/ops/cache_check.cpp
-  src/ops/cache_write.cpp
-  src/ops/checker.cpp
-  src/ops/compress_kv_cache.cpp
-  src/ops/dense_attention.cpp
-  src/ops/floyd_attention.cpp
-  src/ops/floyd_schedule.cpp
-  src/ops/lightning_indexer.cpp
-  src/ops/merge_attention.cpp
-  src/ops/overlap.cpp
-  src/ops/paged_attention.cpp
-  src/ops/score_rule.cpp
-  src/ops/sparse_attention.cpp
-  src/ops/tiled_schedule.cpp
-  src/ops/views.cpp
-  src/ops/write_kv_cache.cpp)
+# Everything that is compiled once, for any CPU.
+file(GLOB_RECURSE common_sources CONFIGURE_DEPENDS
+  src/ascend/*.cpp src/core/*.cpp src/cpu/runtime/*.cpp src/cpu/scalar/*.cpp src/cpu/schedule/*.cpp src/ops/*.cpp)
+add_library(attnkit_common OBJECT ${common_sources})
 attnkit_use_internals(attnkit_common)
-set_property(SOURCE src/cpu/platform.cpp PROPERTY COMPILE_DEFINITIONS ATTNKIT_VERSION="${PROJECT_VERSION}")
+set_property(SOURCE src/cpu/runtime/platform.cpp PROPERTY COMPILE_DEFINITIONS ATTNKIT_VERSION="${PROJECT_VERSION}")
 
 attnkit_add_kernels(portable portable.h 16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

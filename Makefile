@@ -7,8 +7,7 @@ export PATH := $(BIN):$(PATH)
 SOURCES := CMakeLists.txt $(shell find cmake include src python/binding -type f) \
   $(shell find python/attnkit -type d -not -name __pycache__)
 CXX_FILES := $(shell find examples include python src tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
-KERNEL_TESTS := $(patsubst %,tests/python/test_%.py,ascend_attention ascend_cann attention_edges \
-  attention_properties cuda dense floyd merge sparse writes)
+KERNEL_TESTS := $(wildcard tests/python/ops/test_*.py) $(patsubst %,tests/python/ascend/test_ascend_%.py,attention cann)
 
 # For a second build of the tests and of attnkit._core, beside the installed one.
 CONFIGURE_VARIANT = $(BIN)/cmake -S . -G Ninja -DATTNKIT_CUDA=OFF -DATTNKIT_BUILD_TESTS=ON -DATTNKIT_BUILD_PYTHON=ON \
@@ -57,7 +56,7 @@ test-sanitized: install
 	$(CONFIGURE_VARIANT) -B build/sanitized -DATTNKIT_SANITIZE="$(SANITIZED_ISAS)"
 	$(BIN)/cmake --build build/sanitized --target attnkit_tests _core
 	build/sanitized/tests/cpp/attnkit_tests --gtest_brief=1
-	ATTNKIT_TEST_CORE="$$(echo build/sanitized/python/binding/_core*.so)" $(SANITIZED_PYTEST) tests/python/test_fuzz.py
+	ATTNKIT_TEST_CORE="$$(echo build/sanitized/python/binding/_core*.so)" $(SANITIZED_PYTEST) tests/python/robustness/test_fuzz.py
 
 # The AVX-512 kernels' tests, for an x86 CPU that cannot run those instructions.
 test-emulated: install

@@ -1,8 +1,6 @@
 # The CUDA kernels. Sets ATTNKIT_HAS_CUDA, and with it makes the target attnkit_cuda.
 
-set(ATTNKIT_CUDA_SOURCES
-  attention attention_grad compress fault_notes floyd indexer launcher merge operators row_terms write)
-list(TRANSFORM ATTNKIT_CUDA_SOURCES REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/cuda/\\0.cu")
+file(GLOB_RECURSE ATTNKIT_CUDA_SOURCES CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/*.cu)
 
 set(ATTNKIT_HAS_CUDA ${ATTNKIT_CUDA})
 if(ATTNKIT_CUDA STREQUAL AUTO)

@@ -10,6 +10,8 @@ function(attnkit_use_internals target)
   target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
   # Only the fused multiply-adds that the source spells out: bits must not depend on what gets inlined.
   target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno)
+  # A switch over formats or score edits has no default, so a new one fails to build until each switch has it.
+  target_compile_options(${target} PRIVATE -Werror=switch)
 endfunction()
 
 # attnkit_add_kernels(<namespace> <header in src/cpu/simd> <vector bytes> <compiler flags>...)
@@ -17,9 +19,7 @@ endfunction()
 function(attnkit_add_kernels isa header vector_bytes)
   set(target attnkit_${isa})
   set(ATTNKIT_ISAS ${ATTNKIT_ISAS} ${isa} PARENT_SCOPE)
-  set(sources attention attention_grad attention_rows cache_format cache_writer compress exact_scores floyd
-    floyd_grad indexer kernel_table limits lookahead merge paged_tile prefetch product rows slice slice_scores write)
-  list(TRANSFORM sources REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/cpu/kernels/\\0.cpp")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cpu/kernels/*.cpp)
   add_library(${target} OBJECT ${sources})
   attnkit_use_internals(${target})
   target_compile_definitions(${target} PRIVATE ATTNKIT_ISA=${isa} ATTNKIT_VECTOR_BYTES=${vector_bytes}

@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "attnkit/tensor.h"
-#include "ops/checker.h"
+#include "ops/common/checker.h"
 
 namespace attnkit::python {
 

@@ -9,9 +9,9 @@
 #include <algorithm>
 #include <iterator>
 
-#include "cpu/executor.h"
-#include "cpu/machine_limits.h"
-#include "cpu/workspace.h"
+#include "cpu/runtime/executor.h"
+#include "cpu/runtime/machine_limits.h"
+#include "cpu/runtime/workspace.h"
 
 namespace attnkit::python {
 namespace {

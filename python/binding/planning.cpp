@@ -4,7 +4,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/schedule.h"
+#include "cpu/schedule/schedule.h"
 #include "module.h"
 
 namespace attnkit::python {

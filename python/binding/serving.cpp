@@ -1,7 +1,7 @@
 // Each takes its outputs as arguments, in the order of its schema in _operators.py.
 
 #include "module.h"
-#include "ops/cache_check.h"
+#include "ops/kv_cache/cache_check.h"
 
 namespace attnkit::python {
 namespace {

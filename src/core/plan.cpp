@@ -6,7 +6,7 @@
 
 #include "attnkit/error.h"
 #include "core/arithmetic.h"
-#include "core/schedule.h"
+#include "cpu/schedule/schedule.h"
 
 namespace attnkit {
 namespace detail {

@@ -8,7 +8,7 @@ endif()
 
 # On the shared library, as users have it. It hides what overlap_test.cpp tests.
 add_executable(attnkit_tests ascend_test.cpp attention_test.cpp merge_test.cpp overlap_test.cpp
-  plan_test.cpp training_test.cpp write_test.cpp ${PROJECT_SOURCE_DIR}/src/ops/overlap.cpp)
+  plan_test.cpp training_test.cpp write_test.cpp ${PROJECT_SOURCE_DIR}/src/ops/common/overlap.cpp)
 attnkit_use_internals(attnkit_tests)
 target_link_libraries(attnkit_tests PRIVATE attnkit GTest::gtest_main)
 add_test(NAME cpp COMMAND attnkit_tests)

@@ -1,4 +1,4 @@
-#include "ops/overlap.h"
+#include "ops/common/overlap.h"
 
 #include <gtest/gtest.h>
 

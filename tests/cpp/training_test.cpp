@@ -4,7 +4,7 @@
 #include <map>
 
 #include "buffer.h"
-#include "ops/latin_order.h"
+#include "cpu/schedule/latin_order.h"
 
 namespace attnkit::testing {
 namespace {

@@ -62,7 +62,7 @@ def main(package, *tests):
             "--kernel-name",
             "kns=attnkit",
         ]
-        small = [*PYTEST, "tests/python/test_cuda.py", "-k", "every_kernel or bad_value"]
+        small = [*PYTEST, "tests/python/ops/test_cuda.py", "-k", "every_kernel or bad_value"]
         # Uncached, each tensor is an allocation whose end the sanitizer knows.
         checks[tool] = start([*sanitizer, *small], **on_gpu, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     failed = list(failures(checks, 170))

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "cuda/ptx.h"
+#include "cuda/common/ptx.h"
 
 namespace {
 

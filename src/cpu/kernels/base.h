@@ -3,9 +3,9 @@
 // Everything in this folder is compiled once per instruction set, into a namespace of that name.
 
 #include "core/arithmetic.h"
-#include "cpu/fences.h"
+#include "cpu/runtime/redzones.h"
 #include "cpu/simd/vector.h"
-#include "ops/views.h"
+#include "ops/common/views.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 

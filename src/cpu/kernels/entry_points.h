@@ -2,7 +2,7 @@
 
 // What kernel_table.cpp puts in this instruction set's Kernels, which says what each one does.
 
-#include "cpu/kernels.h"
+#include "cpu/runtime/kernel_table.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 

@@ -1,7 +1,7 @@
 // Loops that do nothing but read, or nothing but multiply: the benchmark's floor.
 
-#include "cpu/kernels/dot.h"
 #include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/gemm/dot.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {

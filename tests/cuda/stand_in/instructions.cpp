@@ -6,7 +6,7 @@
 
 #include <cfloat>
 
-#include "cuda/ptx.h"
+#include "cuda/common/ptx.h"
 
 namespace attnkit::cuda::ptx {
 namespace {

@@ -1,0 +1,214 @@
+// Floyd attention's backward: an item recomputes one tile's scores, and adds to all five gradients.
+
+#include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/floyd/tile.h"
+#include "cpu/kernels/sum_blocks.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+namespace {
+
+using detail::FloydGradProblem;
+using detail::GradientSchedule;
+using detail::Turn;
+
+class FloydBackward {
+ public:
+  FloydBackward(const FloydGradProblem& p, const GradientSchedule& s, Arena& shared, Arena& scratch)
+      : p_(p),
+        in_(p.inputs),
+        schedule_(s),
+        width_(padded(p.channels)),
+        tile_keys_(p.pivots < kTileKeys ? p.pivots : kTileKeys),
+        products_(p.out.dtype, p.channels, scratch),
+        scores_(take_scores(scratch)),
+        gradients_(take_scores(scratch)),
+        query_sums_(s.keys.count() > 1, s.heads_at_once * s.n.count() * s.m.count(),
+                    Cube::floats(s.n.length, s.m.length, width_), shared, scratch),
+        terms_(s.keys.count() > 1, s.heads_at_once * s.n.count() * s.m.count(), s.n.length * s.m.length,
+               shared, scratch),
+        first_sums_(s.m.count() > 1, s.heads_at_once * s.slab_tiles * p.n, 2 * tile_keys_ * width_, shared,
+                    scratch),
+        second_sums_(s.n.count() > 1, s.heads_at_once * s.slab_tiles * p.m, 2 * tile_keys_ * width_, shared,
+                     scratch) {}
+
+  void run(const GradientSchedule::Item& item) {
+    const GradientSchedule& s = schedule_;
+    const FloydTile tile{p_, item.head, item.n, item.m, item.keys};
+    const int64_t pairs = (item.member * s.n.count() + item.block[0]) * s.m.count() + item.block[1];
+    const int64_t pivots = item.member * s.slab_tiles + item.block[2];
+    const Sums sums{.query = {query_sums_[pairs], s.m.length, width_},
+                    .terms = terms_[pairs],
+                    .first_slice = pivots * p_.n + tile.n.begin,
+                    .second_slice = pivots * p_.m + tile.m.begin,
+                    .query_turn = item.along_keys,
+                    .first_turn = item.along_m,
+                    .second_turn = item.along_n};
+    score_first_pair(tile, sums);
+    differentiate_second_pair(tile, sums);
+    differentiate_first_pair(tile, sums);
+  }
+
+ private:
+  // A tile's share of the sums.
+  struct Sums {
+    Cube query;
+    RowTerms* terms;  // [m][n]
+    int64_t first_slice;
+    int64_t second_slice;
+    Turn query_turn;
+    Turn first_turn;
+    Turn second_turn;
+  };
+
+  // One slice of one pair.
+  struct Pair {
+    Slice query, grad_out, key, value, grad_key, grad_value;
+    Matrix scores, gradients, query_sums, key_sums;
+    Turn turn;
+
+    Matrix value_sums() const { return key_sums.at(key.rows, 0); }
+  };
+
+  Cube take_scores(Arena& arena) const {
+    const int64_t m = schedule_.m.length;
+    return {arena.take<float>(Cube::floats(schedule_.n.length, m, score_width(p_))), m, score_width(p_)};
+  }
+
+  Pair first_pair(const FloydTile& t, const Sums& sums, int i) const {
+    return {t.by_n(in_.query, i),
+            t.by_n(p_.grad_out, i),
+            t.first_pair(in_.key1, i),
+            t.first_pair(in_.value1, i),
+            t.first_pair(p_.gradients.key1, i),
+            t.first_pair(p_.gradients.value1, i),
+            scores_.of_n(i),
+            gradients_.of_n(i),
+            sums.query.of_n(i),
+            {first_sums_[sums.first_slice + i], width_},
+            sums.first_turn};
+  }
+
+  Pair second_pair(const FloydTile& t, const Sums& sums, int j) const {
+    return {t.by_m(in_.query, j),
+            t.by_m(p_.grad_out, j),
+            t.second_pair(in_.key2, j),
+            t.second_pair(in_.value2, j),
+            t.second_pair(p_.gradients.key2, j),
+            t.second_pair(p_.gradients.value2, j),
+            scores_.of_m(j),
+            gradients_.of_m(j),
+            sums.query.of_m(j),
+            {second_sums_[sums.second_slice + j], width_},
+            sums.second_turn};
+  }
+
+  void will_use(const Pair& pair) {
+    for (const Slice* slice : {&pair.key, &pair.query, &pair.grad_out}) products_.will_read(*slice);
+    products_.will_read(pair.scores, pair.query.rows, pair.key.rows);
+    products_.will_read(pair.gradients, pair.query.rows, pair.key.rows);
+  }
+
+  void will_add_to(const Pair& pair) {
+    products_.will_read(pair.query_sums, pair.query.rows, p_.channels);
+    products_.will_read(pair.key_sums, 2 * pair.key.rows, p_.channels);
+    if (!pair.turn.last) return;
+    products_.will_read(pair.grad_key);
+    products_.will_read(pair.grad_value);
+  }
+
+  void score(const Pair& pair, bool accumulate) {
+    products_.score(pair.query, products_.pack_transposed(pair.key), {pair.scores, accumulate});
+    products_.score(pair.grad_out, products_.pack_transposed(pair.value), {pair.gradients, accumulate});
+  }
+
+  void add_gradients(const Pair& pair, bool query_has_sum) {
+    const int keys = pair.key.rows;
+    products_.weigh_transposed(pair.scores, keys, pair.grad_out, {pair.value_sums(), !pair.turn.first});
+    if (pair.turn.last) products_.write(pair.value_sums(), pair.grad_value);
+    products_.weigh_transposed(pair.gradients, keys, pair.query, {pair.key_sums, !pair.turn.first});
+    if (pair.turn.last) products_.write(pair.key_sums, pair.grad_key);
+    products_.weigh(pair.gradients, pair.query.rows, products_.pack(pair.key),
+                    {pair.query_sums, query_has_sum});
+  }
+
+  void score_first_pair(const FloydTile& t, const Sums& sums) {
+    const auto reads = [&](int i) {
+      const Pair pair = first_pair(t, sums, i);
+      will_use(pair);
+      products_.will_read(pair.value);
+      if (sums.query_turn.first) products_.will_read(t.by_n(p_.out, i));
+    };
+    cross(products_, t.ns(), reads, [&](int i) {
+      const Pair pair = first_pair(t, sums, i);
+      score(pair, false);
+      if (!sums.query_turn.first) return;
+      const Slice out = t.by_n(p_.out, i);
+      const Slice maxima = t.by_n(p_.softmax_max, i);
+      const Slice totals = t.by_n(p_.softmax_sum, i);
+      for (int j = 0; j < t.ms(); ++j) {
+        sums.terms[j * t.ns() + i] = {load<float>(maxima.row(j)), load<float>(totals.row(j)),
+                                      dot_rows(pair.grad_out, out, j)};
+      }
+    });
+  }
+
+  void differentiate_second_pair(const FloydTile& t, const Sums& sums) {
+    const auto reads = [&](int j) {
+      const Pair pair = second_pair(t, sums, j);
+      will_use(pair);
+      products_.will_read(pair.value);
+      if (p_.mask.strides[3] != 0) products_.will_read(t.mask_rows(j));
+      will_add_to(pair);
+    };
+    cross(products_, t.ms(), reads, [&](int j) {
+      const Pair pair = second_pair(t, sums, j);
+      score(pair, true);
+      scores_to_gradients(t.scores(j), sums.terms + j * t.ns(), pair.scores, pair.gradients);
+      add_gradients(pair, !sums.query_turn.first);
+    });
+  }
+
+  void differentiate_first_pair(const FloydTile& t, const Sums& sums) {
+    const auto reads = [&](int i) {
+      const Pair pair = first_pair(t, sums, i);
+      will_use(pair);
+      will_add_to(pair);
+    };
+    cross(products_, t.ns(), reads, [&](int i) {
+      const Pair pair = first_pair(t, sums, i);
+      add_gradients(pair, true);
+      if (sums.query_turn.last) products_.write(pair.query_sums, t.by_n(p_.gradients.query, i));
+    });
+  }
+
+  const FloydGradProblem& p_;
+  const detail::FloydOperands& in_;
+  const GradientSchedule& schedule_;
+  int width_;
+  int64_t tile_keys_;
+  SliceProducts products_;
+  Cube scores_;
+  Cube gradients_;
+  SumBlocks<float> query_sums_;
+  SumBlocks<RowTerms> terms_;
+  SumBlocks<float> first_sums_;  // a block is one slice's keys and then its values
+  SumBlocks<float> second_sums_;
+};
+
+}  // namespace
+
+void reserve_floyd_grad(const FloydGradProblem& problem, GradientSchedule& schedule) {
+  Arena shared;
+  Arena scratch;
+  const FloydBackward counted(problem, schedule, shared, scratch);
+  schedule.shared_bytes = shared.used();
+  schedule.scratch_bytes = scratch.used();
+}
+
+void run_floyd_grad(const FloydGradProblem& problem, const GradientSchedule& schedule, const Task& task) {
+  Arena shared(task.shared);
+  Arena scratch(task.scratch);
+  FloydBackward(problem, schedule, shared, scratch).run(schedule.item(task.phase, task.item));
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,133 @@
+// Floyd attention's forward: an item is a tile of pairs, over all the pivots.
+
+#include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/floyd/tile.h"
+#include "cpu/kernels/softmax/softmax_state.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+namespace {
+
+using detail::FloydProblem;
+using detail::TiledSchedule;
+
+class FloydForward {
+ public:
+  FloydForward(const FloydProblem& p, const TiledSchedule& schedule, Arena& arena)
+      : p_(p),
+        in_(p.inputs),
+        schedule_(schedule),
+        products_(p.out.dtype, p.channels, arena),
+        scores_(take_cube(arena, score_width(p))),
+        outputs_(take_cube(arena, padded(p.channels))),
+        states_(arena.take<RunningSoftmax>(schedule.m.length)) {}
+
+  void run(int64_t item) {
+    const int64_t m_tiles = schedule_.m.count();
+    const int64_t n_tiles = schedule_.n.count();
+    FloydTile tile{p_,
+                   item / m_tiles / n_tiles,
+                   schedule_.n.tile(item / m_tiles % n_tiles),
+                   schedule_.m.tile(item % m_tiles),
+                   {}};
+    for (int j = 0; j < tile.ms(); ++j) {
+      for (int i = 0; i < kTileKeys; i += kLanes) {
+        store(states_[j].max + i, splat(kNoMaximum));
+        store(states_[j].sum + i, Vec{});
+      }
+    }
+    for (int64_t index = 0; index < schedule_.keys.count(); ++index) {
+      tile.pivots = schedule_.keys.tile(index);
+      score_first_pair(tile);
+      attend_second_pair(tile);
+      weigh_first_pair(tile);
+    }
+  }
+
+ private:
+  Cube take_cube(Arena& arena, int width) const {
+    return {arena.take<float>(Cube::floats(schedule_.n.length, schedule_.m.length, width)),
+            schedule_.m.length, width};
+  }
+
+  void score_first_pair(const FloydTile& t) {
+    const auto reads = [&](int i) {
+      products_.will_read(t.first_pair(in_.key1, i));
+      products_.will_read(t.by_n(in_.query, i));
+      products_.will_read(scores_.of_n(i), t.ms(), t.keys());
+    };
+    cross(products_, t.ns(), reads, [&](int i) {
+      products_.score(t.by_n(in_.query, i), products_.pack_transposed(t.first_pair(in_.key1, i)),
+                      {scores_.of_n(i)});
+    });
+  }
+
+  void attend_second_pair(const FloydTile& t) {
+    const auto reads = [&](int j) {
+      products_.will_read(t.second_pair(in_.key2, j));
+      products_.will_read(t.by_m(in_.query, j));
+      products_.will_read(scores_.of_m(j), t.ns(), t.keys());
+      products_.will_read(t.second_pair(in_.value2, j));
+      products_.will_read(outputs_.of_m(j), t.ns(), p_.channels);
+      if (p_.mask.strides[3] != 0) products_.will_read(t.mask_rows(j));
+    };
+    cross(products_, t.ms(), reads, [&](int j) {
+      const Matrix scores = scores_.of_m(j);
+      alignas(kCacheLine) float decays[kTileKeys];
+      products_.score(t.by_m(in_.query, j), products_.pack_transposed(t.second_pair(in_.key2, j)),
+                      {scores, true});
+      scores_to_weights(t.scores(j), scores, states_[j], decays);
+      products_.weigh(scores, t.ns(), products_.pack(t.second_pair(in_.value2, j)),
+                      {.matrix = outputs_.of_m(j), .accumulate = t.pivots.begin > 0, .row_decays = decays});
+    });
+  }
+
+  void weigh_first_pair(const FloydTile& t) {
+    const bool last = t.pivots.end == p_.pivots;
+    const auto reads = [&](int i) {
+      products_.will_read(t.first_pair(in_.value1, i));
+      products_.will_read(scores_.of_n(i), t.ms(), t.keys());
+      products_.will_read(outputs_.of_n(i), t.ms(), p_.channels);
+      if (last) products_.will_read(t.by_n(p_.out, i));
+    };
+    cross(products_, t.ns(), reads, [&](int i) {
+      products_.weigh(scores_.of_n(i), t.ms(), products_.pack(t.first_pair(in_.value1, i)),
+                      {outputs_.of_n(i), true});
+      if (last) finish(t, i);
+    });
+  }
+
+  void finish(const FloydTile& t, int i) {
+    const Slice maxima = t.by_n(p_.softmax_max, i);
+    const Slice sums = t.by_n(p_.softmax_sum, i);
+    for (int j = 0; j < t.ms(); ++j) {
+      const SoftmaxState state{outputs_.of_n(i).row(j), states_[j].max[i], states_[j].sum[i]};
+      state.normalize(padded(p_.channels));
+      if (p_.softmax_max) store(maxima.row(j), state.public_max());
+      if (p_.softmax_sum) store(sums.row(j), state.sum);
+    }
+    products_.write(outputs_.of_n(i), t.by_n(p_.out, i));
+  }
+
+  const FloydProblem& p_;
+  const detail::FloydOperands& in_;
+  const TiledSchedule& schedule_;
+  SliceProducts products_;
+  Cube scores_;
+  Cube outputs_;
+  RunningSoftmax* states_;  // for each m
+};
+
+}  // namespace
+
+void reserve_floyd(const FloydProblem& problem, TiledSchedule& schedule) {
+  Arena counter;
+  const FloydForward counted(problem, schedule, counter);
+  schedule.scratch_bytes = counter.used();
+}
+
+void run_floyd(const FloydProblem& problem, const TiledSchedule& schedule, const Task& task) {
+  Arena arena(task.scratch);
+  FloydForward(problem, schedule, arena).run(task.item);
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

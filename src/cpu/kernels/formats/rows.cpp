@@ -1,0 +1,94 @@
+#include "cpu/kernels/formats/rows.h"
+
+#include <algorithm>
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+namespace {
+
+template <int Size>
+void copy_each(const std::byte* source, int64_t source_stride, std::byte* target, int64_t target_stride,
+               int count) {
+  for (int i = 0; i < count; ++i) {
+    __builtin_memcpy(target + i * target_stride, source + i * source_stride, Size);
+  }
+}
+
+template <DType Type>
+void load_typed(const std::byte* source, int64_t stride, int count, float* target) {
+  constexpr int kSize = size_of(Type);
+  int done = 0;
+  for (; stride == kSize && done + kLanes <= count; done += kLanes) {
+    store(target + done, load_as_float<Type>(source + done * stride));
+  }
+  for (; done < count; done += kLanes) {
+    std::byte dense[kLanes * kSize] = {};
+    copy_each<kSize>(source + done * stride, stride, dense, kSize, std::min(+kLanes, count - done));
+    store(target + done, load_as_float<Type>(dense));
+  }
+}
+
+template <DType Type>
+void store_typed(const float* source, int count, std::byte* target, int64_t stride) {
+  constexpr int kSize = size_of(Type);
+  int done = 0;
+  for (; stride == kSize && done + kBlock <= count; done += kBlock) {
+    std::byte* block = target + done * stride;
+    store_from_float<Type>({load(source + done), load(source + done + kLanes)}, block,
+                           block + kLanes * stride);
+  }
+  for (; done < count; done += kLanes) {
+    std::byte dense[kLanes * kSize];
+    store_from_float<Type>({load(source + done), load(source + done)}, dense, dense);
+    if (stride == kSize) {
+      copy_bytes(dense, target + done * stride, std::min(+kLanes, count - done) * stride);
+    } else {
+      copy_each<kSize>(dense, kSize, target + done * stride, stride, std::min(+kLanes, count - done));
+    }
+  }
+}
+
+}  // namespace
+
+void load_row(const std::byte* source, DType dtype, int64_t stride, int count, float* target) {
+  switch (dtype) {
+    case DType::kFloat32: return load_typed<DType::kFloat32>(source, stride, count, target);
+    case DType::kFloat16: return load_typed<DType::kFloat16>(source, stride, count, target);
+    case DType::kBFloat16: return load_typed<DType::kBFloat16>(source, stride, count, target);
+    case DType::kBool:
+    case DType::kInt8: return load_typed<DType::kInt8>(source, stride, count, target);
+    case DType::kInt32: return load_typed<DType::kInt32>(source, stride, count, target);
+    case DType::kInt64: return load_typed<DType::kInt64>(source, stride, count, target);
+  }
+}
+
+void store_row(const float* source, int count, std::byte* target, DType dtype, int64_t stride) {
+  switch (dtype) {
+    case DType::kFloat32: return store_typed<DType::kFloat32>(source, count, target, stride);
+    case DType::kFloat16: return store_typed<DType::kFloat16>(source, count, target, stride);
+    case DType::kBFloat16: return store_typed<DType::kBFloat16>(source, count, target, stride);
+    default: return store_typed<DType::kInt8>(source, count, target, stride);
+  }
+}
+
+void copy_strided(const std::byte* source, int64_t source_stride, std::byte* target, int64_t target_stride,
+                  int size, int count) {
+  switch (size) {
+    case 1: return copy_each<1>(source, source_stride, target, target_stride, count);
+    case 2: return copy_each<2>(source, source_stride, target, target_stride, count);
+    default: return copy_each<4>(source, source_stride, target, target_stride, count);
+  }
+}
+
+float largest_magnitude(const float* row, int channels) {
+  Vec top{};
+  for (int c = 0; c < channels; c += kLanes) top = max_magnitude(abs(load(row + c)), top);
+  return reduce_max_magnitude(top);
+}
+
+bool all_finite(const float* values, int64_t count) {
+  Bits nan_bits{};
+  for (int64_t i = 0; i < count; i += kLanes) nan_bits |= as<Bits>(load(values + i) * 0.0F);
+  return !any_greater(as<Vec>(nan_bits & 0x40000000), Vec{});
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,93 @@
+#pragma once
+
+// Moves rows of any dtype and stride to and from dense floats.
+
+#include "cpu/kernels/base.h"
+#include "ops/common/checker.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+// kLanes dense elements.
+template <DType Type>
+inline Vec load_as_float(const std::byte* source) {
+  if constexpr (Type == DType::kFloat32) return load(source);
+  if constexpr (Type == DType::kFloat16) return load_f16(source);
+  if constexpr (Type == DType::kBFloat16) return as<Vec>(load_u16(source) << 16);
+  if constexpr (Type == DType::kInt8 || Type == DType::kBool) return to_float(load_i8(source));
+  if constexpr (Type == DType::kInt32) return to_float(load<Ints>(source));
+  Vec values{};
+  for (int lane = 0; lane < kLanes; ++lane)
+    values[lane] = static_cast<float>(load<int64_t>(source + 8 * lane));
+  return values;
+}
+
+// Two vectors, to two places that may be apart. Rounds half to even; int8 saturates, and takes NaN as 0.
+template <DType Type>
+inline void store_from_float(VecPair values, std::byte* first, std::byte* second) {
+  const auto store_each = [&](auto store_one) {
+    store_one(first, values.first);
+    store_one(second, values.second);
+  };
+  if constexpr (Type == DType::kFloat32) store_each(store<Vec>);
+  if constexpr (Type == DType::kFloat16) store_each(store_f16);
+  if constexpr (Type == DType::kBFloat16) store_halves(first, second, pack_bf16(values.first, values.second));
+  if constexpr (Type == DType::kInt8) {
+    store_each([](std::byte* target, Vec x) {
+      const Vec clamped = min(splat(127), max(splat(-128), x));
+      store_i8(target, round_to_ints(clamped <= 127 ? clamped : Vec{}));
+    });
+  }
+}
+
+// Room for any head, and for a vector that runs over its end.
+struct alignas(kCacheLine) FloatRow {
+  float values[detail::kMaxHeadSize + kBlock];
+};
+
+// Fills `target` with zeros up to a whole number of vectors. `stride` is in bytes.
+void load_row(const std::byte* source, DType dtype, int64_t stride, int count, float* target);
+
+void store_row(const float* source, int count, std::byte* target, DType dtype, int64_t stride);
+
+// Copies elements of `size` bytes unchanged.
+void copy_strided(const std::byte* source, int64_t source_stride, std::byte* target, int64_t target_stride,
+                  int size, int count);
+
+// For short runs, where calling memcpy would take longer than the copy.
+[[gnu::always_inline]] inline void copy_bytes(const std::byte* source, std::byte* target, int64_t bytes) {
+  for (; bytes >= kVectorBytes; bytes -= kVectorBytes, source += kVectorBytes, target += kVectorBytes) {
+    store(target, load(source));
+  }
+  unroll<kLevels + 2>([&](auto step) __attribute__((always_inline)) {
+    constexpr int kPiece = kVectorBytes / 2 >> step;
+    if ((bytes & kPiece) == 0) return;
+    __builtin_memcpy(target, source, kPiece);
+    source += kPiece;
+    target += kPiece;
+  });
+}
+
+inline void copy_elements(const std::byte* source, int64_t source_stride, std::byte* target,
+                          int64_t target_stride, int size, int count) {
+  if (source_stride == size && target_stride == size) {
+    copy_bytes(source, target, int64_t{count} * size);
+  } else {
+    copy_strided(source, source_stride, target, target_stride, size, count);
+  }
+}
+
+// A per-channel parameter of one head, as floats: in place where it can be, and otherwise in `buffer`.
+inline const float* channel_values(const View& parameter, int64_t head, int channels, FloatRow& buffer) {
+  if (parameter.dtype == DType::kFloat32 && parameter.strides[1] == 4 && channels % kLanes == 0) {
+    return reinterpret_cast<const float*>(parameter.at(head));
+  }
+  load_row(parameter.at(head), parameter.dtype, parameter.strides[1], channels, buffer.values);
+  return buffer.values;
+}
+
+// NaN if the row holds one.
+float largest_magnitude(const float* row, int channels);
+
+bool all_finite(const float* values, int64_t count);
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,128 @@
+#include "cpu/kernels/indexer/exact_scores.h"
+
+#include "cpu/kernels/formats/rows.h"
+#include "cpu/kernels/prefetch.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+namespace {
+
+// The finalists lie anywhere, so here the keys are broadcast and the heads fill the lanes: no transpose.
+constexpr int kKeys = 6;
+constexpr int kPanelHeads = kLanes;  // two vectors of doubles
+
+int64_t padded_heads(const detail::IndexerProblem& p) { return round_up(p.group, kPanelHeads); }
+
+// Adds each head's weight * relu(q . k) to a lane of its key's total.
+[[gnu::flatten]] void add_panel(const double* queries, const double* weights, int heads, const double* keys,
+                                int channels, Doubles (&totals)[kKeys]) {
+  Doubles dots[kKeys][2] = {};
+  const int64_t key_stride = padded(channels);
+  for (int64_t c = 0; c < channels; ++c, queries += kPanelHeads) {
+    const Doubles query[] = {in_register(load<Doubles>(queries)),
+                             in_register(load<Doubles>(queries + kLanes / 2))};
+    unroll<kKeys>([&](auto key) {
+      const Doubles factor = keys[key * key_stride + c] - Doubles{};
+      unroll<2>([&](auto v) { dots[key][v] = in_register(fma(factor, query[v], dots[key][v])); });
+    });
+  }
+  unroll<2>([&](auto v) {
+    Doubles head{};
+    for (int lane = 0, first = v * kLanes / 2; lane < kLanes / 2; ++lane) head[lane] = first + lane;
+    unroll<kKeys>([&](auto key) {
+      const Doubles term =
+          (dots[key][v] < 0 ? Doubles{} : dots[key][v]) * load<Doubles>(weights + v * (kLanes / 2));
+      // A padding head's zeros would make NaN of an infinite key.
+      totals[key] += head < heads ? term : Doubles{};
+    });
+  });
+}
+
+}  // namespace
+
+int64_t ExactScores::doubles_needed(const detail::IndexerProblem& p) {
+  return padded_heads(p) * (p.keys.channels + 1) + int64_t{kKeys} * padded(p.keys.channels);
+}
+
+ExactScores::ExactScores(const detail::IndexerProblem& problem, const detail::AttentionItem& item,
+                         double* memory)
+    : p_(problem),
+      item_(item),
+      weights_(memory),
+      queries_(weights_ + padded_heads(problem)),
+      keys_(queries_ + padded_heads(problem) * problem.keys.channels) {}
+
+Rescorer ExactScores::for_token(int64_t token) {
+  token_ = token;
+  return {[](void* self, Candidate* candidates, int64_t count) {
+            static_cast<ExactScores*>(self)->rescore(candidates, count);
+          },
+          this};
+}
+
+void ExactScores::load_query() {
+  const int channels = p_.keys.channels;
+  FloatRow row;
+  FloatRow buffer;
+  const float* scales = p_.keys.scale.per_channel()
+                            ? channel_values(p_.keys.scale.values, item_.kv_heads.begin, channels, buffer)
+                            : nullptr;
+  __builtin_memset(weights_, 0, (keys_ - weights_) * sizeof(double));
+  for (int64_t member = 0; member < p_.group; ++member) {
+    const int64_t head = item_.kv_heads.begin * p_.group + member;
+    weights_[member] = p_.weights.number(token_, head);
+    load_row(p_.query.at(token_, head), p_.query.dtype, p_.query.strides[2], channels, row.values);
+    double* lane = queries_ + member / kPanelHeads * kPanelHeads * channels + member % kPanelHeads;
+    for (int64_t c = 0; c < channels; ++c) {
+      lane[c * kPanelHeads] = double{row.values[c]} * (scales != nullptr ? scales[c] : 1);
+    }
+  }
+  loaded_token_ = token_;
+}
+
+PagedView::Place ExactScores::place_of(int64_t position) const {
+  return p_.place_of(item_.history.sequence, item_.kv_heads.begin, position);
+}
+
+void ExactScores::load_key(int64_t position, double* target) const {
+  const Cache& keys = p_.keys;
+  const auto [page, slot] = place_of(position);
+  const std::byte* start = keys.rows.at(page, slot, item_.kv_heads.begin);
+  FloatRow row;
+  for (int c = 0; c < keys.channels; c += keys.group, start += keys.group_stride) {
+    load_row(start, keys.rows.dtype, keys.channel_stride, keys.group, row.values + c);
+  }
+  double scale = 1;
+  if (keys.scale.per_token()) scale = keys.scale.values.number(page, slot, item_.kv_heads.begin);
+  using HalfVec = float __attribute__((vector_size(kVectorBytes / 2)));
+  for (int c = 0; c < keys.channels; c += kLanes / 2) {
+    store(target + c, __builtin_convertvector(load<HalfVec>(row.values + c), Doubles) * scale);
+  }
+}
+
+void ExactScores::rescore(Candidate* candidates, int64_t count) {
+  if (count > 0 && loaded_token_ != token_) load_query();
+  const int channels = p_.keys.channels;
+  for (int64_t first = 0; first < count; first += kKeys) {
+    for (int64_t key = 0; key < kKeys; ++key) {
+      load_key(candidates[first + key < count ? first + key : first].position,
+               keys_ + key * padded(channels));
+      if (first + key + kKeys >= count) continue;
+      const auto [page, slot] = place_of(candidates[first + key + kKeys].position);
+      prefetch_bytes(p_.keys.rows.at(page, slot, item_.kv_heads.begin),
+                     channels * size_of(p_.keys.rows.dtype));
+    }
+    Doubles totals[kKeys] = {};
+    for (int64_t head = 0; head < p_.group; head += kPanelHeads) {
+      add_panel(queries_ + head * channels, weights_ + head, static_cast<int>(p_.group - head), keys_,
+                channels, totals);
+    }
+    for (int64_t key = 0; key < kKeys && first + key < count; ++key) {
+      double total = 0;
+      for (int lane = 0; lane < kLanes / 2; ++lane) total += totals[key][lane];
+      candidates[first + key].score = static_cast<float>(total);
+      candidates[first + key].error = 0;
+    }
+  }
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

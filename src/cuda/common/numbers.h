@@ -1,0 +1,223 @@
+#pragma once
+
+// Reading and writing elements of any dtype as floats.
+
+#include <cfloat>
+#include <cmath>
+#include <type_traits>
+
+#include "core/arithmetic.h"
+#include "cuda/common/ptx.h"
+#include "ops/common/views.h"
+
+#define ATTNKIT_DEVICE __device__ __forceinline__
+
+namespace attnkit::cuda {
+
+using detail::ceil_div;
+using detail::kNoMaximum;
+using detail::Range;
+using detail::round_up;
+using detail::View;
+
+template <class T>
+inline constexpr bool kIsFloat32 = std::is_same_v<T, float>;
+
+// By value, as device code cannot take a reference to a host's constant.
+template <class T>
+constexpr T smaller(T a, std::type_identity_t<T> b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+constexpr T larger(T a, std::type_identity_t<T> b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+ATTNKIT_DEVICE T& element(void* address) {
+  return *static_cast<T*>(address);
+}
+
+template <class T>
+ATTNKIT_DEVICE T element(const void* address) {
+  return *static_cast<const T*>(address);
+}
+
+ATTNKIT_DEVICE bool is_finite(float x) { return fabsf(x) <= FLT_MAX; }
+
+ATTNKIT_DEVICE float widen(float x) { return x; }
+ATTNKIT_DEVICE float widen(Half x) { return ptx::widen(x); }
+ATTNKIT_DEVICE float widen(BFloat16 x) { return __uint_as_float(uint32_t{x.bits} << 16); }
+
+template <class T>
+ATTNKIT_DEVICE T narrow(float x) {
+  if constexpr (kIsFloat32<T>) {
+    return x;
+  } else {
+    return {static_cast<uint16_t>(ptx::pack(T{}, x, 0))};
+  }
+}
+
+// A weight that will be rounded to 16 bits needs no exact exponential.
+template <class T>
+ATTNKIT_DEVICE float exp_for(float x) {
+  return kIsFloat32<T> ? expf(x) : ptx::fast_exp(x);
+}
+
+// Rounds half to even and saturates. A NaN gives 0.
+ATTNKIT_DEVICE int8_t to_code(float x) {
+  return static_cast<int8_t>(larger(smaller(__float2int_rn(x), 127), -128));
+}
+
+ATTNKIT_DEVICE float load_number(const std::byte* at, DType dtype) {
+  if (dtype == DType::kFloat32) return element<float>(at);
+  if (dtype == DType::kBFloat16) return widen(element<BFloat16>(at));
+  if (dtype == DType::kFloat16) return widen(element<Half>(at));
+  if (dtype == DType::kInt32) return static_cast<float>(element<int32_t>(at));
+  if (dtype == DType::kInt64) return static_cast<float>(element<int64_t>(at));
+  return element<int8_t>(at);
+}
+
+ATTNKIT_DEVICE float number(const View& view, int64_t i, int64_t j = 0, int64_t k = 0) {
+  return load_number(view.at(i, j, k), view.dtype);
+}
+
+ATTNKIT_DEVICE void store_number(std::byte* at, DType dtype, float x) {
+  if (dtype == DType::kFloat32) {
+    element<float>(at) = x;
+  } else if (dtype == DType::kBFloat16) {
+    element<BFloat16>(at) = narrow<BFloat16>(x);
+  } else if (dtype == DType::kFloat16) {
+    element<Half>(at) = narrow<Half>(x);
+  } else {
+    element<int8_t>(at) = to_code(x);
+  }
+}
+
+// As many 32-bit words as one instruction moves, or two do.
+template <int Count>
+struct alignas(Count < 4 ? 4 * Count : 16) Words {
+  uint32_t at[Count];
+};
+
+template <int Count>
+struct Floats {
+  float at[Count];
+
+  // Returns the first. It lets a loop that is not unrolled leave them in registers.
+  ATTNKIT_DEVICE float shift_in(float last) {
+    const float first = at[0];
+#pragma unroll
+    for (int i = 1; i < Count; ++i) at[i - 1] = at[i];
+    at[Count - 1] = last;
+    return first;
+  }
+
+  template <class T>
+  static ATTNKIT_DEVICE Floats load(const void* from) {
+    const auto words = element<Words<Count * sizeof(T) / 4>>(from);
+    Floats x;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if constexpr (kIsFloat32<T>) {
+        x.at[i] = __uint_as_float(words.at[i]);
+      } else if constexpr (sizeof(T) == 2) {
+        x.at[i] = widen(T{static_cast<uint16_t>(words.at[i / 2] >> i % 2 * 16)});
+      } else {
+        // 128 + the code, as the low bits of 2^23: a conversion instruction would be several times as slow.
+        const uint32_t bits = __byte_perm(words.at[i / 4] ^ 0x80808080, 0x4b000000, 0x7440 + i % 4);
+        x.at[i] = __uint_as_float(bits) - (0x1p23F + 128);
+      }
+    }
+    return x;
+  }
+
+  template <class T>
+  ATTNKIT_DEVICE void store(void* to) const {
+    Words<Count * sizeof(T) / 4> words{};
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if constexpr (kIsFloat32<T>) {
+        words.at[i] = __float_as_uint(at[i]);
+      } else if constexpr (sizeof(T) == 2) {
+        if (i % 2 == 1) words.at[i / 2] = ptx::pack(T{}, at[i - 1], at[i]);
+      } else {
+        words.at[i / 4] |= uint32_t{static_cast<uint8_t>(to_code(at[i]))} << i % 4 * 8;
+      }
+    }
+    element<decltype(words)>(to) = words;
+  }
+};
+
+inline constexpr int kRun = 8;
+
+// Up to kRun elements of a row. They move as vectors where the row allows it.
+struct Run {
+  std::byte* data;
+  DType dtype;
+  int64_t stride;
+  int count;
+
+  ATTNKIT_DEVICE bool is_vector() const {
+    const uintptr_t alignment = dtype == DType::kInt8 ? 8 : 16;
+    return count == kRun && stride == size_of(dtype) &&
+           (reinterpret_cast<uintptr_t>(data) & (alignment - 1)) == 0;
+  }
+
+  // Zeros fill what is missing.
+  ATTNKIT_DEVICE Floats<kRun> load() const {
+    if (is_vector()) {
+      if (dtype == DType::kBFloat16) return Floats<kRun>::load<BFloat16>(data);
+      if (dtype == DType::kFloat16) return Floats<kRun>::load<Half>(data);
+      if (dtype == DType::kFloat32) return Floats<kRun>::load<float>(data);
+    }
+    Floats<kRun> x{};
+#pragma unroll 1
+    for (int i = 0; i < kRun; ++i) x.shift_in(i < count ? load_number(data + i * stride, dtype) : 0);
+    return x;
+  }
+
+  ATTNKIT_DEVICE void store(Floats<kRun> x) const {
+    if (is_vector()) {
+      if (dtype == DType::kBFloat16) return x.store<BFloat16>(data);
+      if (dtype == DType::kFloat16) return x.store<Half>(data);
+      if (dtype == DType::kFloat32) return x.store<float>(data);
+      return x.store<int8_t>(data);
+    }
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) store_number(data + i * stride, dtype, x.shift_in(0));
+  }
+
+  // Keeps every bit. The two have one dtype.
+  ATTNKIT_DEVICE void copy_to(const Run& to) const {
+    const int size = size_of(dtype);
+    if (is_vector() && to.is_vector()) {
+      const std::byte* from = data;
+      if (size == 1) element<Words<2>>(to.data) = element<Words<2>>(from);
+      if (size == 2) element<Words<4>>(to.data) = element<Words<4>>(from);
+      if (size == 4) element<Words<8>>(to.data) = element<Words<8>>(from);
+      return;
+    }
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+#pragma unroll 1
+      for (int byte = 0; byte < size; ++byte) to.data[i * to.stride + byte] = data[i * stride + byte];
+    }
+  }
+};
+
+// A row of `size` elements.
+struct Line {
+  std::byte* data;
+  DType dtype;
+  int64_t stride;
+  int64_t size;
+
+  ATTNKIT_DEVICE Run run(int64_t first, int64_t most = kRun) const {
+    return {data + first * stride, dtype, stride,
+            static_cast<int>(smaller(size - first, smaller(most, kRun)))};
+  }
+};
+
+}  // namespace attnkit::cuda

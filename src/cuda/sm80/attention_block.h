@@ -1,0 +1,435 @@
+#pragma once
+
+// One block's attention: a tile of rows over one part of a history, for a slab of the value channels.
+//
+// Keys and values have one buffer each. The values arrive while the scores are computed, and the next keys
+// while the values are weighted. In MLA the values are the keys, and the two buffers take turns.
+
+#include "cuda/sm80/attention_plan.h"
+#include "cuda/sm80/gemm.h"
+
+namespace attnkit::cuda {
+
+// Warps side by side share their rows: first each takes some of the keys, and then some of the channels. A
+// warp that has its rows to itself keeps their weights in registers.
+template <int RowWarps, int RowSteps, int SideWarps, int Keys, int Channels, int Blocks>
+struct BlockShape {
+  static constexpr int kRowSteps = RowSteps;
+  static constexpr int kSideWarps = SideWarps;
+  static constexpr int kThreads = RowWarps * SideWarps * kWarp;
+  static constexpr int kRows = RowWarps * RowSteps * kStep;
+  static constexpr int kKeys = Keys;
+  static constexpr int kChannels = Channels;  // of a slab
+  static constexpr int kBlocks = Blocks;      // that a multiprocessor has to have registers for
+};
+
+struct AttentionItem {
+  HeadHistory history;
+  int64_t first_row;  // of the sequence's
+  Range part_keys;
+  Slab slab;
+  int rows;
+  int parts;
+  int part;
+};
+
+struct AttentionRow {
+  int64_t token;
+  int64_t position;
+  const std::byte* mask;
+  int head;
+  int first_key;
+  int key_end;
+  float scale;
+  float slope;
+  float max;
+};
+
+struct AttentionKey {
+  CacheRow key;
+  CacheRow value;
+  float bias;
+  bool spoils;  // its value is not finite
+};
+
+template <class T>
+struct AttentionArguments {
+  AttentionPlan plan;
+  int list;
+  int slabs;
+  RowLayout query_layout, key_layout, value_layout;
+  bool values_in_keys;
+
+  Shared<AttentionItem> item;
+  Shared<AttentionRow> rows;
+  Shared<AttentionKey> keys;  // of two tiles
+  Shared<float> side_terms;   // [side warp, row]
+  ChannelAffine key_affine, value_affine;
+  Tile<float> biases;
+  Tile<T> weights, queries;
+  Tile<T> buffers[2];
+  Tile<float> results;  // in place of the last four
+
+  ATTNKIT_HOST_DEVICE bool has_biases() const { return plan.p.mask || plan.p.alibi_slopes; }
+
+  // Returns the bytes.
+  template <class Shape>
+  int lay_out() {
+    const detail::AttentionProblem& p = plan.p;
+    const int slab = smaller(p.values.channels, Shape::kChannels);
+    slabs = static_cast<int>(ceil_div(p.values.channels, Shape::kChannels));
+    SharedLayout layout;
+    item = layout.array<AttentionItem>(1);
+    rows = layout.array<AttentionRow>(Shape::kRows);
+    keys = layout.array<AttentionKey>(2 * Shape::kKeys);
+    side_terms = layout.array<float>(Shape::kSideWarps * Shape::kRows);
+    key_affine = ChannelAffine(layout, key_layout.size == 1 ? p.keys.channels : 0);
+    value_affine = ChannelAffine(layout, value_layout.size == 1 ? slab : 0);
+    biases = layout.tile<float>(has_biases() ? Shape::kRows : 0, Shape::kKeys);
+    weights = layout.tile<T>(Shape::kSideWarps > 1 || kIsFloat32<T> ? Shape::kRows : 0, Shape::kKeys);
+    queries = layout.tile<T>(Shape::kRows, p.keys.channels);
+    buffers[0] = layout.tile<T>(Shape::kKeys, p.keys.channels);
+    buffers[1] = layout.tile<T>(Shape::kKeys, values_in_keys ? p.keys.channels : slab);
+    layout.reuse_from(weights.offset);
+    results = layout.tile<float>(Shape::kRows, slab);
+    return layout.bytes();
+  }
+};
+
+template <class T, class Shape>
+class AttentionBlock {
+ public:
+  ATTNKIT_DEVICE explicit AttentionBlock(const AttentionArguments<T>& arguments)
+      : a_(arguments), plan_(arguments.plan), p_(arguments.plan.p) {}
+
+  // The item is in shared memory.
+  ATTNKIT_DEVICE void run() {
+    describe_rows();
+    // A NaN that some row cannot see would still reach it, as 0 x NaN. So a result that is not finite is
+    // computed again with such values set aside, and the usual sweep pays nothing for it.
+#pragma unroll 1
+    for (bool careful = false;; careful = true) {
+      sweep(careful);
+      float spoiled = 0;
+      outputs_.for_each([&](int, int, float x) { spoiled += x * 0; });
+      if (__syncthreads_or(spoiled != 0) == 0 || careful) break;
+    }
+    write_rows();
+  }
+
+ private:
+  static constexpr int kKeys = Shape::kKeys;
+  static constexpr int kSides = Shape::kSideWarps;
+  using Scores = Sums<Shape::kRowSteps, kKeys / kSides / 8>;
+  using Outputs = Sums<Shape::kRowSteps, Shape::kChannels / kSides / 8>;
+  static constexpr int kSlots = Scores::kSlots;
+
+  static ATTNKIT_DEVICE Team team() { return {thread_index(), Shape::kThreads}; }
+  static ATTNKIT_DEVICE int side() { return warp_index() % kSides; }
+  static ATTNKIT_DEVICE int warp_row() { return warp_index() / kSides * Shape::kRowSteps * kStep; }
+  static ATTNKIT_DEVICE int warp_key() { return side() * (kKeys / kSides); }
+  static ATTNKIT_DEVICE int row_of(int slot) { return warp_row() + Scores::row_of(slot); }
+
+  // This warp's padded columns of the slab.
+  ATTNKIT_DEVICE Slab warp_columns() const {
+    const int width = padded(a_.item->slab.width);
+    return Slab::of(width, side(), padded((width + kSides - 1) / kSides));
+  }
+
+  ATTNKIT_DEVICE void describe_rows() const {
+    const AttentionItem& item = a_.item[0];
+    const HeadHistory& h = item.history;
+    for (int r = thread_index(); r < Shape::kRows; r += Shape::kThreads) {
+      // Spare rows repeat the last, and are never written.
+      int64_t token = item.first_row + smaller(r, item.rows - 1);
+      const int64_t head = h.kv_head * p_.group + peel(token, p_.group);
+      token += h.tokens.begin;
+      const Range keys = plan_.visible_keys(h, token).intersect(item.part_keys);
+      float scale = p_.scale * (p_.sequence_scale ? number(p_.sequence_scale, h.sequence) : 1);
+      if (p_.query_scale) scale *= number(p_.query_scale, token, head);
+      a_.rows[r] = {.token = token,
+                    .position = plan_.position(h, token),
+                    .mask = p_.mask.at(token, head, 0, h.sequence),
+                    .head = static_cast<int>(head),
+                    .first_key = static_cast<int>(keys.begin),
+                    .key_end = static_cast<int>(keys.end),
+                    .scale = scale,
+                    .slope = p_.alibi_slopes ? number(p_.alibi_slopes, head) : 0,
+                    .max = 0};
+    }
+    if (a_.key_layout.size == 1) a_.key_affine.fill(p_.keys, h.kv_head, {0, p_.keys.channels});
+    if (a_.value_layout.size == 1) {
+      a_.value_affine.fill(p_.values, h.kv_head, item.slab, !p_.value_scale_per_query_head);
+    }
+    __syncthreads();
+  }
+
+  // Keys count in 32 bits, and the end of the last tile may pass the largest int.
+  struct Span {
+    unsigned begin;
+    unsigned end;
+  };
+
+  // The keys that any of the rows sees, and those that all of them see.
+  ATTNKIT_DEVICE void find_spans(Span& any, Span& all) const {
+    const auto least = [](unsigned x, unsigned y) { return smaller(x, y); };
+    const auto most = [](unsigned x, unsigned y) { return larger(x, y); };
+    any = {~0U, 0};
+    all = {0, ~0U};
+    for (int r = lane_index(); r < Shape::kRows; r += kWarp) {
+      const Span own{static_cast<unsigned>(a_.rows[r].first_key), static_cast<unsigned>(a_.rows[r].key_end)};
+      if (own.begin < own.end) any = {least(any.begin, own.begin), most(any.end, own.end)};
+      all = {most(all.begin, own.begin), least(all.end, own.end)};
+    }
+    any = {combine_lanes<kWarp>(any.begin, least), combine_lanes<kWarp>(any.end, most)};
+    all = {combine_lanes<kWarp>(all.begin, most), combine_lanes<kWarp>(all.end, least)};
+  }
+
+  ATTNKIT_DEVICE void locate_keys(AttentionKey* keys, unsigned first, unsigned end) const {
+    static_assert(kKeys <= Shape::kThreads);
+    if (thread_index() >= kKeys) return;
+    const HeadHistory& h = a_.item->history;
+    const unsigned key = first + thread_index();
+    const Place place = key < end ? plan_.place_of(h, a_.rows[0].token, key) : kNowhere;
+    AttentionKey& entry = keys[thread_index()];
+    entry.key = CacheRow(p_.keys, place, h.kv_head);
+    entry.value = CacheRow(p_.values, place, h.kv_head);
+    entry.bias = p_.slot_bias && place.page >= 0 ? number(p_.slot_bias, place.page, place.slot) : 0;
+    entry.spoils = false;
+  }
+
+  ATTNKIT_DEVICE void start_queries() const {
+    const Slab all{0, p_.keys.channels};
+    start_copy(a_.queries, Shape::kRows, a_.query_layout, all, team(), [&](int r) {
+      return p_.query.at(a_.rows[r].token, a_.rows[r].head, 0, a_.item->history.sequence);
+    });
+    if constexpr (kIsFloat32<T>) {
+      if (a_.query_layout.size != 1) return;
+      ptx::wait_for_copies();
+      expand_codes(a_.queries, Shape::kRows, all, team(), nullptr, false, [](int) { return Affine{}; });
+    }
+  }
+
+  ATTNKIT_DEVICE void start_keys(Tile<T> tile, const AttentionKey* keys) const {
+    start_copy(tile, kKeys, a_.key_layout, {0, p_.keys.channels}, team(),
+               [&](int k) { return keys[k].key.data; });
+  }
+
+  ATTNKIT_DEVICE void finish_keys(Tile<T> tile, const AttentionKey* keys) const {
+    ptx::wait_for_copies();
+    if (a_.key_layout.size != 1) return;
+    expand_codes(tile, kKeys, {0, p_.keys.channels}, team(), &a_.key_affine, p_.keys.zero.values.given,
+                 [&](int k) { return keys[k].key.affine; });
+  }
+
+  ATTNKIT_DEVICE void start_values(const AttentionKey* keys) const {
+    start_copy(a_.buffers[1], kKeys, a_.value_layout, a_.item->slab, team(),
+               [&](int k) { return keys[k].value.data; });
+  }
+
+  ATTNKIT_DEVICE void finish_values(const AttentionKey* keys) const {
+    ptx::wait_for_copies();
+    if (a_.value_layout.size != 1) return;
+    expand_codes(a_.buffers[1], kKeys, a_.item->slab, team(), &a_.value_affine, p_.values.zero.values.given,
+                 [&](int k) { return keys[k].value.affine; });
+  }
+
+  ATTNKIT_DEVICE void sweep(bool careful) {
+    outputs_ = {};
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      max_[slot] = kNoMaximum;
+      sum_[slot] = 0;
+    }
+    Span any;
+    Span all;
+    find_spans(any, all);
+    if (any.begin >= any.end) return;
+    locate_keys(a_.keys.data(), any.begin, any.end);
+    start_queries();
+    __syncthreads();
+    start_keys(a_.buffers[0], a_.keys.data());
+
+    int turn = 0;
+#pragma unroll 1
+    for (unsigned first = any.begin; first < any.end; first += kKeys, turn ^= 1) {
+      AttentionKey* keys = &a_.keys[turn * kKeys];
+      AttentionKey* next_keys = &a_.keys[(turn ^ 1) * kKeys];
+      const Tile<T> key_tile = a_.buffers[a_.values_in_keys ? turn : 0];
+      finish_keys(key_tile, keys);
+      __syncthreads();
+      if (!a_.values_in_keys) start_values(keys);
+      locate_keys(next_keys, first + kKeys, any.end);
+      if (a_.has_biases()) fill_biases(first);
+      Scores scores;
+      add_dots(scores, a_.queries.from(warp_row()), key_tile.from(warp_key()), p_.keys.channels);
+      if (!a_.values_in_keys) finish_values(keys);
+      __syncthreads();
+      if (first + kKeys < any.end) start_keys(a_.buffers[a_.values_in_keys ? turn ^ 1 : 0], next_keys);
+
+      const Tile<T> values = a_.values_in_keys ? key_tile.from(0, a_.item->slab.first) : a_.buffers[1];
+      edit(scores, keys + warp_key());
+      if (first < all.begin || first + kKeys > all.end || p_.indices) hide(scores, first, keys + warp_key());
+      if (careful) set_aside(scores, values, keys);
+      exponentiate(scores);
+      const Slab columns = warp_columns();
+      if constexpr (kSides == 1) {
+        add_weighted(outputs_, scores, values, columns.width, a_.weights.from(warp_row()));
+      } else {
+        scores.store(a_.weights.from(warp_row(), warp_key()));
+        __syncthreads();
+        add_weighted(outputs_, a_.weights.from(warp_row()), values.from(0, columns.first), kKeys,
+                     columns.width);
+      }
+    }
+  }
+
+  // The mask and ALiBi, read side by side and outside the unrolled code.
+  ATTNKIT_DEVICE void fill_biases(unsigned first) const {
+    const int k = thread_index() % kKeys;
+    const int64_t key = int64_t{first} + k;
+#pragma unroll 1
+    for (int r = thread_index() / kKeys; r < Shape::kRows; r += Shape::kThreads / kKeys) {
+      const AttentionRow& row = a_.rows[r];
+      float bias = -row.slope * fabsf(static_cast<float>(row.position - key));
+      if (p_.mask && key < row.key_end) {
+        const float entry = load_number(row.mask + key * p_.mask.strides[2], p_.mask.dtype);
+        bias += p_.mask.dtype != DType::kBool ? entry : entry != 0 ? 0 : -INFINITY;
+      }
+      *a_.biases.at(r, k) = bias;
+    }
+  }
+
+  // From dot products to scores.
+  ATTNKIT_DEVICE void edit(Scores& scores, const AttentionKey* keys) const {
+    scores.for_each([&](int slot, int, float& x) { x *= a_.rows[row_of(slot)].scale; });
+    if (p_.slot_bias) {
+      const float scale =
+          p_.scale * (p_.sequence_scale ? number(p_.sequence_scale, a_.item->history.sequence) : 1);
+      scores.for_each([&](int, int k, float& x) { x = fmaf(keys[k].bias, scale, x); });
+    }
+    if (p_.softcap != 0) {
+      const float inverse = 1 / p_.softcap;
+      scores.for_each([&](int, int, float& x) { x = p_.softcap * tanhf(x * inverse); });
+    }
+    if (a_.has_biases()) {
+      scores.for_each([&](int slot, int k, float& x) {
+        const float bias = *a_.biases.at(row_of(slot), warp_key() + k);
+        x = bias == -INFINITY ? bias : x + bias;
+      });
+    }
+  }
+
+  ATTNKIT_DEVICE void hide(Scores& scores, unsigned first, const AttentionKey* keys) const {
+    scores.for_each([&](int slot, int k, float& x) {
+      const AttentionRow& row = a_.rows[row_of(slot)];
+      const unsigned past_first = first + warp_key() + k - row.first_key;
+      if (past_first >= static_cast<unsigned>(row.key_end - row.first_key) || keys[k].key.data == nullptr)
+        x = -INFINITY;
+    });
+  }
+
+  // Zeros what is not finite among the values, and gives the rows that see it a NaN in its place.
+  ATTNKIT_DEVICE void set_aside(Scores& scores, Tile<T> values, AttentionKey* keys) const {
+    if (const int k = thread_index(); k < kKeys) {
+#pragma unroll 1
+      for (int c = 0; c < a_.item->slab.width; ++c) {
+        if (is_finite(widen(*values.at(k, c)))) continue;
+        *values.at(k, c) = {};
+        keys[k].spoils = true;
+      }
+    }
+    __syncthreads();
+    scores.for_each(
+        [&](int, int k, float& x) { x = keys[warp_key() + k].spoils && x != -INFINITY ? NAN : x; });
+  }
+
+  // From scores to weights, relative to each row's new maximum.
+  ATTNKIT_DEVICE void exponentiate(Scores& scores) {
+    float tile_max[kSlots];
+#pragma unroll
+    for (float& x : tile_max) x = kNoMaximum;
+    scores.for_each([&](int slot, int, float x) { tile_max[slot] = fmaxf(tile_max[slot], x); });
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      tile_max[slot] = max_of_lanes<Scores::kQuad>(tile_max[slot]);
+      if (kSides > 1 && Scores::leads_quad()) side_term(side(), row_of(slot)) = tile_max[slot];
+    }
+    if constexpr (kSides > 1) __syncthreads();
+    float decay[kSlots];
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+#pragma unroll
+      for (int s = 0; kSides > 1 && s < kSides; ++s)
+        tile_max[slot] = fmaxf(tile_max[slot], side_term(s, row_of(slot)));
+      const float joint = fmaxf(max_[slot], tile_max[slot]);
+      decay[slot] = exp_for<T>(max_[slot] - joint);
+      max_[slot] = joint;
+      sum_[slot] *= decay[slot];
+    }
+    outputs_.for_each([&](int slot, int, float& x) { x *= decay[slot]; });
+    scores.for_each([&](int slot, int, float& x) {
+      x = exp_for<T>(x - max_[slot]);
+      sum_[slot] += x;
+    });
+    if constexpr (kIsFloat32<T>) {
+      if (p_.query_scale) round_to_levels(scores, tile_max);
+    }
+  }
+
+  // An int8 query's weights are whole numbers of at most 127, times a step.
+  ATTNKIT_DEVICE void round_to_levels(Scores& weights, const float (&tile_max)[kSlots]) const {
+    float levels[kSlots];
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      levels[slot] = p_.probability_scale ? number(p_.probability_scale, a_.rows[row_of(slot)].head)
+                                          : 127 / fmaxf(expf(tile_max[slot] - max_[slot]), 1e-30F);
+    }
+    weights.for_each(
+        [&](int slot, int, float& x) { x = rintf(widen(narrow<Half>(x * levels[slot]))) / levels[slot]; });
+  }
+
+  ATTNKIT_DEVICE float& side_term(int side_warp, int row) const {
+    return a_.side_terms[side_warp * Shape::kRows + row];
+  }
+
+  ATTNKIT_DEVICE void write_rows() {
+    const Slab columns = warp_columns();
+    outputs_.store(a_.results.from(warp_row(), columns.first), columns.width);
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const float sum = sum_of_lanes<Scores::kQuad>(sum_[slot]);
+      if (Scores::leads_quad()) side_term(side(), row_of(slot)) = sum;
+      if (Scores::leads_quad() && side() == 0) a_.rows[row_of(slot)].max = max_[slot];
+    }
+    __syncthreads();
+    const AttentionItem& item = a_.item[0];
+    const HeadHistory& h = item.history;
+#pragma unroll 1
+    for (int r = thread_index() / kResultLanes; r < item.rows; r += Shape::kThreads / kResultLanes) {
+      const AttentionRow& row = a_.rows[r];
+      const auto weighted_run = [&](int c) { return Floats<kRun>::load<float>(a_.results.at(r, c)); };
+      float sum = 0;
+      for (int s = 0; s < kSides; ++s) sum += side_term(s, r);
+      if (item.parts == 1) {
+        plan_.write_result(h.sequence, row.token, row.head, item.slab, row.max, sum, weighted_run);
+        continue;
+      }
+      float* state = plan_.state_of(h.sequence, row.head, row.token - h.tokens.begin, item.parts, item.part);
+      const int lane = lane_index() % kResultLanes;
+      for (int c = lane * kRun; c < item.slab.width; c += kResultLanes * kRun) {
+        weighted_run(c).template store<float>(state + item.slab.first + c);
+      }
+      if (lane < 2 && item.slab.first == 0) state[plan_.max_in_state() + lane] = lane == 0 ? row.max : sum;
+    }
+  }
+
+  const AttentionArguments<T>& a_;
+  const AttentionPlan& plan_;
+  const detail::AttentionProblem& p_;
+  Outputs outputs_;
+  float max_[kSlots];
+  float sum_[kSlots];  // of this lane's weights
+};
+
+}  // namespace attnkit::cuda

@@ -1,0 +1,375 @@
+// The lightning indexer, exact as on the CPU. Every key is scored on the tensor cores, and the rounding error
+// is bounded. The keys that may then still be among the best are scored again in fp64, and sorted.
+
+#include "cuda/common/kv_sequences.h"
+#include "cuda/runtime/entry_points.h"
+#include "cuda/sm80/gemm.h"
+
+namespace attnkit::cuda {
+namespace {
+
+using detail::rank_of;
+using detail::score_of_rank;
+
+constexpr int kTileKeys = 128;  // a thread each
+constexpr int kBlockKeys = 8 * kTileKeys;
+constexpr int kTileHeads = 64;
+constexpr int kSlabBytes = 256;
+constexpr int kListThreads = 512;
+constexpr int kRescoreBlocks = 16;  // of a list
+constexpr int kRescoreHeads = 16;
+constexpr int kRescoreChannels = 128;
+constexpr int kDigitBits = 12;
+constexpr int kSortedInShared = 4096;
+
+struct alignas(8) Estimate {
+  float score;
+  float largest;  // magnitude among the key's channels
+};
+
+// A *list* is one KV head of one token. A pass takes as many tokens as the workspace has room for.
+struct Indexer : Histories {
+  View weights, best_positions, best_scores;
+  int64_t top_k;
+  int64_t first_token;
+  int64_t lists;
+  Estimate* estimates;   // [list, capacity]
+  uint64_t* candidates;  // [list, capacity]: positions, and then sort keys
+  int* candidate_counts;
+  RowLayout query_layout, key_layout;
+
+  struct List {
+    HeadHistory history;
+    int64_t token;
+    int64_t keys;
+    int64_t first_head;
+  };
+
+  ATTNKIT_DEVICE List list(int64_t index) const {
+    const int64_t kv_head = peel(index, p.kv_heads);
+    const int64_t token = first_token + index;
+    const HeadHistory h = history(entry_holding(token, token_starts, p.sequences), kv_head);
+    return {h, token, h.tokens.empty() ? 0 : visible_keys(h, token).size(), kv_head * p.group};
+  }
+
+  ATTNKIT_DEVICE CacheRow key_row(const List& l, int64_t key) const {
+    return {p.keys, key < l.keys ? place_of(l.history, l.token, key) : kNowhere, l.history.kv_head};
+  }
+};
+
+__global__ void __launch_bounds__(kListThreads) find_sequences(const __grid_constant__ Histories histories) {
+  histories.prepare(Shared<int64_t>{}.data());
+}
+
+template <class T>
+struct EstimateArguments {
+  Indexer indexer;
+  Shared<CacheRow> rows;
+  Shared<float> weights;
+  ChannelAffine affine;
+  Tile<T> keys, queries;
+};
+
+template <class T>
+ATTNKIT_DEVICE float largest_in_row(const T* row, int channels) {
+  float largest = 0;
+  for (int c = 0; c < channels; c += kPiece<T>) {
+    const auto piece = Floats<kPiece<T>>::template load<T>(row + c);
+#pragma unroll
+    for (const float x : piece.at) largest = fmaxf(largest, fabsf(x));
+  }
+  return largest;
+}
+
+// The keys are the product's rows, so that the sum over the heads stays within a quad.
+template <class T>
+__global__ void __launch_bounds__(kTileKeys, kIsFloat32<T> ? 2 : 4)
+    estimate(const __grid_constant__ EstimateArguments<T> a) {
+  constexpr int kSlab = kSlabBytes / sizeof(T);
+  using Dots = Sums<2, kTileHeads / 8>;
+  const Indexer& x = a.indexer;
+  const detail::AttentionProblem& p = x.p;
+  const Team team{thread_index(), kTileKeys};
+  int64_t span = blockIdx.x;
+  const int64_t index = peel(span, x.lists);
+  const Indexer::List list = x.list(index);
+  const int slabs = (p.keys.channels + kSlab - 1) / kSlab;
+  const bool queries_stay = slabs == 1 && p.group <= kTileHeads;
+  const bool quantized = x.key_layout.size == 1;
+  const int64_t begin = span * kBlockKeys;
+  Estimate* estimates = x.estimates + index * p.capacity;
+
+  for (int64_t first = begin; first < smaller(begin + kBlockKeys, list.keys); first += kTileKeys) {
+    a.rows[thread_index()] = x.key_row(list, first + thread_index());
+    float scores[Dots::kSlots] = {};
+    float largest = 0;
+    for (int head = 0; head < p.group; head += kTileHeads) {
+      Dots dots;
+      for (int s = 0; s < slabs; ++s) {
+        const Slab slab = Slab::of(p.keys.channels, s, kSlab);
+        const bool new_queries = !queries_stay || first == begin;
+        if (quantized && new_queries) a.affine.fill(p.keys, list.history.kv_head, slab);
+        __syncthreads();
+        start_copy(a.keys, kTileKeys, x.key_layout, slab, team, [&](int k) { return a.rows[k].data; });
+        if (new_queries) {
+          start_copy(a.queries, kTileHeads, x.query_layout, slab, team, [&](int h) {
+            return head + h < p.group ? p.query.at(list.token, list.first_head + head + h) : nullptr;
+          });
+          if (const int h = thread_index(); h < kTileHeads) {
+            a.weights[h] = head + h < p.group ? number(x.weights, list.token, list.first_head + head + h) : 0;
+          }
+        }
+        ptx::wait_for_copies();
+        if (quantized)
+          expand_codes(a.keys, kTileKeys, slab, team, &a.affine, false,
+                       [&](int k) { return a.rows[k].affine; });
+        __syncthreads();
+        add_dots(dots, a.keys.from(warp_index() * kWarp), a.queries, slab.width);
+        largest = fmaxf(largest, largest_in_row(a.keys.at(thread_index()), slab.width));
+      }
+      // Unlike fmaxf, the comparison keeps a NaN.
+      dots.for_each([&](int slot, int h, float dot) {
+        scores[slot] = fmaf(a.weights[h], dot < 0 ? 0 : dot, scores[slot]);
+      });
+    }
+#pragma unroll
+    for (int slot = 0; slot < Dots::kSlots; ++slot) {
+      const float score = sum_of_lanes<Dots::kQuad>(scores[slot]);
+      const float own_largest = __shfl_sync(~0U, largest, Dots::row_of(slot));
+      const int64_t key = first + warp_index() * kWarp + Dots::row_of(slot);
+      if (Dots::leads_quad() && key < list.keys) estimates[key] = {score, own_largest};
+    }
+  }
+}
+
+// How far an estimate may be from the exact score: |q . k| is at most the sum of q's magnitudes times k's
+// largest, and each addition, which a tensor core may truncate, loses at most 2^-22 of that.
+struct ErrorBound {
+  float query_size = 0;     // the sum of all its magnitudes
+  float weighted_size = 0;  // the same, each times its head's weight
+  float weight_size = 0;
+  float relative = 0;
+  float absolute = 0;  // of a key's channel
+
+  // The ranks between which the exact score lies.
+  ATTNKIT_DEVICE void find(Estimate e, uint32_t& lowest, uint32_t& highest) const {
+    const float underflow = 1e-30F * (weight_size * (1 + e.largest) + 1);
+    const float error = weighted_size * (relative * e.largest + absolute) + underflow;
+    const bool known = query_size * e.largest < 1e37F && fabsf(e.score) + error < 1e37F;
+    lowest = known ? rank_of(e.score - error) : 0;
+    highest = known ? rank_of(e.score + error) : ~0U;
+  }
+};
+
+ATTNKIT_DEVICE ErrorBound error_bound(const Indexer& x, const Indexer::List& list, float* scratch) {
+  const detail::AttentionProblem& p = x.p;
+  ErrorBound bound;
+  for (int64_t h = list.first_head + warp_index(); h < list.first_head + p.group; h += kListThreads / kWarp) {
+    const float weight = fabsf(number(x.weights, list.token, h));
+    float size = 0;
+    for (int c = lane_index(); c < p.keys.channels; c += kWarp)
+      size += fabsf(number(p.query, list.token, h, c));
+    bound.query_size += size;
+    bound.weighted_size += weight * size;
+    bound.weight_size += lane_index() == 0 ? weight : 0;
+  }
+  for (float* term : {&bound.query_size, &bound.weighted_size, &bound.weight_size})
+    *term = prefix_sum(*term, scratch).total;
+  bound.relative = static_cast<float>(p.keys.channels + p.group + 16) * 0x1p-22F;
+  bound.absolute = FLT_MIN;
+  // Codes times their scale are rounded to the query's dtype.
+  if (x.key_layout.size == 1 && p.query.dtype == DType::kBFloat16) bound.relative += 0x1.1p-8F;
+  if (x.key_layout.size == 1 && p.query.dtype == DType::kFloat16) {
+    bound.relative += 0x1.1p-11F;
+    bound.absolute = 0x1p-24F;
+  }
+  return bound;
+}
+
+struct ShortlistShared {
+  int counts[1 << kDigitBits];
+  int int_scratch[kListThreads / kWarp];
+  float float_scratch[kListThreads / kWarp];
+  int digit;
+  int wanted;
+  int taken;
+};
+
+// Finds a bar that top_k keys are certain to reach, from its highest bits down, and lists those that may.
+__global__ void __launch_bounds__(kListThreads, 2) shortlist(const __grid_constant__ Indexer x) {
+  constexpr int kDigits = 1 << kDigitBits;
+  constexpr int kOwnDigits = kDigits / kListThreads;
+  ShortlistShared& shared = Shared<ShortlistShared>{}[0];
+  const Indexer::List list = x.list(blockIdx.x);
+  const Estimate* estimates = x.estimates + blockIdx.x * x.p.capacity;
+  if (thread_index() == 0) shared.taken = 0;
+  const ErrorBound bound = error_bound(x, list, shared.float_scratch);
+  uint32_t lowest = 0;
+  uint32_t highest = 0;
+  uint32_t bar = 0;
+  int wanted = static_cast<int>(x.top_k);
+  for (int shift = 32 - kDigitBits; shift >= 0 && list.keys > x.top_k; shift -= kDigitBits) {
+    for (int digit = thread_index(); digit < kDigits; digit += kListThreads) shared.counts[digit] = 0;
+    __syncthreads();
+    for (int64_t key = thread_index(); key < list.keys; key += kListThreads) {
+      bound.find(estimates[key], lowest, highest);
+      if (const uint32_t digit = (lowest ^ bar) >> shift; digit < kDigits)
+        atomicAdd(&shared.counts[digit], 1);
+    }
+    __syncthreads();
+    const int top = kDigits - 1 - thread_index() * kOwnDigits;
+    int own = 0;
+    for (int i = 0; i < kOwnDigits; ++i) own += shared.counts[top - i];
+    for (int i = 0, above = prefix_sum(own, shared.int_scratch).before; i < kOwnDigits;
+         above += shared.counts[top - i++]) {
+      if (above >= wanted || above + shared.counts[top - i] < wanted) continue;
+      shared.digit = top - i;
+      shared.wanted = wanted - above;
+    }
+    __syncthreads();
+    bar |= static_cast<uint32_t>(shared.digit) << shift;
+    wanted = shared.wanted;
+  }
+  for (int64_t key = thread_index(); key < list.keys; key += kListThreads) {
+    bound.find(estimates[key], lowest, highest);
+    if (highest >= bar) x.candidates[blockIdx.x * x.p.capacity + atomicAdd(&shared.taken, 1)] = key;
+  }
+  __syncthreads();
+  if (thread_index() == 0) x.candidate_counts[blockIdx.x] = shared.taken;
+}
+
+struct RescoreShared {
+  double queries[kRescoreChannels][kRescoreHeads];
+};
+
+// A thread for each candidate, whose position becomes its sort key.
+__global__ void __launch_bounds__(kTileKeys, 4) rescore(const __grid_constant__ Indexer x) {
+  const detail::AttentionProblem& p = x.p;
+  auto& queries = Shared<RescoreShared> {
+    } -> queries;
+  const int64_t index = blockIdx.x / kRescoreBlocks;
+  const Indexer::List list = x.list(index);
+  const int64_t count = x.candidate_counts[index];
+  for (int64_t first = blockIdx.x % kRescoreBlocks * kTileKeys; first < count;
+       first += kRescoreBlocks * kTileKeys) {
+    const bool has_key = first + thread_index() < count;
+    uint64_t* entry = x.candidates + index * p.capacity + first + thread_index();
+    const CacheRow row = has_key ? x.key_row(list, static_cast<int64_t>(*entry)) : CacheRow();
+    double score = 0;
+    for (int head = 0; head < p.group; head += kRescoreHeads) {
+      double dots[kRescoreHeads] = {};
+      for (int channel = 0; channel < p.keys.channels; channel += kRescoreChannels) {
+        const int width = smaller(p.keys.channels - channel, kRescoreChannels);
+        __syncthreads();
+        if (const int c = thread_index(); c < width) {
+          const double scale =
+              p.keys.scale.per_channel() ? number(p.keys.scale.values, list.history.kv_head, channel + c) : 1;
+          for (int h = 0; h < kRescoreHeads; ++h) {
+            queries[c][h] = head + h < p.group
+                                ? scale * number(p.query, list.token, list.first_head + head + h, channel + c)
+                                : 0;
+          }
+        }
+        __syncthreads();
+        for (int c = 0; row.data != nullptr && c < width; ++c) {
+          const double key = double{row.affine.scale} *
+                             load_number(row.data + x.key_layout.offset(channel + c), p.keys.rows.dtype);
+#pragma unroll
+          for (int h = 0; h < kRescoreHeads; ++h) dots[h] = fma(queries[c][h], key, dots[h]);
+        }
+      }
+#pragma unroll
+      for (int h = 0; h < kRescoreHeads; ++h) {
+        if (head + h < p.group)
+          score += number(x.weights, list.token, list.first_head + head + h) * (dots[h] < 0 ? 0 : dots[h]);
+      }
+    }
+    if (has_key) *entry = uint64_t{rank_of(static_cast<float>(score))} << 32 | static_cast<uint32_t>(~*entry);
+  }
+}
+
+// A bitonic network whose comparisons all point one way, so that it serves any length.
+ATTNKIT_DEVICE void sort_descending(uint64_t* keys, uint32_t count) {
+  for (uint32_t half = 1; half < count; half *= 2) {
+    for (uint32_t distance = half; distance > 0; distance /= 2) {
+      for (uint32_t pair = thread_index();; pair += kListThreads) {
+        const uint32_t low = 2 * pair - (pair & (distance - 1));
+        const uint32_t high = low ^ (distance == half ? 2 * half - 1 : distance);
+        if (low >= count) break;
+        if (high >= count || keys[low] >= keys[high]) continue;
+        const uint64_t larger_key = keys[high];
+        keys[high] = keys[low];
+        keys[low] = larger_key;
+      }
+      __syncthreads();
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kListThreads) write_best(const __grid_constant__ Indexer x) {
+  const int count = x.candidate_counts[blockIdx.x];
+  uint64_t* keys = x.candidates + blockIdx.x * x.p.capacity;
+  if (count <= kSortedInShared) {
+    for (int i = thread_index(); i < count; i += kListThreads) Shared<uint64_t>{}[i] = keys[i];
+    keys = Shared<uint64_t>{}.data();
+    __syncthreads();
+  }
+  sort_descending(keys, count);
+  const int64_t token = x.first_token + blockIdx.x / x.p.kv_heads;
+  const int64_t kv_head = blockIdx.x % x.p.kv_heads;
+  for (int rank = thread_index(); rank < x.top_k; rank += kListThreads) {
+    element<int32_t>(x.best_positions.at(token, kv_head, rank)) =
+        rank < count ? static_cast<int32_t>(~keys[rank]) : -1;
+    if (!x.best_scores) continue;
+    element<float>(x.best_scores.at(token, kv_head, rank)) =
+        rank < count ? score_of_rank(keys[rank] >> 32) : -INFINITY;
+  }
+}
+
+template <class T>
+void launch_estimate(Indexer& x, Launcher& launcher) {
+  const int slab = smaller(x.p.keys.channels, kSlabBytes / sizeof(T));
+  x.query_layout = layout_of<T>(x.p.query, 2, x.p.keys.channels);
+  x.key_layout = layout_of_cache<T>(x.p.keys);
+  SharedLayout layout;
+  const EstimateArguments<T> arguments{x,
+                                       layout.array<CacheRow>(kTileKeys),
+                                       layout.array<float>(kTileHeads),
+                                       ChannelAffine(layout, slab),
+                                       layout.tile<T>(kTileKeys, slab),
+                                       layout.tile<T>(kTileHeads, slab)};
+  launcher.launch(estimate<T>, x.lists * ceil_div(x.p.capacity, kBlockKeys), kTileKeys, layout.bytes(),
+                  arguments);
+}
+
+}  // namespace
+
+void launch(const detail::IndexerProblem& p, Launcher& launcher) {
+  constexpr int64_t kMostKeysInPass = 1 << 24;  // 256 MiB of workspace
+  const int64_t pass_tokens =
+      smaller(larger(kMostKeysInPass / (p.kv_heads * larger(p.capacity, 1)), 1), p.tokens);
+  const int64_t lists = pass_tokens * p.kv_heads;
+  const Histories histories{p, launcher.faults(), launcher.allocate<int64_t>(p.sequences + 1)};
+  Indexer x{histories,
+            p.weights,
+            p.best_positions,
+            p.best_scores,
+            p.top_k,
+            0,
+            0,
+            launcher.allocate<Estimate>(lists * p.capacity),
+            launcher.allocate<uint64_t>(lists * p.capacity),
+            launcher.allocate<int>(lists),
+            {},
+            {}};
+  launcher.launch(find_sequences, 1, kListThreads, kListThreads / kWarp * sizeof(int64_t), histories);
+  for (; x.first_token < p.tokens && p.sequences > 0; x.first_token += pass_tokens) {
+    x.lists = smaller(pass_tokens, p.tokens - x.first_token) * p.kv_heads;
+    with_element(p.query.dtype, [&](auto element) { launch_estimate<decltype(element)>(x, launcher); });
+    launcher.launch(shortlist, x.lists, kListThreads, sizeof(ShortlistShared), x);
+    launcher.launch(rescore, x.lists * kRescoreBlocks, kTileKeys, sizeof(RescoreShared), x);
+    launcher.launch(write_best, x.lists, kListThreads, kSortedInShared * sizeof(uint64_t), x);
+  }
+}
+
+}  // namespace attnkit::cuda

@@ -1,0 +1,130 @@
+#include "ops/floyd/floyd_attention.h"
+
+#include <cfloat>
+#include <cmath>
+
+namespace attnkit {
+namespace detail {
+namespace {
+
+constexpr int64_t kMaxNodes = 1 << 20;
+
+struct OperandNames {
+  std::string_view query, key1, value1, key2, value2;
+};
+
+class FloydChecker : public Checker {
+ public:
+  FloydChecker(std::string_view op, Memory memory, FloydProblem& problem)
+      : Checker(op, memory), p_(problem) {}
+
+  void check_forward(const FloydAttention& op) {
+    check_sizes(op);
+    p_.inputs = check_operands({"query", "key1", "value1", "key2", "value2"}, op.query, op.key1, op.value1,
+                               op.key2, op.value2);
+    if (op.mask) p_.mask = broadcast("mask", *op.mask, kMaskTypes, {b_, h_, n_, m_, k_});
+    p_.rule = {.scale = check_scale(*this, op.scale, 2 * d_.size),
+               .softcap = check_softcap(*this, op.softcap)};
+    if (op.excluded_score) check_exclusion(*op.excluded_score);
+    check_dropout(op.dropout, op.seed);
+    p_.out = like_query("out", op.out);
+    if (op.softmax_max) p_.softmax_max = statistic("softmax_max", *op.softmax_max);
+    if (op.softmax_sum) p_.softmax_sum = statistic("softmax_sum", *op.softmax_sum);
+  }
+
+  View like_query(std::string_view name, const Tensor& tensor) {
+    return exact(name, tensor, {dtype_}, {b_, h_, n_, m_, d_});
+  }
+
+  FloydOperands check_operands(const OperandNames& names, const Tensor& query, const Tensor& key1,
+                               const Tensor& value1, const Tensor& key2, const Tensor& value2) {
+    const std::initializer_list<Axis> first = {b_, h_, n_, k_, d_};
+    const std::initializer_list<Axis> second = {b_, h_, k_, m_, d_};
+    return {like_query(names.query, query), exact(names.key1, key1, {dtype_}, first),
+            exact(names.value1, value1, {dtype_}, first),
+            exact(names.key2, key2, {dtype_}, second).swapped(2, 3),
+            exact(names.value2, value2, {dtype_}, second).swapped(2, 3)};
+  }
+
+ private:
+  void check_sizes(const FloydAttention& op) {
+    admit("query", op.query, kFloatTypes);
+    check_shape("query", op.query, {b_, h_, n_, m_, d_});
+    dtype_ = op.query.dtype;
+    b_ = axis_of("query", op.query, 0, "B", 0, kMaxLength);
+    h_ = axis_of("query", op.query, 1, "H", 0, kMaxHeads);
+    n_ = axis_of("query", op.query, 2, "N", 0, kMaxNodes);
+    m_ = axis_of("query", op.query, 3, "M", 0, kMaxNodes);
+    d_ = axis_of("query", op.query, 4, "D", 1, kMaxHeadSize);
+    check_shape("key1", op.key1, {b_, h_, n_, k_, d_});
+    k_ = axis_of("key1", op.key1, 3, "K", 0, kMaxNodes);
+    p_ = {.batch = b_.size,
+          .heads = h_.size,
+          .n = n_.size,
+          .m = m_.size,
+          .pivots = k_.size,
+          .channels = static_cast<int>(d_.size)};
+  }
+
+  View statistic(std::string_view name, const Tensor& tensor) {
+    return exact(name, tensor, {DType::kFloat32}, {b_, h_, n_, m_});
+  }
+
+  void check_exclusion(double score) {
+    if (!p_.mask || p_.mask.dtype != DType::kBool) fail("excluded_score is given, but needs a boolean mask");
+    if (!(score <= FLT_MAX))
+      fail("excluded_score is ", score, ", but needs to be finite in float32, or -inf");
+    p_.rule.mask_excludes = true;
+    p_.rule.excluded_score = score < -FLT_MAX ? -INFINITY : static_cast<float>(score);
+  }
+
+  void check_dropout(double chance, const std::optional<Tensor>& seed) {
+    if (!(chance >= 0 && chance <= 1)) fail("dropout is ", chance, ", but needs to be from 0 to 1");
+    p_.rule.drop_threshold = static_cast<uint32_t>(std::round(chance * UINT32_MAX));
+    p_.rule.kept_gain = chance < 1 ? static_cast<float>(1 / (1 - chance)) : 0;
+    if (chance > 0 && !seed) fail("seed is missing, but dropout needs it");
+    p_.seed = exact("seed", seed, {DType::kInt64}, {});
+    if (p_.seed && reads_values()) p_.rule.seed = p_.seed.integer(0);
+  }
+
+  FloydProblem& p_;
+  DType dtype_ = DType::kFloat32;
+  Axis b_{"B"}, h_{"H"}, n_{"N"}, m_{"M"}, k_{"K"}, d_{"D"};
+};
+
+}  // namespace
+
+FloydProblem make_problem(const FloydAttention& op, Memory memory) {
+  FloydProblem p;
+  FloydChecker checker(FloydProblem::name(), memory, p);
+  checker.check_forward(op);
+  checker.check_output(op.out);
+  if (op.softmax_max) checker.check_output(*op.softmax_max);
+  if (op.softmax_sum) checker.check_output(*op.softmax_sum);
+  return p;
+}
+
+FloydGradProblem make_problem(const FloydAttentionGrad& op, Memory memory) {
+  FloydGradProblem p;
+  FloydChecker checker(FloydGradProblem::name(), memory, p);
+  checker.check_forward(op.forward);
+  if (!p.softmax_max || !p.softmax_sum) {
+    checker.fail(p.softmax_max ? "softmax_sum" : "softmax_max", " is missing, but the gradient needs it");
+  }
+  p.grad_out = checker.like_query("grad_out", op.grad_out);
+  p.gradients =
+      checker.check_operands({"grad_query", "grad_key1", "grad_value1", "grad_key2", "grad_value2"},
+                             op.grad_query, op.grad_key1, op.grad_value1, op.grad_key2, op.grad_value2);
+  for (const Tensor* gradient :
+       {&op.grad_query, &op.grad_key1, &op.grad_value1, &op.grad_key2, &op.grad_value2}) {
+    checker.check_output(*gradient);
+  }
+  return p;
+}
+
+}  // namespace detail
+
+void check(const FloydAttention& op) { detail::make_problem(op); }
+void check(const FloydAttentionGrad& op) { detail::make_problem(op); }
+
+}  // namespace attnkit

@@ -1,0 +1,88 @@
+#include "ops/kv_cache/cache_check.h"
+
+#include <cmath>
+
+namespace attnkit::detail {
+namespace {
+
+enum class Role { kScale, kZero };
+
+QuantParameter check_parameter(Checker& checker, std::string_view name, Role role, const Tensor& tensor,
+                               const Cache& cache, Axis heads, Axis channels) {
+  constexpr static DTypes kZeroTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16,
+                                        DType::kInt8,    DType::kInt32,   DType::kInt64};
+  const DTypes dtypes = role == Role::kScale ? kFloatTypes : kZeroTypes;
+  if (tensor.shape.rank() > 2) {
+    return {checker.exact(name, tensor, dtypes,
+                          {{"P", cache.pages}, {"S", cache.slots}, {"Hkv", cache.heads}, {"", 1}}),
+            true};
+  }
+  const View values = checker.broadcast(name, tensor, dtypes, {heads, channels});
+  const int64_t distinct_heads = values.strides[0] == 0 ? 1 : heads.size;
+  const int64_t distinct_channels = values.strides[1] == 0 ? 1 : channels.size;
+  for (int64_t head = 0; checker.reads_values() && head < distinct_heads; ++head) {
+    for (int64_t channel = 0; channel < distinct_channels; ++channel) {
+      const float value = values.number(head, channel);
+      // The kernels flush subnormals, so a subnormal scale is a zero one.
+      if (role == Role::kScale ? !std::isnormal(value) : !std::isfinite(value)) {
+        checker.fail(name, " is ", value, " for head ", head, ", channel ", channel,
+                     ", but needs to be finite", role == Role::kScale ? " and not zero" : "");
+      }
+    }
+  }
+  return {values, false};
+}
+
+}  // namespace
+
+Cache check_cache(Checker& checker, const CacheNames& names, const Tensor& tensor, DTypes dtypes) {
+  checker.admit(names.cache, tensor, dtypes);
+  const int rank = tensor.shape.rank();
+  if (rank != 4 && rank != 5) {
+    checker.fail(names.cache, " has shape ", tensor.shape, ", but needs [P, S, Hkv, ", names.channels,
+                 "] or [P, S, Hkv, ", names.channels, " / c, c]");
+  }
+  const int64_t groups = rank == 5 ? tensor.shape[3] : 1;
+  const int64_t group = tensor.shape[rank - 1];
+  checker.check_count(names.cache, "slots a page", tensor.shape[1], 1, kMaxLength);
+  checker.check_count(names.cache, "heads", tensor.shape[2], 1, kMaxHeads);
+  checker.check_count(names.cache, "channels a head", groups * group, 1, kMaxHeadSize);
+
+  Cache cache;
+  cache.rows = view_of(tensor);
+  cache.pages = tensor.shape[0];
+  cache.slots = tensor.shape[1];
+  cache.heads = tensor.shape[2];
+  cache.channels = cache.group = static_cast<int>(groups * group);
+  cache.channel_stride = byte_stride(tensor, group == 1 ? 3 : rank - 1);
+  if (groups > 1 && group > 1 && byte_stride(tensor, 3) != group * cache.channel_stride) {
+    cache.group = static_cast<int>(group);
+    cache.group_stride = byte_stride(tensor, 3);
+  }
+  return cache;
+}
+
+void check_same_pages(const Checker& checker, const Cache& keys, const Cache& values) {
+  const Dims key_pages{keys.pages, keys.slots, keys.heads};
+  const Dims value_pages{values.pages, values.slots, values.heads};
+  if (key_pages != value_pages) {
+    checker.fail("value_cache has [P, S, Hkv] = ", value_pages, ", but needs key_cache's ", key_pages);
+  }
+}
+
+void check_quantization(Checker& checker, const CacheNames& names, Cache& cache, const Tensor* scale,
+                        const Tensor* zero, Axis heads) {
+  if (cache.rows.dtype != DType::kInt8) {
+    if (scale == nullptr && zero == nullptr) return;
+    checker.fail(scale != nullptr ? names.scale : names.zero, " is given, but needs an int8 cache, and ",
+                 names.cache, " has dtype ", cache.rows.dtype);
+  }
+  if (scale == nullptr) checker.fail(names.scale, " is missing, but the int8 ", names.cache, " needs it");
+  const Axis channels{names.channels, cache.channels};
+  cache.scale = check_parameter(checker, names.scale, Role::kScale, *scale, cache, heads, channels);
+  if (zero != nullptr) {
+    cache.zero = check_parameter(checker, names.zero, Role::kZero, *zero, cache, heads, channels);
+  }
+}
+
+}  // namespace attnkit::detail

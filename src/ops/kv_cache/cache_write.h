@@ -1,0 +1,49 @@
+#pragma once
+
+// What the operators that write to a cache share.
+
+#include <optional>
+
+#include "attnkit/write_kv_cache.h"
+#include "ops/common/checker.h"
+#include "ops/common/views.h"
+
+namespace attnkit::detail {
+
+// New rows and the cache that they go to.
+struct CacheWrite {
+  View rows;  // [token, head, channel]; not given for values that are left out
+  Cache cache;
+};
+
+struct KvWrite {
+  int64_t tokens = 0;
+  int64_t heads = 0;
+  CacheWrite keys;
+  CacheWrite values;
+
+  constexpr int64_t slot_count() const { return keys.cache.pages * keys.cache.slots; }
+  // In multiply-adds or their like: an element takes about as long to move as eight take.
+  double cost_per_row() const { return 8.0 * (keys.cache.channels + values.cache.channels); }
+};
+
+// The arguments that all the writing operators have.
+struct KvArguments {
+  const Tensor& key;
+  const std::optional<Tensor>& value;
+  const CacheTarget& key_cache;
+  const std::optional<CacheTarget>& value_cache;
+
+  template <class Op>
+  explicit KvArguments(const Op& op)
+      : key(op.key), value(op.value), key_cache(op.key_cache), value_cache(op.value_cache) {}
+};
+
+enum class CacheHeads { kAll, kAllOrOne };
+
+KvWrite check_kv_write(Checker& checker, const KvArguments& arguments, CacheHeads cache_heads);
+
+// Checker::check_output for each tensor that the write changes.
+void check_kv_outputs(const Checker& checker, const KvArguments& arguments);
+
+}  // namespace attnkit::detail

@@ -1,0 +1,99 @@
+#include "ops/kv_cache/compress_kv_cache.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace attnkit {
+namespace detail {
+namespace {
+
+void check_head(const Checker& checker, const CompressProblem& p, int64_t sequence, int64_t head,
+                Range rows) {
+  const int64_t first_slot = p.first_slots.integer(sequence, head);
+  if (first_slot < 0) return;
+  const Dims index{sequence, head};
+  const int64_t window = p.windows.integer(sequence, head);
+  if (window < 0) checker.fail("windows", index, " is ", window, ", but needs to be at least 0");
+  const int64_t start = p.merge_starts ? p.merge_starts.integer(sequence, head) : -1;
+  if (!CompressProblem::merge_fits(start, window, rows)) {
+    checker.fail("merge_starts", index, " is ", start, " with a window of ", window,
+                 ", but needs to keep the window within the sequence's ", rows.size(), " tokens, or be -1");
+  }
+  const int64_t stored = p.item(sequence, head, rows).stored();
+  if (first_slot > p.slot_count() - stored) {
+    checker.fail("first_slots", index, " is ", first_slot, ", but needs to leave room for ", stored,
+                 " tokens in the cache's ", p.slot_count(), " slots");
+  }
+}
+
+void check_slots_are_apart(const CompressProblem& p, std::vector<CompressItem> items) {
+  std::erase_if(items, [](const CompressItem& item) { return item.tokens.empty(); });
+  const auto place = [&](const CompressItem& item) {
+    return std::pair(p.keys.cache.heads == 1 ? 0 : item.head, item.first_slot);
+  };
+  std::sort(items.begin(), items.end(), [&](const auto& a, const auto& b) { return place(a) < place(b); });
+  const auto collision = std::adjacent_find(items.begin(), items.end(), [&](const auto& a, const auto& b) {
+    return place(a).first == place(b).first && a.first_slot + a.stored() > b.first_slot;
+  });
+  if (collision == items.end()) return;
+  const CompressItem& a = collision[0];
+  const CompressItem& b = collision[1];
+  Checker(CompressProblem::name())
+      .fail("first_slots", Dims{b.sequence, b.head}, " is ", b.first_slot, ", but needs to lie outside the ",
+            a.stored(), " slots from first_slots", Dims{a.sequence, a.head}, " = ", a.first_slot);
+}
+
+}  // namespace
+
+CompressProblem make_problem(const CompressKvCache& op, Memory memory) {
+  Checker checker(CompressProblem::name(), memory);
+  CompressProblem p;
+  static_cast<KvWrite&>(p) = check_kv_write(checker, KvArguments(op), CacheHeads::kAllOrOne);
+  p.sequence_lens = checker.exact("sequence_lens", op.sequence_lens, kIndexTypes, {{"B"}});
+  p.sequences = op.sequence_lens.shape[0];
+  checker.check_count("sequence_lens", "sequences", p.sequences, 0, kMaxLength);
+  checker.check_packing("sequence_lens", p.sequence_lens, p.sequences, "key", p.tokens);
+  const std::initializer_list<Axis> per_head = {{"B", p.sequences}, {"Hkv", p.heads}};
+  p.first_slots = checker.exact("first_slots", op.first_slots, kIndexTypes, per_head);
+  p.windows = checker.exact("windows", op.windows, kIndexTypes, per_head);
+  p.merge_starts = checker.exact("merge_starts", op.merge_starts, kIndexTypes, per_head);
+  if (checker.reads_values()) {
+    p.for_each_head(
+        [&](int64_t sequence, int64_t head, Range rows) { check_head(checker, p, sequence, head, rows); });
+  }
+  if (op.context_lens) {
+    p.context_lens = checker.exact("context_lens", *op.context_lens, {DType::kInt32}, per_head);
+    checker.check_output(*op.context_lens);
+  }
+  check_kv_outputs(checker, KvArguments(op));
+  return p;
+}
+
+std::shared_ptr<CompressSchedule> make_schedule(const CompressProblem& p, const Platform& platform) {
+  auto schedule = std::make_shared<CompressSchedule>(CompressProblem::name(), platform);
+  double rows_read = 0;
+  p.for_each_head([&](int64_t sequence, int64_t head, Range rows) {
+    rows_read +=
+        static_cast<double>(schedule->items.emplace_back(p.item(sequence, head, rows)).tokens.size());
+  });
+  check_slots_are_apart(p, schedule->items);
+  schedule->choose_threads(rows_read * p.cost_per_row());
+  const int64_t sides = p.values.rows ? 2 : 1;
+  const int64_t for_threads = ceil_div(2 * schedule->threads, std::max<int64_t>(sides * p.sequences, 1));
+  const int64_t blocks =
+      std::min(std::max(ceil_div(p.heads, CompressSchedule::kMostHeads), for_threads), p.heads);
+  for (int64_t first = 0; first < std::ssize(schedule->items); first += p.heads) {
+    for (int64_t block = 0; block < sides * blocks; ++block) {
+      const Range heads = even_piece(p.heads, blocks, block / sides);
+      schedule->blocks.push_back({{first + heads.begin, first + heads.end}, block % sides == 1});
+    }
+  }
+  schedule->phases = {{"compress", std::ssize(schedule->blocks)}};
+  return schedule;
+}
+
+}  // namespace detail
+
+void check(const CompressKvCache& op) { detail::make_schedule(detail::make_problem(op), Platform{}); }
+
+}  // namespace attnkit

@@ -1,0 +1,153 @@
+"""A damaged call of any entry point gets a clear error and writes nothing, or gets fp64's answer.
+
+Every array lies between guard pages. If one ends the process, `pytest -s` shows which call touched it.
+"""
+
+import collections
+import dataclasses
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from ascend_entry_points import ENTRY_POINTS
+from drawing import Draw
+from entry_points import OWN, as_tuple
+import guarded
+from guarded import guarded_results, tensor_copy
+from mutations import Mutant
+
+import attnkit
+from attnkit import _core, ascend
+from attnkit.cache import OutOfPagesError
+
+MUTANTS_A_CALL = 8
+# Wide enough for any call that is drawn: each operator's own tests hold it to its accuracy.
+TOLERANCES = {torch.float16: 0.005, torch.bfloat16: 0.04, torch.int8: 0.04}
+# NumPy's and PyTorch's own errors, which a missing check lets through, do not say what is needed.
+# The last two are NumPy's for a flag and a dtype, which are clear enough.
+CLEAR = re.compile(r"\b(needs?|takes a)\b|\(rule \w+|truth value of an array|data type .* not understood")
+
+
+def assert_close(name, result, exact, tolerance):
+    result = tensor_copy(result)
+    assert result.shape == exact.shape, name
+    if not result.is_floating_point():
+        tie = result.dtype == torch.int8  # a code may be rounded the other way
+        assert ((result.long() - exact.long()).abs() <= tie).all(), name
+        return
+    result, exact = result.double(), exact.detach().double()
+    largest = float(exact[exact.abs() < 1e30].abs().numpy().max(initial=1))  # Ascend's masks are -FLT_MAX
+    close = ((result - exact).abs() <= tolerance * exact.abs().clamp(min=largest)) & exact.isfinite()
+    wrong = ~(close | (result == exact) | exact.isnan())
+    assert not wrong.any(), f"{name} has {result[wrong][:3].tolist()} for {exact[wrong][:3].tolist()}"
+
+
+def is_accepted(entry, mutant):
+    arguments, values, written = mutant.place(entry.in_place)
+    before = {name: block.bytes.copy() for name, block in written.items()}
+    try:
+        with guarded_results(mutant.draw.sometimes(0.7)):
+            results = as_tuple(entry.function(**arguments))
+    except (TypeError, ValueError, OutOfPagesError) as error:
+        if not CLEAR.search(str(error)):
+            raise
+        assert all(np.array_equal(written[name].bytes, x) for name, x in before.items()), "it wrote"
+        return False
+
+    exact = as_tuple(entry.exact(**values))
+    tensors = [x for n, x in values.items() if torch.is_tensor(x) and (x.is_floating_point() or n == "query")]
+    tolerance = max(TOLERANCES.get(x.dtype, 2e-4) for x in tensors) if tensors else 0
+    assert len(results) == len(exact)
+    for index, result in enumerate(results):
+        assert_close(f"result {index}", result, exact[index], tolerance)
+    for name in written:
+        assert_close(name, arguments[name], values[name], tolerance)
+    for name, block in written.items():
+        block.array().view(f"V{block.dtype.itemsize}")[...] = b"\xff" * block.dtype.itemsize
+        assert (block.bytes == 255).all(), f"it wrote between the elements of {name}"
+    return True
+
+
+def fuzz(entry, seeds, log=lambda label: None):
+    """Counts the calls accepted, under True, and those refused."""
+    outcomes, isas = collections.Counter(), _core.supported_isas()
+    for seed in seeds:
+        draw = Draw(seed)
+        elements, threads = (30_000, 1) if seed % 4 else (120_000, 2)
+        call = entry.draw_within(draw, elements)
+        torch.set_num_threads(threads)
+        for index in range(MUTANTS_A_CALL):
+            _core.force_isa(isa := isas[(seed + index) % len(isas)])
+            mutant = Mutant(call, draw, entry.takes_numpy and index % 2 == 1)
+            label = f"seed {seed}.{index}, {isa}, {'NumPy' if mutant.as_numpy else 'torch'}: {mutant.changes}"
+            log(label)
+            try:
+                outcomes[is_accepted(entry, mutant)] += 1
+            except Exception as error:
+                raise AssertionError(f"{label}: {error!r}") from error
+    return outcomes
+
+
+@pytest.fixture(autouse=True)
+def _any_profile(profile):
+    profile("any")
+    yield
+    _core.force_isa(None)
+
+
+def test_every_operator_is_in_the_table():
+    others = {"check_errors", "isa", "PLATFORMS", "AscendError", "get_profile", "set_profile"}
+    others |= {"infer_shape", "tiling", "_npu_paged_attention_get_workspace"}  # which compute nothing
+    names = {*attnkit.__all__} - others | {f"ascend.{name}" for name in {*ascend.__all__} - others}
+    assert names <= ENTRY_POINTS.keys()
+
+
+@pytest.mark.parametrize("name", ENTRY_POINTS)
+def test_a_damaged_call_is_refused_or_right(name, seeds, pytestconfig):
+    log = print if pytestconfig.option.capture == "no" else lambda label: None
+    outcomes = fuzz(ENTRY_POINTS[name], seeds(24), log)
+    assert min(outcomes[True], outcomes[False]) >= outcomes.total() / 6, outcomes
+
+
+def clamps_its_slots(slots, **call):
+    attnkit.write_kv_cache(slots=slots.clip(0) if hasattr(slots, "clip") else slots, **call)
+
+
+def checks_too_late(**call):
+    attnkit.write_kv_cache(**call)
+    raise ValueError("it needs something else")
+
+
+def checks_nothing(**call):
+    attnkit.reference.write_kv_cache(**call)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "finding"),
+    [(clamps_its_slots, "_cache"), (checks_too_late, "it wrote"), (checks_nothing, "Error")],
+)
+def test_a_planted_fault_is_found(faulty, finding):
+    with pytest.raises(AssertionError, match=finding):
+        fuzz(dataclasses.replace(OWN["write_kv_cache"], function=faulty), range(24))
+
+
+def test_a_read_past_the_end_meets_a_guard():
+    code = """
+import attnkit, guarded, numpy as np, resource, torch
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+row, lse = guarded.Guarded([7], [1], torch.float32, True).array(), np.zeros((), np.float32)
+for size in 7, 8:
+    attnkit.merge_attention(*[np.lib.stride_tricks.as_strided(row, [size]), lse] * 2)
+    print(size, flush=True)
+"""
+    env = os.environ | {"ASAN_OPTIONS": "detect_leaks=0:handle_segv=0"}
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=Path(guarded.__file__).parent, env=env, capture_output=True, text=True
+    )
+    assert (done.stdout, done.returncode) == ("7\n", -signal.SIGSEGV)
