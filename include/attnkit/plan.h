@@ -10,7 +10,7 @@ namespace attnkit {
 
 namespace detail {
 struct PlanAccess;
-struct Schedule;
+struct PlanState;
 }  // namespace detail
 
 // How one operator call is cut into work. Every operator has the same life cycle:
@@ -28,7 +28,7 @@ class ATTNKIT_API Plan {
  public:
   // The workspace that `run` needs. It may have any alignment and contents.
   size_t workspace_bytes() const;
-  // Small calls use fewer threads than the platform has.
+  // Small calls use fewer threads than the platform has. A plan for a GPU uses none.
   int threads() const;
   // The phases and their work items, for people to read.
   std::string describe() const;
@@ -37,7 +37,7 @@ class ATTNKIT_API Plan {
   friend detail::PlanAccess;
   Plan() = default;
 
-  std::shared_ptr<const detail::Schedule> schedule_;
+  std::shared_ptr<const detail::PlanState> state_;
 };
 
 }  // namespace attnkit

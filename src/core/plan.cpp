@@ -1,76 +1,19 @@
 #include "attnkit/plan.h"
 
-#include <algorithm>
-#include <sstream>
 #include <utility>
 
-#include "attnkit/error.h"
-#include "core/arithmetic.h"
-#include "cpu/schedule/schedule.h"
+#include "core/plan_state.h"
 
 namespace attnkit {
-namespace detail {
 
-Schedule::Schedule(std::string_view op, const Platform& platform) : op(op), platform(platform) {
-  constexpr int kMaxThreads = 4096;
-  if (platform.threads < 1 || platform.threads > kMaxThreads) {
-    throw Error(std::string(op) + ": platform.threads is " + std::to_string(platform.threads) +
-                ", but needs to be from 1 to " + std::to_string(kMaxThreads));
-  }
-}
-
-void Schedule::choose_threads(double cost) {
-  // About ten microseconds of work: several times what it takes to start a waiting thread.
-  constexpr double kLeastCostPerThread = 300e3;
-  threads = static_cast<int>(std::clamp<double>(cost / kLeastCostPerThread, 1, platform.threads));
-}
-
-void Schedule::drop_idle_threads() {
-  int64_t most_items = 1;
-  for (const Phase& phase : phases) most_items = std::max(most_items, phase.items);
-  threads = static_cast<int>(std::min<int64_t>(threads, most_items));
-}
-
-std::vector<double> Schedule::cost_of_threads() const {
-  std::vector<double> totals(platform.threads);
-  for (int phase = 0; phase < std::ssize(phases); ++phase) {
-    std::vector<double> busy(threads);
-    for (int64_t item = 0; item < phases[phase].items; ++item) {
-      *std::ranges::min_element(busy) += cost(phase, item);
-    }
-    for (int thread = 0; thread < threads; ++thread) totals[thread] += busy[thread];
-  }
-  return totals;
-}
-
-Plan PlanAccess::wrap(std::shared_ptr<const Schedule> schedule) {
+Plan detail::PlanAccess::wrap(std::shared_ptr<const PlanState> state) {
   Plan plan;
-  plan.schedule_ = std::move(schedule);
+  plan.state_ = std::move(state);
   return plan;
 }
 
-}  // namespace detail
-
-size_t Plan::workspace_bytes() const {
-  const size_t bytes = schedule_->shared_bytes + schedule_->threads * schedule_->scratch_bytes;
-  return bytes == 0 ? 0 : bytes + detail::kCacheLine - 1;  // room to align it
-}
-
-int Plan::threads() const { return schedule_->threads; }
-
-std::string Plan::describe() const {
-  std::ostringstream text;
-  text << schedule_->op << ": " << name_of(schedule_->platform.isa) << ", threads: " << threads()
-       << ", workspace: " << workspace_bytes() << " bytes\n";
-  const std::vector<detail::Phase>& phases = schedule_->phases;
-  for (auto phase = phases.begin(); phase != phases.end();) {
-    const auto next = std::find_if(phase, phases.end(), [&](const auto& other) { return other != *phase; });
-    text << "  " << phase->name << ", items: " << phase->items;
-    if (next - phase > 1) text << " in each of " << next - phase << " phases";
-    text << "\n";
-    phase = next;
-  }
-  return text.str();
-}
+size_t Plan::workspace_bytes() const { return state_->workspace_bytes(); }
+int Plan::threads() const { return state_->thread_count(); }
+std::string Plan::describe() const { return state_->describe(); }
 
 }  // namespace attnkit

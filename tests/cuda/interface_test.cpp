@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 #include <gtest/gtest.h>
 
+#include <utility>
 #include <vector>
 
 #include "attnkit/cuda.h"
@@ -74,6 +75,75 @@ TEST_F(CudaInterface, RefusesBeforeAnyLaunch) {
   op_.window = 0;
   EXPECT_THROW(cuda::run(op_, workspace_, {}), Error);
   EXPECT_EQ(stand_in::calls.launches, 0);
+}
+
+class CudaPlan : public CudaInterface {
+ protected:
+  // The lists lie at an odd address.
+  Plan make_plan() {
+    memory_.assign(cuda::plan_bytes(op_, 0) + 1, std::byte{0xff});
+    Plan plan = cuda::plan(op_, std::span(memory_).subspan(1), {});
+    workspace_.assign(plan.workspace_bytes(), std::byte{0xff});
+    return plan;
+  }
+
+  std::vector<std::byte> memory_;
+};
+
+TEST_F(CudaPlan, ListsTheItemsOnceForAllRuns) {
+  cuda::run(op_, workspace_, {});
+  const int unplanned_launches = std::exchange(stand_in::calls.launches, 0);
+  out_ = -1;
+  const Plan plan = make_plan();
+  EXPECT_EQ(std::exchange(stand_in::calls.launches, 0), 1);
+  EXPECT_EQ(out_, -1);
+  for (int layer = 0; layer < 3; ++layer) {
+    cuda::run(op_, plan, workspace_, {});
+    EXPECT_EQ(std::exchange(out_, -1), 299.5F);
+    EXPECT_EQ(std::exchange(stand_in::calls.launches, 0), unplanned_launches - 1);
+  }
+  EXPECT_EQ(stand_in::calls.waits, 0);
+  EXPECT_NO_THROW(cuda::check_errors());
+  EXPECT_TRUE(plan.describe().starts_with("paged_attention: GPU 0"));
+}
+
+TEST_F(CudaPlan, GivesTheRightResultForOtherContextLengths) {
+  for (const int planned : {0, 1, 300, kKeys}) {
+    length_ = planned;
+    const Plan plan = make_plan();
+    for (length_ = 1; length_ <= kKeys; length_ += 97) {
+      cuda::run(op_, plan, workspace_, {});
+      EXPECT_EQ(out_, static_cast<float>(length_ - 1) / 2);
+    }
+  }
+  EXPECT_NO_THROW(cuda::check_errors());
+}
+
+TEST_F(CudaPlan, ReportsOtherQueryLengths) {
+  int32_t query_lens[] = {1, 0};
+  op_.query_lens = Tensor{query_lens, DType::kInt32, {2}};
+  op_.block_tables = {&page_, DType::kInt32, {2, 1}, {0, 0}};
+  op_.context_lens = {&length_, DType::kInt32, {2}, {0}};
+  const Plan plan = make_plan();
+  cuda::run(op_, plan, workspace_, {});
+  EXPECT_NO_THROW(cuda::check_errors());
+  std::swap(query_lens[0], query_lens[1]);
+  cuda::run(op_, plan, workspace_, {});
+  EXPECT_THROW(cuda::check_errors(), Error);
+}
+
+TEST_F(CudaPlan, RefusesAnotherCallOrDeviceBeforeAnyLaunch) {
+  const Plan plan = make_plan();
+  stand_in::calls = {};
+  EXPECT_THROW(cuda::plan(op_, std::span(memory_).subspan(2), {}), Error);
+  EXPECT_THROW(cuda::run(op_, plan, std::span(workspace_).subspan(1), {}), Error);
+  EXPECT_THROW(cuda::run(op_, plan, workspace_, {1, nullptr}), Error);
+  EXPECT_THROW(cuda::run(op_, attnkit::plan(op_), workspace_, {}), Error);
+  EXPECT_THROW(attnkit::run(op_, plan, workspace_), Error);
+  op_.window = 100;
+  EXPECT_THROW(cuda::run(op_, plan, workspace_, {}), Error);
+  EXPECT_EQ(stand_in::calls.launches, 0);
+  EXPECT_EQ(out_, -1);
 }
 
 TEST_F(CudaInterface, ReportsABadValueOnce) {

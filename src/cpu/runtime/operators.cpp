@@ -4,6 +4,7 @@
 #include "cpu/runtime/executor.h"
 #include "cpu/runtime/redzones.h"
 #include "cpu/runtime/workspace.h"
+#include "ops/common/plan_key.h"
 #include "ops/operator_list.h"
 
 namespace attnkit {
@@ -35,40 +36,28 @@ template <class Op>
 Plan plan_call(const Op& op, const Platform& platform) {
   const auto problem = detail::make_problem(op);
   const auto schedule = schedule_for(problem, platform);
-  problem.for_each_fact([&](int64_t fact) { schedule->facts.push_back(fact); });
+  problem.for_each_plan_key(detail::Memory::kHost, [&](int64_t number) { schedule->key.push_back(number); });
   return detail::PlanAccess::wrap(schedule);
 }
 
 template <class Op>
 void run_call(const Op& op, const Plan& plan, std::span<std::byte> workspace) {
   const auto problem = detail::make_problem(op);
-  const detail::Checker checker(problem.name());
-  const detail::Schedule& schedule = detail::PlanAccess::schedule_of(plan);
-  if (schedule.op != problem.name())
-    checker.fail("plan was made for ", schedule.op, ", but needs to be its own");
-  size_t count = 0;
-  bool same = true;
-  problem.for_each_fact([&](int64_t fact) {
-    same = same && count < schedule.facts.size() && schedule.facts[count] == fact;
-    ++count;
-  });
-  if (!same || count != schedule.facts.size()) {
-    checker.fail(
-        "plan was made for other shapes, dtypes, lengths, slots or visible keys, but needs to be made for "
-        "these");
-  }
+  detail::check_plan_serves(detail::PlanAccess::state_of(plan), problem.name(), std::nullopt,
+                            [&](auto visit) { problem.for_each_plan_key(detail::Memory::kHost, visit); });
   if (workspace.size() < plan.workspace_bytes()) {
-    checker.fail("workspace has ", workspace.size(), " bytes, but needs ", plan.workspace_bytes());
+    detail::Checker(problem.name())
+        .fail("workspace has ", workspace.size(), " bytes, but needs ", plan.workspace_bytes());
   }
   using Schedule = typename decltype(schedule_for(problem, {}))::element_type;
-  execute(problem, static_cast<const Schedule&>(schedule), workspace);
+  execute(problem, static_cast<const Schedule&>(cpu::schedule_of(plan)), workspace);
 }
 
 template <class Op>
 void whole_call(const Op& op, const Platform& platform) {
   const auto problem = detail::make_problem(op);
   const auto schedule = schedule_for(problem, platform);
-  const cpu::ThreadWorkspace workspace(detail::PlanAccess::wrap(schedule).workspace_bytes());
+  const cpu::ThreadWorkspace workspace(schedule->workspace_bytes());
   execute(problem, *schedule, workspace.memory());
 }
 

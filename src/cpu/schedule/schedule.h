@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "attnkit/plan.h"
 #include "attnkit/platform.h"
+#include "core/plan_state.h"
 
 namespace attnkit::detail {
 
@@ -21,12 +21,13 @@ struct Phase {
   bool operator==(const Phase&) const = default;
 };
 
-// What a Plan holds. Each operator derives its own, which says what the items are.
-struct Schedule {
+// A plan for the CPU. Each operator derives its own, which says what the items are.
+struct Schedule : PlanState {
   Schedule(std::string_view op, const Platform& platform);
-  Schedule(const Schedule&) = delete;
-  Schedule& operator=(const Schedule&) = delete;
-  virtual ~Schedule() = default;
+
+  size_t workspace_bytes() const override;
+  int thread_count() const override { return threads; }
+  std::string describe() const override;
 
   // Takes as many of the platform's threads as `cost`, in multiply-adds or their like, keeps busy.
   void choose_threads(double cost);
@@ -38,19 +39,20 @@ struct Schedule {
   // Each thread's cost, if each item goes to the first thread that is free.
   std::vector<double> cost_of_threads() const;
 
-  std::string_view op;
   Platform platform;
   int threads = 1;
   std::vector<Phase> phases;
   size_t shared_bytes = 0;   // carries results from one phase to the next
   size_t scratch_bytes = 0;  // for each thread
-  // Every number that the schedule was derived from. It serves exactly the calls that agree on them.
-  std::vector<int64_t> facts;
-};
-
-struct PlanAccess {
-  static Plan wrap(std::shared_ptr<const Schedule> schedule);
-  static const Schedule& schedule_of(const Plan& plan) { return *plan.schedule_; }
 };
 
 }  // namespace attnkit::detail
+
+namespace attnkit::cpu {
+
+// `plan` has to be one for the CPU.
+inline const detail::Schedule& schedule_of(const Plan& plan) {
+  return static_cast<const detail::Schedule&>(detail::PlanAccess::state_of(plan));
+}
+
+}  // namespace attnkit::cpu

@@ -10,6 +10,7 @@ enum class Fault : int {
   kNone,
   kSequenceLength,
   kTokenTotal,
+  kPlannedLength,
   kContextLength,
   kMaskWidth,
   kBlockId,

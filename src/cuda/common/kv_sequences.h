@@ -25,11 +25,29 @@ struct Histories {
   Faults faults;
   int64_t* token_starts;  // [sequences + 1]
 
-  // By one block, before any other use.
-  ATTNKIT_DEVICE void prepare(int64_t* scratch) const {
+  // One block of the plan's kernel calls it.
+  ATTNKIT_DEVICE void list_token_starts(int64_t* scratch) const {
+    if (!p.dense()) find_token_starts(p.query_lens, p.sequences, p.tokens, token_starts, scratch, faults);
+  }
+
+  // One block of each run calls it, for the values that may differ between the layers that share a plan.
+  ATTNKIT_DEVICE void check_values() const {
     faults.check_quantization(p.keys, p.kv_heads);
     faults.check_quantization(p.values, p.value_scale_per_query_head ? p.query_heads : p.kv_heads);
-    if (!p.dense()) find_token_starts(p.query_lens, p.sequences, p.tokens, token_starts, scratch, faults);
+    for (int64_t head = thread_index(); p.query_scale_is_constant && head < p.query_heads;
+         head += block_threads()) {
+      if (!is_finite(number(p.query_scale, 0, head))) faults.report(Fault::kQueryScale, head, 0);
+    }
+    for (int64_t head = thread_index(); p.probability_scale && head < p.query_heads;
+         head += block_threads()) {
+      const float levels = number(p.probability_scale, head);
+      if (!(levels >= FLT_MIN && levels <= 127)) faults.report(Fault::kProbabilityScale, head, 0);
+    }
+    for (int64_t sequence = thread_index(); p.query_lens && sequence < p.sequences;
+         sequence += block_threads()) {
+      const int64_t length = p.query_lens.integer(sequence);
+      if (length != tokens_of(sequence).size()) faults.report(Fault::kPlannedLength, sequence, length);
+    }
   }
 
   ATTNKIT_DEVICE Range tokens_of(int64_t sequence) const {

@@ -20,6 +20,7 @@ const char* wording_of(Fault fault) {
   switch (fault) {
     case Fault::kSequenceLength: return "sequence # has # new tokens, but needs from 0 to all the tokens";
     case Fault::kTokenTotal: return "there are # tokens, but the sequences' new tokens sum to #";
+    case Fault::kPlannedLength: return "query_lens[#] is #, but needs to be what the plan was made for";
     case Fault::kContextLength:
       return "context_lens[#] is #, but needs to be from 0 to what block_tables has room for";
     case Fault::kMaskWidth: return "context_lens[#] is #, but needs a mask that covers as many keys";

@@ -37,18 +37,33 @@ Launcher::Launcher(std::string_view op, const Stream& stream)
   require(cudaDeviceGetAttribute(&shared_limit_, cudaDevAttrMaxSharedMemoryPerBlockOptin, device_), op);
 }
 
-void Launcher::begin_in_earnest(std::span<std::byte> workspace) {
-  if (workspace.size() < workspace_bytes()) {
-    detail::Checker(op_).fail("workspace has ", workspace.size(), " bytes, but needs ", workspace_bytes());
-  }
-  if (used_ > 0) workspace_ = workspace.data() + -reinterpret_cast<uintptr_t>(workspace.data()) % kAlignment;
+std::byte* Launcher::admit(std::string_view name, std::span<std::byte> memory, size_t needed) const {
+  if (memory.size() < needed)
+    detail::Checker(op_).fail(name, " has ", memory.size(), " bytes, but needs ", needed);
+  return needed == 0 ? nullptr : memory.data() + -reinterpret_cast<uintptr_t>(memory.data()) % kAlignment;
+}
+
+void Launcher::end_dry_run(const StageState& plan, const StageState& run) {
   faults_ = {fault_note_of(device_, op_), op_.data()};
-  used_ = 0;
-  in_earnest_ = true;
+  stages_ = {plan, run};
+}
+
+void Launcher::enable_both_stages(std::span<std::byte> workspace) {
+  std::byte* memory = admit("workspace", workspace, bytes_of_both_stages());
+  end_dry_run({true, memory}, {true, memory + of(Stage::kPlan).used});
+}
+
+void Launcher::enable_plan(std::span<std::byte> plan_memory) {
+  end_dry_run({true, admit("memory", plan_memory, bytes(Stage::kPlan))}, {});
+}
+
+void Launcher::enable_run(std::span<std::byte> plan_memory, std::span<std::byte> workspace) {
+  end_dry_run({false, admit("memory", plan_memory, bytes(Stage::kPlan))},
+              {true, admit("workspace", workspace, bytes(Stage::kRun))});
 }
 
 void Launcher::clear(void* memory, size_t bytes) const {
-  if (in_earnest_) require(cudaMemsetAsync(memory, 0, bytes, stream_), op_);
+  if (of(Stage::kRun).enabled) require(cudaMemsetAsync(memory, 0, bytes, stream_), op_);
 }
 
 void Launcher::check_launch(int64_t blocks, int shared_bytes) const {

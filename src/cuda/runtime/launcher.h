@@ -2,6 +2,8 @@
 
 #include <cuda_runtime.h>
 
+#include <array>
+#include <span>
 #include <string_view>
 
 #include "attnkit/cuda.h"
@@ -28,24 +30,44 @@ class CurrentDevice {
   int previous_ = 0;
 };
 
-// What an operator queues its kernels on. Each goes through its steps twice: first as a rehearsal, which only
-// adds up the workspace and meets any refusal, and then in earnest.
+// A call's kernels fall into two stages. The first reads only the lengths, and leaves lists that a plan can
+// keep.
+enum class Stage : uint8_t { kPlan, kRun };
+
+// What an operator queues its kernels on. Each operator goes through its steps twice. The dry run only adds
+// up the memory and meets any refusal. The second pass launches the kernels of the stages that were enabled
+// in between.
 class Launcher {
  public:
   // `op` has to be a string literal.
   Launcher(std::string_view op, const Stream& stream);
 
-  void begin_in_earnest(std::span<std::byte> workspace);
+  // What the dry run has found.
+  size_t bytes(Stage stage) const { return with_room_to_align(of(stage).used); }
+  size_t bytes_of_both_stages() const {
+    return with_room_to_align(of(Stage::kPlan).used + of(Stage::kRun).used);
+  }
+  int kernels(Stage stage) const { return of(stage).kernels; }
+  const std::array<int64_t, 4>& plan_key() const { return plan_key_; }
 
-  size_t workspace_bytes() const { return used_ == 0 ? 0 : used_ + kAlignment - 1; }
+  // One of these ends the dry run. They refuse memory that is too small.
+  void enable_both_stages(std::span<std::byte> workspace);
+  void enable_plan(std::span<std::byte> plan_memory);
+  void enable_run(std::span<std::byte> plan_memory, std::span<std::byte> workspace);
+
   int multiprocessors() const { return multiprocessors_; }
   int shared_limit() const { return shared_limit_; }
   const Faults& faults() const { return faults_; }
 
+  // Names the choices of kernel that the plan's lists depend on, beyond the problem's own plan key.
+  void set_plan_key(const std::array<int64_t, 4>& numbers) { plan_key_ = numbers; }
+
+  // Null in the dry run.
   template <class T>
-  T* allocate(int64_t count) {
-    T* memory = in_earnest_ ? reinterpret_cast<T*>(workspace_ + used_) : nullptr;
-    used_ += round_up(count * int64_t{sizeof(T)}, kAlignment);
+  T* allocate(int64_t count, Stage stage = Stage::kRun) {
+    StageState& state = of(stage);
+    T* memory = state.memory != nullptr ? reinterpret_cast<T*>(state.memory + state.used) : nullptr;
+    state.used += round_up(count * int64_t{sizeof(T)}, kAlignment);
     return memory;
   }
 
@@ -53,13 +75,15 @@ class Launcher {
 
   template <class Arguments>
   void launch(void (*kernel)(Arguments), int64_t blocks, int threads, int shared_bytes,
-              const Arguments& arguments) const {
+              const Arguments& arguments, Stage stage = Stage::kRun) {
     constexpr int kSharedWithoutAsking = 48 << 10;
     static_assert(sizeof arguments <= 4096);
     check_launch(blocks, shared_bytes);
-    if (!in_earnest_ || blocks == 0) return;
+    if (blocks == 0) return;
+    ++of(stage).kernels;
+    if (!of(stage).enabled) return;
     if (shared_bytes > kSharedWithoutAsking) {
-      // Always the most, so that calls on other threads cannot lower it.
+      // It always asks for the most, so that calls on other threads cannot lower the limit.
       require(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit_), op_);
     }
     cudaLaunchConfig_t config{};
@@ -73,6 +97,20 @@ class Launcher {
  private:
   static constexpr int64_t kAlignment = 256;
 
+  struct StageState {
+    bool enabled = false;
+    std::byte* memory = nullptr;
+    size_t used = 0;
+    int kernels = 0;
+  };
+
+  static size_t with_room_to_align(size_t used) { return used == 0 ? 0 : used + kAlignment - 1; }
+  StageState& of(Stage stage) { return stages_[static_cast<int>(stage)]; }
+  const StageState& of(Stage stage) const { return stages_[static_cast<int>(stage)]; }
+
+  // Returns the first aligned byte of `memory`, which has to have `needed` bytes.
+  std::byte* admit(std::string_view name, std::span<std::byte> memory, size_t needed) const;
+  void end_dry_run(const StageState& plan, const StageState& run);
   void check_launch(int64_t blocks, int shared_bytes) const;
 
   std::string_view op_;
@@ -82,9 +120,8 @@ class Launcher {
   int multiprocessors_ = 0;
   int shared_limit_ = 0;
   Faults faults_{};
-  bool in_earnest_ = false;
-  std::byte* workspace_ = nullptr;
-  size_t used_ = 0;
+  std::array<StageState, 2> stages_{};
+  std::array<int64_t, 4> plan_key_{};
 };
 
 // Calls body with an element of the type that the products take for this dtype.

@@ -23,21 +23,14 @@ using Least = BlockShape<1, 1, 2, 16, 256, 2>;
 __global__ void __launch_bounds__(kThreads) list_items(const __grid_constant__ AttentionPlan plan) {
   const detail::AttentionProblem& p = plan.p;
   int64_t* scratch = Shared<int64_t>{}.data();
-  plan.prepare(scratch);
-  for (int64_t head = thread_index(); p.query_scale_is_constant && head < p.query_heads; head += kThreads) {
-    if (!is_finite(number(p.query_scale, 0, head))) plan.faults.report(Fault::kQueryScale, head, 0);
-  }
-  for (int64_t head = thread_index(); p.probability_scale && head < p.query_heads; head += kThreads) {
-    const float levels = number(p.probability_scale, head);
-    if (!(levels >= FLT_MIN && levels <= 127)) plan.faults.report(Fault::kProbabilityScale, head, 0);
-  }
+  plan.list_token_starts(scratch);
   for (int list = 0; list < 2; ++list) {
     if (plan.tile_rows[list] == 0) continue;
     find_starts(p.sequences, plan.unit_starts[list], scratch, [&](int64_t sequence) -> int64_t {
       const int64_t tokens = plan.tokens_of(sequence).size();
       int parts = 1;
       for (int64_t head = 0; head < (p.history_per_head ? p.kv_heads : 1); ++head) {
-        parts = larger(parts, plan.cuts_of(plan.history(sequence, head)).parts);
+        parts = larger(parts, plan.best_cuts_of(plan.history(sequence, head)).parts);
       }
       return plan.list_of(tokens) == list ? plan.tiles_of(tokens, plan.tile_rows[list]) * parts : 0;
     });
@@ -75,6 +68,8 @@ template <class T, class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, kIsFloat32<T> ? 1 : Shape::kBlocks)
     attend(const __grid_constant__ AttentionArguments<T> a) {
   const AttentionPlan& plan = a.plan;
+  // The last block has the least work, if it has any.
+  if (a.checks_values && blockIdx.x == gridDim.x - 1) plan.check_values();
   for (int64_t index = blockIdx.x;
        index < plan.unit_starts[a.list][plan.p.sequences] * plan.p.kv_heads * a.slabs; index += gridDim.x) {
     if (thread_index() == 0) a.item[0] = find_item(plan, a.list, a.slabs, Shape::kChannels, index);
@@ -134,7 +129,7 @@ bool values_are_in_keys(const detail::AttentionProblem& p) {
 
 template <class T>
 struct Choice {
-  AttentionArguments<T> arguments;
+  AttentionArguments<T> arguments{};
   void (*kernel)(AttentionArguments<T>) = nullptr;
   int threads = 0;
   int rows = 0;
@@ -211,7 +206,10 @@ void launch_attention(AttentionPlan plan, Launcher& launcher) {
     choices[list].choose(launcher.shared_limit());
     plan.tile_rows[list] = choices[list].rows;
   }
-  launcher.launch(list_items, 1, kThreads, kThreads / kWarp * sizeof(int64_t), plan);
+  launcher.set_plan_key(
+      {plan.tile_rows[0], plan.tile_rows[1], plan.states_each, p.mask || p.alibi_slopes ? 1 : 0});
+  launcher.launch(list_items, 1, kThreads, kThreads / kWarp * sizeof(int64_t), plan, Stage::kPlan);
+  choices[choices[0].kernel != nullptr ? 0 : 1].arguments.checks_values = true;
   for (Choice<T>& choice : choices) {
     if (choice.kernel == nullptr) continue;
     // A block takes every so many items, and ends at once if there are fewer than this estimate.
@@ -232,9 +230,12 @@ void launch_attention(AttentionPlan plan, Launcher& launcher) {
 
 }  // namespace
 
+template <>
 void launch(const detail::AttentionProblem& p, Launcher& launcher) {
-  AttentionPlan plan{{p, launcher.faults(), launcher.allocate<int64_t>(p.sequences + 1)}, {}, {}, nullptr, 0};
-  for (int64_t*& starts : plan.unit_starts) starts = launcher.allocate<int64_t>(p.sequences + 1);
+  AttentionPlan plan{
+      {p, launcher.faults(), launcher.allocate<int64_t>(p.sequences + 1, Stage::kPlan)}, {}, {}, nullptr, 0};
+  for (int64_t*& starts : plan.unit_starts)
+    starts = launcher.allocate<int64_t>(p.sequences + 1, Stage::kPlan);
   plan.states_each = most_parts(plan) > 1 ? most_states_of_sequence(plan) : 0;
   plan.states =
       launcher.allocate<float>(p.sequences * p.query_heads * plan.states_each * plan.state_floats());

@@ -59,6 +59,7 @@ struct AttentionArguments {
   int slabs;
   RowLayout query_layout, key_layout, value_layout;
   bool values_in_keys;
+  bool checks_values;  // true for one kernel of a run
 
   Shared<AttentionItem> item;
   Shared<AttentionRow> rows;

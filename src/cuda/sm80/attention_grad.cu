@@ -238,6 +238,7 @@ void launch_sweep(const detail::AttentionGradProblem& p, const RowTerms* terms, 
 
 }  // namespace
 
+template <>
 void launch(const detail::AttentionGradProblem& p, Launcher& launcher) {
   const int64_t heads = p.kv_heads * p.group;
   const RowTerms* terms = launch_row_terms({{p.batch, heads, p.queries, 1},

@@ -46,7 +46,7 @@ struct AttentionPlan : Histories {
     return ceil_div(rows_together(tokens), rows) * (p.indices ? tokens : 1);
   }
 
-  ATTNKIT_DEVICE Cuts cuts_of(const HeadHistory& h) const {
+  ATTNKIT_DEVICE Cuts best_cuts_of(const HeadHistory& h) const {
     const int64_t tokens = h.tokens.size();
     if (states_each == 0 || tokens == 0 || tokens > most_cut_tokens())
       return {{0, detail::kMaxLength}, detail::kMaxLength};
@@ -56,6 +56,19 @@ struct AttentionPlan : Histories {
     const int64_t even = round_up(ceil_div(keys.size(), most_states() / tokens), 64);
     const int64_t length = larger(even, shortest_part(rows_together(tokens)));
     return {keys, length, static_cast<int>(larger(ceil_div(keys.size(), length), 1))};
+  }
+
+  // The same, unless the plan was made for shorter lengths and has listed fewer parts. Those then grow
+  // longer.
+  ATTNKIT_DEVICE Cuts cuts_of(const HeadHistory& h) const {
+    const Cuts best = best_cuts_of(h);
+    if (best.parts == 1) return best;
+    const int list = list_of(h.tokens.size());
+    const int64_t units = unit_starts[list][h.sequence + 1] - unit_starts[list][h.sequence];
+    const int64_t listed = units / tiles_of(h.tokens.size(), tile_rows[list]);
+    return best.parts <= listed
+               ? best
+               : Cuts{best.keys, ceil_div(best.keys.size(), listed), static_cast<int>(listed)};
   }
 
   // A state is the output, in whole runs, and then its max and its sum.

@@ -94,6 +94,7 @@ __global__ void __launch_bounds__(kThreads, 1) compress_heads(const __grid_const
 
 }  // namespace
 
+template <>
 void launch(const detail::CompressProblem& p, Launcher& launcher) {
   const Compress compress{p, launcher.faults(), launcher.allocate<int64_t>(p.sequences + 1)};
   launcher.launch(find_sequences, 1, kThreads, kThreads / kWarp * sizeof(int64_t), compress);

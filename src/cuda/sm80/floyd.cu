@@ -342,10 +342,12 @@ detail::FloydGradProblem with_n_and_m_exchanged(detail::FloydGradProblem p) {
 
 }  // namespace
 
+template <>
 void launch(const detail::FloydProblem& p, Launcher& launcher) {
   launch_pass<Pass::kOutput>({p, {}, {}}, nullptr, false, launcher);
 }
 
+template <>
 void launch(const detail::FloydGradProblem& p, Launcher& launcher) {
   const RowTerms* terms = launch_row_terms(
       {{p.batch, p.heads, p.n, p.m}, p.channels, p.out, p.grad_out, p.softmax_max, p.softmax_sum, {}},

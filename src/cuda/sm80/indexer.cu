@@ -58,7 +58,7 @@ struct Indexer : Histories {
 };
 
 __global__ void __launch_bounds__(kListThreads) find_sequences(const __grid_constant__ Histories histories) {
-  histories.prepare(Shared<int64_t>{}.data());
+  histories.list_token_starts(Shared<int64_t>{}.data());
 }
 
 template <class T>
@@ -307,6 +307,7 @@ ATTNKIT_DEVICE void sort_descending(uint64_t* keys, uint32_t count) {
 }
 
 __global__ void __launch_bounds__(kListThreads) write_best(const __grid_constant__ Indexer x) {
+  if (blockIdx.x == 0 && x.first_token == 0) x.check_values();
   const int count = x.candidate_counts[blockIdx.x];
   uint64_t* keys = x.candidates + blockIdx.x * x.p.capacity;
   if (count <= kSortedInShared) {
@@ -344,12 +345,13 @@ void launch_estimate(Indexer& x, Launcher& launcher) {
 
 }  // namespace
 
+template <>
 void launch(const detail::IndexerProblem& p, Launcher& launcher) {
   constexpr int64_t kMostKeysInPass = 1 << 24;  // 256 MiB of workspace
   const int64_t pass_tokens =
       smaller(larger(kMostKeysInPass / (p.kv_heads * larger(p.capacity, 1)), 1), p.tokens);
   const int64_t lists = pass_tokens * p.kv_heads;
-  const Histories histories{p, launcher.faults(), launcher.allocate<int64_t>(p.sequences + 1)};
+  const Histories histories{p, launcher.faults(), launcher.allocate<int64_t>(p.sequences + 1, Stage::kPlan)};
   Indexer x{histories,
             p.weights,
             p.best_positions,
@@ -362,7 +364,8 @@ void launch(const detail::IndexerProblem& p, Launcher& launcher) {
             launcher.allocate<int>(lists),
             {},
             {}};
-  launcher.launch(find_sequences, 1, kListThreads, kListThreads / kWarp * sizeof(int64_t), histories);
+  launcher.launch(find_sequences, 1, kListThreads, kListThreads / kWarp * sizeof(int64_t), histories,
+                  Stage::kPlan);
   for (; x.first_token < p.tokens && p.sequences > 0; x.first_token += pass_tokens) {
     x.lists = smaller(pass_tokens, p.tokens - x.first_token) * p.kv_heads;
     with_element(p.query.dtype, [&](auto element) { launch_estimate<decltype(element)>(x, launcher); });

@@ -101,6 +101,7 @@ __global__ void __launch_bounds__(kThreads, 4) merge_rows(const __grid_constant_
 
 }  // namespace
 
+template <>
 void launch(const MergeProblem& p, Launcher& launcher) {
   launcher.launch(merge_rows, larger(ceil_div(p.rows() * kRowLanes, kThreads), 1), kThreads, 0,
                   Merge{p, launcher.faults()});

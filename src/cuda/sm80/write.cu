@@ -122,6 +122,7 @@ __global__ void __launch_bounds__(kThreads, 3) write_tokens(const __grid_constan
 
 }  // namespace
 
+template <>
 void launch(const detail::WriteProblem& p, Launcher& launcher) {
   Write write{p, launcher.faults(), nullptr, 0};
   if (p.tokens > kMostTokensScanned) {

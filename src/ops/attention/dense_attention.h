@@ -27,7 +27,7 @@ struct AttentionGradProblem {
   View grad_query, grad_key, grad_value, grad_sinks;
 
   template <class Visit>
-  void for_each_fact(Visit visit) const {
+  void for_each_plan_key(Memory /*memory*/, Visit visit) const {
     visit(static_cast<int64_t>(query.dtype));
     visit(grad_sinks ? 1 : 0);
     for (const int64_t size :

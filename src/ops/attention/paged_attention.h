@@ -113,7 +113,7 @@ struct AttentionProblem {
 
   // Visits every number that a schedule may depend on.
   template <class Visit>
-  void for_each_fact(Visit visit) const {
+  void for_each_plan_key(Memory memory, Visit visit) const {
     for (const DType dtype : {query.dtype, keys.rows.dtype, values.rows.dtype}) {
       visit(static_cast<int64_t>(dtype));
     }
@@ -124,6 +124,11 @@ struct AttentionProblem {
     visit(causal ? 1 : 0);
     visit(window);
     visit(query_positions ? tokens : -1);
+    if (memory == Memory::kDevice) {
+      for (const int64_t size : {sequences, tokens, capacity, index_count, int64_t{query_lens.given}})
+        visit(size);
+      return;
+    }
     for (int64_t token = 0; query_positions && token < tokens; ++token) visit(query_positions.integer(token));
     for_each_history([&](const History& h) {
       for (const int64_t fact :

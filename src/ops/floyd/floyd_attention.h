@@ -39,7 +39,7 @@ struct FloydProblem {
   View softmax_sum = {};
 
   template <class Visit>
-  void for_each_fact(Visit visit) const {
+  void for_each_plan_key(Memory /*memory*/, Visit visit) const {
     visit(static_cast<int64_t>(out.dtype));
     for (const int64_t size : {batch, heads, n, m, pivots, int64_t{channels}}) visit(size);
   }

@@ -15,9 +15,9 @@ struct IndexerProblem : AttentionProblem {
   View best_scores;
 
   template <class Visit>
-  void for_each_fact(Visit visit) const {
+  void for_each_plan_key(Memory memory, Visit visit) const {
     visit(top_k);
-    AttentionProblem::for_each_fact(visit);
+    AttentionProblem::for_each_plan_key(memory, visit);
   }
 };
 

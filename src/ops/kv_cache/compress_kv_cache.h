@@ -61,11 +61,12 @@ struct CompressProblem : KvWrite {
   }
 
   template <class Visit>
-  void for_each_fact(Visit visit) const {
+  void for_each_plan_key(Memory memory, Visit visit) const {
     visit(heads);
     visit(keys.cache.heads);
     visit(keys.cache.channels);
     visit(values.rows ? values.cache.channels : -1);
+    if (memory == Memory::kDevice) return visit(sequences);
     for_each_head([&](int64_t sequence, int64_t head, Range rows) {
       const CompressItem i = item(sequence, head, rows);
       for (const int64_t fact : {i.tokens.begin, i.tokens.end, i.merged.begin, i.merged.end, i.first_slot}) {

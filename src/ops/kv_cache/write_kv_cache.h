@@ -31,7 +31,8 @@ struct WriteProblem : KvWrite {
   std::string_view name() const { return op; }
 
   template <class Visit>
-  void for_each_fact(Visit visit) const {
+  void for_each_plan_key(Memory memory, Visit visit) const {
+    if (memory == Memory::kDevice) return visit(tokens);
     for (int64_t token = 0; token < tokens; ++token) visit(slots.integer(token));
   }
 };

@@ -54,7 +54,7 @@ struct MergeProblem {
   }
 
   template <class Visit>
-  void for_each_fact(Visit visit) const {
+  void for_each_plan_key(Memory /*memory*/, Visit visit) const {
     visit(rows());
     visit(channels);
   }
