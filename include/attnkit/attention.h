@@ -35,7 +35,7 @@ struct Attention {
 // The gradients of a loss, each in the dtype of what it is the gradient of, or in fp32. Where `forward` has
 // only some of the keys that its results came from, they are those keys' share.
 struct AttentionGrad {
-  Attention forward = {};  // once it has run; nothing in it is written
+  Attention forward = {};  // the forward call after it has run; nothing in it is written
   Tensor grad_out = {};    // in the query's dtype
   std::optional<Tensor> grad_lse = {};
 

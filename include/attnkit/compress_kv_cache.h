@@ -4,8 +4,8 @@
 
 namespace attnkit {
 
-// Stores a shortened history for each (sequence, head), in consecutive slots, for paged attention with
-// a history per head. Without `merge_starts` a head keeps its last `windows` tokens. With it, a head
+// Stores a shortened KV sequence for each (sequence, head), in consecutive slots, for paged attention with
+// a KV sequence per head. Without `merge_starts` a head keeps its last `windows` tokens. With it, a head
 // keeps all its tokens, except that `windows` of them from `merge_starts` on become one, their mean.
 struct CompressKvCache {
   Tensor key = {};                   // [T, Hkv, D], the sequences packed in order
@@ -24,7 +24,7 @@ ATTNKIT_API void check(const CompressKvCache& op);
 ATTNKIT_API Plan plan(const CompressKvCache& op, const Platform& platform = Platform::host());
 ATTNKIT_API void run(const CompressKvCache& op, const Plan& plan, std::span<std::byte> workspace);
 
-// All three steps.
+// Checks, plans and runs in one call.
 ATTNKIT_API void compress_kv_cache(const CompressKvCache& op, const Platform& platform = Platform::host());
 
 }  // namespace attnkit

@@ -39,7 +39,7 @@ struct FloydAttention {
 
 // The gradients of a loss, each with the shape and dtype of what it is the gradient of.
 struct FloydAttentionGrad {
-  FloydAttention forward = {};  // once it has run, with both statistics; nothing in it is written
+  FloydAttention forward = {};  // the call after it has run with both statistics; it is only read
   Tensor grad_out = {};
 
   MutableTensor grad_query = {};

@@ -26,7 +26,7 @@ ATTNKIT_API void check(const LightningIndexer& op);
 ATTNKIT_API Plan plan(const LightningIndexer& op, const Platform& platform = Platform::host());
 ATTNKIT_API void run(const LightningIndexer& op, const Plan& plan, std::span<std::byte> workspace);
 
-// All three steps.
+// Checks, plans and runs in one call.
 ATTNKIT_API void lightning_indexer(const LightningIndexer& op, const Platform& platform = Platform::host());
 
 }  // namespace attnkit

@@ -11,17 +11,18 @@
 
 namespace attnkit {
 
-// Attention of T packed query tokens, from B sequences, over histories kept in P pages of S slots.
-// docs/operators.md gives the formula and each argument's meaning.
+// Attention of T packed query tokens, from B sequences, over KV sequences kept in P pages of S slots.
+// A *KV sequence* is the keys and values of one sequence's tokens so far. docs/operators.md gives the formula
+// and each argument's meaning.
 struct PagedAttention {
   Tensor query = {};         // [T, Hq, D]
   Tensor key_cache = {};     // [P, S, Hkv, D], or [P, S, Hkv, D / c, c]
   Tensor value_cache = {};   // [P, S, Hkv, Dv], or [P, S, Hkv, Dv / c, c]
-  Tensor block_tables = {};  // [B, W], or [B, Hkv, W] for a history per head
+  Tensor block_tables = {};  // [B, W], or [B, Hkv, W] for a KV sequence per head
   Tensor context_lens = {};  // [B], or [B, Hkv]; counts the new tokens
 
   std::optional<Tensor> query_lens = {};       // [B], sum T; 1 each by default
-  std::optional<Tensor> query_positions = {};  // [T]; the end of each history by default
+  std::optional<Tensor> query_positions = {};  // [T]; the end of each KV sequence by default
 
   std::optional<double> scale = {};  // 1 / sqrt(D) by default
   bool causal = true;
@@ -39,7 +40,7 @@ struct PagedAttention {
   std::optional<Tensor> value_scale = {};
   std::optional<Tensor> value_zero = {};
 
-  // For an int8 query, with which both products run on integers.
+  // For an int8 query, with which both GEMMs run on integers.
   std::optional<Tensor> query_scale = {};        // broadcasts to [T, Hq]
   std::optional<Tensor> probability_scale = {};  // [Hq]; without it, chosen tile by tile
 
@@ -51,7 +52,7 @@ ATTNKIT_API void check(const PagedAttention& op);
 ATTNKIT_API Plan plan(const PagedAttention& op, const Platform& platform = Platform::host());
 ATTNKIT_API void run(const PagedAttention& op, const Plan& plan, std::span<std::byte> workspace);
 
-// All three steps, in a workspace that the calling thread keeps.
+// Checks, plans and runs in one call, in a workspace that the calling thread keeps.
 ATTNKIT_API void paged_attention(const PagedAttention& op, const Platform& platform = Platform::host());
 
 }  // namespace attnkit

@@ -22,7 +22,7 @@ ATTNKIT_API void check(const RopeQuantKvCache& op);
 ATTNKIT_API Plan plan(const RopeQuantKvCache& op, const Platform& platform = Platform::host());
 ATTNKIT_API void run(const RopeQuantKvCache& op, const Plan& plan, std::span<std::byte> workspace);
 
-// All three steps.
+// Checks, plans and runs in one call.
 ATTNKIT_API void rope_quant_kvcache(const RopeQuantKvCache& op, const Platform& platform = Platform::host());
 
 }  // namespace attnkit

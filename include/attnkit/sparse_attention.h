@@ -4,7 +4,7 @@
 
 namespace attnkit {
 
-// Each query token attends to exactly the positions of its history that `indices` lists. The other
+// Each query token attends to exactly the positions of its KV sequence that `indices` lists. The other
 // arguments are PagedAttention's.
 struct SparseAttention {
   Tensor query = {};  // [T, Hq, D], float
@@ -30,7 +30,7 @@ ATTNKIT_API void check(const SparseAttention& op);
 ATTNKIT_API Plan plan(const SparseAttention& op, const Platform& platform = Platform::host());
 ATTNKIT_API void run(const SparseAttention& op, const Plan& plan, std::span<std::byte> workspace);
 
-// All three steps.
+// Checks, plans and runs in one call.
 ATTNKIT_API void sparse_attention(const SparseAttention& op, const Platform& platform = Platform::host());
 
 }  // namespace attnkit

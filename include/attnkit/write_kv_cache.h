@@ -34,7 +34,7 @@ ATTNKIT_API void check(const WriteKvCache& op);
 ATTNKIT_API Plan plan(const WriteKvCache& op, const Platform& platform = Platform::host());
 ATTNKIT_API void run(const WriteKvCache& op, const Plan& plan, std::span<std::byte> workspace);
 
-// All three steps.
+// Checks, plans and runs in one call.
 ATTNKIT_API void write_kv_cache(const WriteKvCache& op, const Platform& platform = Platform::host());
 
 }  // namespace attnkit

@@ -22,10 +22,10 @@ nb::dict plan_of(const nb::callable& call, int threads) {
   if (!result.is_valid()) throw nb::python_error();
   if (!request.plan) throw nb::value_error("plan_of: no operator was called");
 
-  const detail::Schedule& schedule = cpu::schedule_of(*request.plan);
+  const cpu::Schedule& schedule = cpu::schedule_of(*request.plan);
   std::vector<std::pair<std::string_view, int64_t>> phases;
   phases.reserve(schedule.phases.size());
-  for (const detail::Phase& phase : schedule.phases) phases.emplace_back(phase.name, phase.items);
+  for (const cpu::Phase& phase : schedule.phases) phases.emplace_back(phase.name, phase.items);
   nb::dict plan;
   plan["workspace"] = request.plan->workspace_bytes();
   plan["phases"] = phases;

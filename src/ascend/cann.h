@@ -48,17 +48,18 @@ class CannCall : public Judge {
 
 // The length of the last tile.
 inline int64_t tail(const Tiling& tiling) { return tiling.tile(tiling.count() - 1).size(); }
-// Equal shares for as few cores as can take them.
+// Cuts `size` into shares of ceil(size / cores), which may leave the last cores idle.
 inline Tiling shared_among(int64_t size, int64_t cores) { return {size, ceil_div(size, cores)}; }
 inline int64_t used(const Tiling& tiling) { return tiling.size > 0 ? tiling.count() : 0; }
-// Each core's share, times `factor`.
+// Returns the size of each core's share, times `factor`.
 std::vector<int64_t> work_of(const Tiling& shares, int64_t cores, int64_t factor = 1);
 // A block is one cube core and its vector cores.
 inline int64_t blocks_for(int64_t vector_cores, const Chip& chip) {
   return ceil_div(vector_cores, std::max<int64_t>(chip.vector_cores / chip.cube_cores, 1));
 }
 
-// For each operator, the first checks the call. The second may then assume that.
+// An operator's `_shapes` function checks the call, and its `_tiling` function assumes a call that has
+// passed.
 Shapes rope_shapes(CannCall& call);
 TilingPlan rope_tiling(const CannCall& call, const Chip& chip);
 Shapes ring_shapes(CannCall& call);

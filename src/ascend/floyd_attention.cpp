@@ -5,7 +5,7 @@
 namespace attnkit::ascend {
 namespace {
 
-// Adds a whole 512 bytes to an offset that is already aligned.
+// Aligns to 512 bytes as CANN does, which adds a whole 512 to an offset that is already aligned.
 int64_t next_region(int64_t end) { return (end / 512 + 1) * 512; }
 
 class FloydPlanner {
@@ -105,7 +105,7 @@ class FloydPlanner {
     add("blocks.", {{"blockStarts", starts}, {"blockEnds", ends}});
   }
 
-  // Clears the accumulators.
+  // Tiles CANN's first stage, which clears the accumulators.
   void add_pre() {
     constexpr int64_t kLoop = 30720;
     const int64_t scores = sizes_[0] / d_.size * k_.size;
@@ -132,7 +132,7 @@ class FloydPlanner {
     }
   }
 
-  // Converts the accumulators to the outputs.
+  // Tiles CANN's last stage, which converts the accumulators to the outputs.
   void add_post() {
     const int64_t buffer = (chip_.ub_bytes - 8192) / 3 / 256 * 256;
     add_shape("post.");

@@ -5,7 +5,7 @@
 namespace attnkit::ascend {
 namespace {
 
-// A call, in the contract's words.
+// A call's sizes, under the names that CANN's contract gives them.
 struct Indexer {
   const CannCall& in;
   const Description &query = in["query"], &key = in["key"], &table = in["block_table"];
@@ -32,7 +32,7 @@ struct Indexer {
     return (*lengths.values)[sequence] - (cumulative && sequence > 0 ? (*lengths.values)[sequence - 1] : 0);
   }
 
-  // Of 8 queries by 512 keys, without those that causality hides.
+  // Counts the tiles of 8 queries by 512 keys, without those that causality hides.
   int64_t tiles_of(int64_t sequence) const {
     const int64_t queries = length(query_lengths, packed_queries, most_queries, sequence);
     const int64_t keys = length(key_lengths, packed_keys, most_keys, sequence);
@@ -101,7 +101,7 @@ Shapes indexer_shapes(CannCall& in) {
 }
 
 TilingPlan indexer_tiling(const CannCall& in, const Chip& chip) {
-  // Two buffers each of score tiles, partial top-K lists and merge bookkeeping.
+  // The workspace holds two buffers each of score tiles, partial top-K lists and merge bookkeeping.
   constexpr int64_t kBytesACubeCore = 2 * (512 * 512 * 4 + 8 * 2 * 2048 * 4 + 8 * 16 * 8);
   const Indexer x{in};
   const int64_t blocks = blocks_for(chip.vector_cores, chip);
@@ -115,7 +115,7 @@ TilingPlan indexer_tiling(const CannCall& in, const Chip& chip) {
     tiles += x.tiles_of(sequence) * (alike ? x.b : 1);
   std::vector<int64_t> work(blocks);
   for (int64_t block = 0; block < blocks; ++block)
-    work[block] = detail::even_piece(tiles, blocks, block).size();
+    work[block] = detail::even_share(tiles, blocks, block).size();
 
   const uint64_t dtype = x.query.dtype == "float16" ? 1 : 27;
   const uint64_t layouts = (x.paged         ? 1 << 24

@@ -14,7 +14,7 @@ constexpr Status kDim = Status::kInvalidTensorDim;
 constexpr Status kRank = Status::kInvalidTensorDimNum;
 constexpr Status kFail = Status::kRtFail;
 
-// The parameters, in the rules' words.
+// The parameters, as the conditions that the rules test.
 struct Features : Judge {
   Features(const PagedAttentionParam& param, Profile profile)
       : Judge("PagedAttentionOperation", profile), p(param) {}
@@ -110,7 +110,7 @@ Features with_tensors(Features f, std::span<const Description> inputs, std::span
   return f;
 }
 
-// The tensors, in the rules' words.
+// The tensors, as the sizes and conditions that the rules test.
 struct Pack : Features {
   explicit Pack(Features features) : Features(std::move(features)) {}
 
@@ -220,7 +220,7 @@ struct Pack : Features {
   }
   // clang-format on
 
-  // What the lengths say, where they are known.
+  // These follow from the lengths' values, if those are known.
   struct Lengths {
     bool known = false;
     int64_t rows = 0, most_queries = 0, longest = 0;

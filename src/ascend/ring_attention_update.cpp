@@ -3,7 +3,7 @@
 namespace attnkit::ascend {
 namespace {
 
-enum Mode : uint8_t { kSbh = 100, kTokenMajor = 110, kHeadMajor = 120 };  // which are the tiling keys
+enum Mode : uint8_t { kSbh = 100, kTokenMajor = 110, kHeadMajor = 120 };  // the values are the tiling keys
 
 Mode mode_of(const CannCall& in) {
   if (in.attribute<std::string>("input_layout", "SBH") != "TND") return kSbh;
@@ -17,7 +17,8 @@ struct Fit {
 };
 
 Fit fit(int64_t d, int64_t bytes_a_channel, int64_t ub_bytes) {
-  const int64_t widest = (ub_bytes - 3584) / (8 * bytes_a_channel) / 64 * 64;  // at which 8 rows fit
+  const int64_t widest =
+      (ub_bytes - 3584) / (8 * bytes_a_channel) / 64 * 64;  // the most channels at which 8 rows fit
   if (d >= widest) return {8, widest};
   return {ub_bytes / (448 + bytes_a_channel * round_up(d, 64)), round_up(d, 64)};
 }
@@ -71,7 +72,7 @@ TilingPlan ring_tiling(const CannCall& in, const Chip& chip) {
   in.apply({hardware("ub_bytes is below 16384, where no row may fit", chip.ub_bytes < 16384),
             hardware("head-major statistics have no heads, which CANN would divide by",
                      mode == kHeadMajor && n == 0)});
-  const int64_t bytes_a_channel = 6 * element_bytes(out);  // three buffers, each double
+  const int64_t bytes_a_channel = 6 * element_bytes(out);  // three tensors, each double-buffered
   const Fit loop = fit(d, bytes_a_channel, chip.ub_bytes);
   TilingPlan plan{
       .tiling_key = mode, .workspace = kLibraryWorkspace, .work_unit = "rows", .inferred = {"workspace"}};

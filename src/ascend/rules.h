@@ -30,7 +30,7 @@ struct Rule {
 
 using Shape = std::vector<int64_t>;
 
-// Words the errors of one call, which list its tensors.
+// Applies rules to one call, and words the errors. Each error lists the tensors that were passed to `show`.
 class Judge {
  public:
   Judge(std::string_view op, Profile profile) : op_(op), profile_(profile) {}
@@ -38,7 +38,7 @@ class Judge {
   // Returns a description with no dtype and no axes for an input that was not shown.
   const Description& operator[](std::string_view name) const;
   bool has(std::string_view name) const;
-  // The description has to outlive this.
+  // The description has to outlive the Judge.
   void show(std::string_view name, const Description& description);
   const auto& shown() const { return shown_; }
 
@@ -61,10 +61,10 @@ inline bool is_16_bit_float(const Description& tensor) {
   return is_one_of(tensor.dtype, {"float16", "bfloat16"});
 }
 
-// True too of an input that is absent.
+// An input that is absent passes too.
 inline bool is_index(const Description& tensor) { return is_one_of(tensor.dtype, {"", "int32", "int64"}); }
 
-// False where the values are not known.
+// Returns false if the tensor's values are not known.
 template <class Predicate>
 bool any_value(const Description& tensor, Predicate predicate) {
   return tensor.values && std::ranges::any_of(*tensor.values, predicate);

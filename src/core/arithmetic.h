@@ -3,7 +3,7 @@
 #include <cfloat>
 #include <cstdint>
 
-// For what the CUDA kernels call too, and cannot be constexpr.
+// Marks a function that the CUDA kernels call too, and that cannot be constexpr.
 #ifdef __CUDACC__
 #define ATTNKIT_HOST_DEVICE __host__ __device__
 #else
@@ -12,7 +12,8 @@
 
 namespace attnkit::detail {
 
-// Starting from the lowest float, not -inf, spares every exp(score - max) a test for inf - inf.
+// The running maximum of an online softmax that has seen no key. With -inf, exp(score - max) would need a
+// test for inf - inf.
 inline constexpr float kNoMaximum = -FLT_MAX;
 
 inline constexpr int64_t kCacheLine = 64;
@@ -32,6 +33,9 @@ struct Range {
 
   constexpr int64_t size() const { return end - begin; }
   constexpr bool empty() const { return end <= begin; }
+
+  constexpr Range shifted(int64_t offset) const { return {begin + offset, end + offset}; }
+  constexpr bool contains(Range other) const { return begin <= other.begin && other.end <= end; }
 
   constexpr Range intersect(Range other) const {
     const int64_t first = begin > other.begin ? begin : other.begin;
@@ -56,10 +60,10 @@ struct Tiling {
   Range tile(int64_t index) const { return Range{index * length, (index + 1) * length}.intersect({0, size}); }
 };
 
-// Piece `index` of [0, size) cut into `pieces` whose sizes differ by at most one.
-constexpr Range even_piece(int64_t size, int64_t pieces, int64_t index) {
-  const int64_t base = size / pieces;
-  const int64_t longer = size % pieces;
+// Cuts [0, size) into `shares` whose sizes differ by at most one, and returns the one at `index`.
+constexpr Range even_share(int64_t size, int64_t shares, int64_t index) {
+  const int64_t base = size / shares;
+  const int64_t longer = size % shares;
   const int64_t begin = index * base + (index < longer ? index : longer);
   return {begin, begin + base + (index < longer ? 1 : 0)};
 }

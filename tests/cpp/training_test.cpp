@@ -144,10 +144,10 @@ TEST(Training, OneHeadsGradientUsesManyThreadsAndQuadraticMemory) {
 }
 
 TEST(LatinOrder, GivesEachSumOneBlockAPhaseAndKnowsItsFirstAndLast) {
-  using Block = detail::LatinOrder::Block;
+  using Block = cpu::LatinOrder::Block;
   for (int shape = 0; shape < 125; ++shape) {
     const Block counts{shape % 5 + 1, shape / 5 % 5 + 1, shape / 25 + 1};
-    const detail::LatinOrder order(counts);
+    const cpu::LatinOrder order(counts);
     for (int axis = 0; axis < 3; ++axis) {
       std::map<Block, std::map<int64_t, int64_t>> phases_of_sum;
       for (int64_t phase = 0; phase < order.phases(); ++phase) {

@@ -30,7 +30,7 @@ class ATTNKIT_API PagedAttentionOperation {
  public:
   explicit PagedAttentionOperation(PagedAttentionParam param, Profile profile = Profile::k910B);
 
-  // In the order that the other steps take them.
+  // The inputs' names, in the order in which the other steps take them.
   std::vector<std::string_view> input_names() const;
   Description infer_shape(std::span<const Description> inputs) const;
   void setup(std::span<const Description> inputs, std::span<const Description> outputs) const;

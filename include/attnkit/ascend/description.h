@@ -43,11 +43,11 @@ struct Description {
   std::string dtype;  // as NumPy names it
   std::vector<int64_t> shape;
   bool is_nz = false;  // tagged FRACTAL_NZ
-  // Of a tensor of lengths or indices. Without them, the rules that read them are skipped.
+  // The values of a tensor of lengths or indices. Without them, the rules that read them are skipped.
   std::optional<std::vector<int64_t>> values = {};
 
   int64_t rank() const { return std::ssize(shape); }
-  // 0 for an axis that it lacks. A negative axis counts from the end.
+  // Gives 0 for an axis that the tensor lacks. A negative axis counts from the end.
   int64_t operator[](int64_t axis) const {
     if (axis < 0) axis += rank();
     return axis >= 0 && axis < rank() ? shape[axis] : 0;

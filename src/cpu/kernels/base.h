@@ -1,28 +1,28 @@
 #pragma once
 
-// Everything in this folder is compiled once per instruction set, into a namespace of that name.
+// Everything in this folder and below it is compiled once per instruction set, into a namespace of that name.
 
-#include "core/arithmetic.h"
 #include "cpu/runtime/redzones.h"
+#include "cpu/schedule/schedule.h"
 #include "cpu/simd/vector.h"
-#include "ops/common/views.h"
+#include "ops/kv_cache/cache.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 using detail::Cache;
-using detail::ceil_div;
-using detail::even_piece;
-using detail::kCacheLine;
+using detail::Constant;
+using detail::Encoding;
+using detail::Grouping;
+using detail::KvFormat;
 using detail::PagedView;
-using detail::Range;
-using detail::round_up;
 using detail::View;
 
 // Channels are handled in blocks of two vectors, and padded with zeros to a whole number of blocks.
 inline constexpr int kBlock = 2 * kLanes;
 constexpr int padded(int channels) { return static_cast<int>(round_up(channels, kBlock)); }
 
-// Deals out a thread's scratch memory, each piece aligned to a cache line. Without memory it only counts.
+// Deals out a thread's scratch memory, each array aligned to a cache line. Without memory it only counts the
+// bytes, so the same code sizes the workspace and carves it.
 class Arena {
  public:
   Arena() = default;
@@ -30,11 +30,11 @@ class Arena {
 
   template <class T>
   T* take(int64_t count) {
-    T* piece = only_counts_ ? nullptr : reinterpret_cast<T*>(memory_ + used_);
+    T* array = only_counts_ ? nullptr : reinterpret_cast<T*>(memory_ + used_);
     const int64_t bytes = round_up(count * static_cast<int64_t>(sizeof(T)), kCacheLine);
-    if (!only_counts_) put_up_fence(memory_ + used_ + bytes);
-    used_ += bytes + kFenceBytes;
-    return piece;
+    if (!only_counts_) mark_redzone(memory_ + used_ + bytes);
+    used_ += bytes + kRedzoneBytes;
+    return array;
   }
 
   size_t used() const { return used_; }

@@ -1,7 +1,7 @@
 // Loops that do nothing but read, or nothing but multiply: the benchmark's floor.
 
 #include "cpu/kernels/entry_points.h"
-#include "cpu/kernels/gemm/dot.h"
+#include "cpu/kernels/gemm/registry.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
@@ -9,7 +9,7 @@ namespace {
 template <class Dot>
 [[gnu::flatten]] double multiply_with(int64_t steps) {
   constexpr int kChains = kRegisters * 3 / 4;  // enough to hide the latency, and too few to spill
-  // Read and written as volatile, so that the compiler can neither fold the loop nor drop it.
+  // This is read and written as volatile, so that the compiler can neither fold the loop nor drop it.
   volatile float opaque = 1;
   const Vec factor = splat(opaque - 1);
   typename Dot::Sum sums[kChains];
@@ -42,11 +42,11 @@ float read_memory(const std::byte* memory, size_t bytes) {
 }
 
 double multiply_in_registers(DType dtype, int64_t steps) {
-  if (dtype == DType::kInt8) return multiply_with<ByteDot>(steps);
-#ifdef ATTNKIT_BF16_DOT
-  if (dtype == DType::kBFloat16) return multiply_with<Bf16Dot>(steps);
-#endif
-  return multiply_with<FloatDot>(steps);
+  const Operands operands = dtype == DType::kInt8       ? Operands::kInt8
+                            : dtype == DType::kBFloat16 ? Operands::kBFloat16
+                                                        : Operands::kFloat32;
+  return detail::with_constant(
+      operands, [&](auto kind) { return multiply_with<typename VectorKernelFor<kind>::Dot>(steps); });
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

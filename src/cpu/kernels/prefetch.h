@@ -1,14 +1,14 @@
 #pragma once
 
-// Pages lie anywhere, so the hardware cannot guess the next one. The products fetch what comes next from
+// Pages lie anywhere, so the hardware cannot guess the next one. The GEMMs fetch what comes next from
 // inside their loops, a few lines a step, which keeps memory busy while they compute.
 
 #include "cpu/kernels/base.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-// Into level 2. The empty statement has a side effect: without one, GCC takes a function that only
-// prefetches for one that does nothing, and drops the calls to it.
+// Fetches a line into level 2. The empty statement has a side effect: without one, GCC takes a function that
+// only prefetches for one that does nothing, and drops the calls to it.
 [[gnu::always_inline]] inline void prefetch(const std::byte* address) {
   __builtin_prefetch(address, 0, 2);
   asm volatile("");
@@ -18,8 +18,8 @@ inline void prefetch_bytes(const std::byte* start, int bytes) {
   for (int byte = 0; byte < bytes; byte += kCacheLine) prefetch(start + byte);
 }
 
-// Streams of one length that are fetched side by side. A core keeps more lines in flight with several
-// ascending streams than with one, if they lie in different pages of memory.
+// A bundle is several streams of one length that are fetched side by side. A core keeps more lines in flight
+// with several ascending streams than with one, if they lie in different pages of memory.
 struct Bundle {
   static constexpr int kStreams = 4;
 
@@ -40,7 +40,7 @@ class Prefetcher {
   Prefetcher(const Bundle* bundles, const Bundle* bundles_end, int rate)
       : following_(bundles), bundles_end_(bundles_end), rate_(rate) {}
 
-  // For a loop to call each time that it has consumed `Bytes`.
+  // A loop calls this each time that it has consumed `Bytes`.
   template <int Bytes>
   [[gnu::always_inline]] void step() {
     if (next_ >= end_) {
@@ -76,7 +76,7 @@ class FetchList {
  public:
   FetchList(Bundle* room, int capacity) : room_(room), capacity_(capacity) {}
 
-  // `count` spans, `stride` apart.
+  // Adds `count` spans of `bytes`, which lie `stride` apart.
   void add(const std::byte* start, int64_t bytes, int64_t count, int64_t stride);
   // Empties the list. The prefetcher is valid until the next `add`.
   Prefetcher start(int rate);
@@ -110,7 +110,7 @@ class Footprint {
 
   PagedView view_;
   Range heads_;
-  int slots_ = 0;  // that the members below were measured for
+  int slots_ = 0;  // the number of slots that the members below were measured for
   int64_t offset_ = 0;
   int64_t span_bytes_ = 0;
   Repeat repeats_[4] = {};  // innermost first

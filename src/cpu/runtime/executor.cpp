@@ -80,7 +80,7 @@ void release_threads_for_fork() {
   if (!pool.lost && omp_pause_resource_all(omp_pause_soft) == 0) pool = {.released_for_fork = true};
 }
 
-void execute(const detail::Schedule& schedule, std::span<std::byte> workspace, TaskFunction function,
+void execute(const Schedule& schedule, std::span<std::byte> workspace, TaskFunction function,
              const void* context) {
   std::byte* shared =
       workspace.data() + (-reinterpret_cast<uintptr_t>(workspace.data()) % detail::kCacheLine);
@@ -106,7 +106,7 @@ void execute(const detail::Schedule& schedule, std::span<std::byte> workspace, T
       }
       const int64_t items = schedule.phases[phase].items;
       if (items <= threads) {
-        // The same thread as in the last call, whose cache may still hold the item's memory.
+        // An item goes to the same thread as in the last call, whose cache may still hold its memory.
 #pragma omp for schedule(static) nowait
         for (int64_t item = 0; item < items; ++item) function(context, {phase, item, shared, own});
         continue;

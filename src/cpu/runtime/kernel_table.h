@@ -1,14 +1,14 @@
 #pragma once
 
-// The kernels of one instruction set, chosen once at the top of a run.
+// The kernels of one instruction set, which a run chooses once at its top.
 
 #include "cpu/schedule/attention.h"
-#include "ops/attention/dense_attention.h"
-#include "ops/floyd/floyd_attention.h"
-#include "ops/indexer/lightning_indexer.h"
-#include "ops/kv_cache/compress_kv_cache.h"
-#include "ops/kv_cache/write_kv_cache.h"
-#include "ops/merge/merge_attention.h"
+#include "cpu/schedule/floyd.h"
+#include "cpu/schedule/indexer.h"
+#include "cpu/schedule/kv_cache.h"
+#include "cpu/schedule/merge.h"
+#include "ops/operator_list.h"
+#include "ops/problems.h"
 
 namespace attnkit::cpu {
 
@@ -20,24 +20,25 @@ struct Task {
   std::byte* scratch;
 };
 
-template <class Problem, class Schedule>
+template <class Problem>
+using ScheduleOf = typename decltype(make_schedule(std::declval<const Problem&>(), Platform{}))::element_type;
+
+template <class Problem>
 struct Kernel {
-  void (*run)(const Problem&, const Schedule&, const Task&);
-  // Fills in the bytes of workspace that depend on the instruction set. Null if there are none.
-  void (*reserve)(const Problem&, Schedule&) = nullptr;
+  void (*run)(const Problem&, const ScheduleOf<Problem>&, const Task&);
+  // Fills in the bytes of workspace that depend on the instruction set.
+  void (*reserve)(const Problem&, ScheduleOf<Problem>&);
 };
 
-struct Kernels : Kernel<detail::AttentionProblem, detail::AttentionSchedule>,
-                 Kernel<detail::AttentionGradProblem, detail::GradientSchedule>,
-                 Kernel<detail::IndexerProblem, detail::IndexerSchedule>,
-                 Kernel<detail::WriteProblem, detail::WriteSchedule>,
-                 Kernel<detail::CompressProblem, detail::CompressSchedule>,
-                 Kernel<detail::FloydProblem, detail::TiledSchedule>,
-                 Kernel<detail::FloydGradProblem, detail::GradientSchedule>,
-                 Kernel<detail::MergeProblem, detail::MergeSchedule> {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): a member's name
+#define ATTNKIT_KERNEL_MEMBER(Op, function) Kernel<detail::ProblemOf<Op>> function;
+
+struct Kernels {
+  ATTNKIT_FOR_EACH_OPERATOR(ATTNKIT_KERNEL_MEMBER)
+
   // Touches every cache line. The result means nothing, but keeps the loads alive.
   float (*read_memory)(const std::byte* memory, size_t bytes);
-  // Runs the instruction that products of `dtype` use, and returns the operations done.
+  // Runs the instruction that GEMMs of `dtype` use, and returns the operations done.
   double (*multiply_in_registers)(DType dtype, int64_t steps);
 };
 

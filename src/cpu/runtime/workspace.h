@@ -5,7 +5,7 @@
 
 namespace attnkit::cpu {
 
-// Fewer faults and fewer misses in the TLB. It is only advice, so its result does not matter.
+// Huge pages take fewer page faults and TLB misses. The system may ignore the request.
 void ask_for_huge_pages(void* memory, size_t bytes);
 
 // Memory for the one-call forms. Each thread keeps its own between calls, because faulting in fresh

@@ -16,14 +16,14 @@ using detail::score_of_rank;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// An infinite error leaves even NaN possible.
+// The lowest that the exact score can be. With an infinite error it could even be NaN, which ranks last.
 float least_of(const Candidate& c) { return c.error < kInfinity ? c.score - c.error : NAN; }
 bool may_reach(const Candidate& c, float bar) { return !(c.score + c.error < bar); }
 
 // The two functions below count where std::nth_element and std::sort would compare, and mispredict every
 // other branch.
 
-// A rank that `wanted` of `ranks` reach, and unless many are equal, hardly more.
+// Returns a rank that at least `wanted` of `ranks` reach. Unless many are equal, hardly more of them do.
 uint32_t rank_reached_by(std::span<const uint32_t> ranks, int64_t wanted) {
   constexpr int kBits = 9;
   const int64_t slack = wanted / 64 + 1;
@@ -46,7 +46,7 @@ uint32_t rank_reached_by(std::span<const uint32_t> ranks, int64_t wanted) {
   return low;
 }
 
-// By descending score, and stable.
+// Sorts by descending score, and keeps equal ones in order.
 void radix_sort(std::span<Candidate> candidates, Candidate* spare) {
   const auto digit = [](const Candidate& c, int place) { return ~rank_of(c.score) >> 8 * place & 0xff; };
   std::array<std::array<int32_t, 256>, 4> starts{};
@@ -94,14 +94,14 @@ void Shortlist::merge(const std::byte* memory, Rescorer rescorer) {
   }
 }
 
-// Each time frees a fixed share of the list, so the time stays in proportion to the keys offered.
+// Each compaction frees a fixed share of the list, so the time stays in proportion to the keys offered.
 void Shortlist::make_room(Rescorer rescorer) {
-  if (*count_ + detail::kTileKeys <= capacity_) return;
-  drop_the_beaten();
-  if (*count_ > top_k_ + top_k_ / 2) keep_the_best(rescorer);
+  if (*count_ + kTileKeys <= capacity_) return;
+  drop_beaten();
+  if (*count_ > top_k_ + top_k_ / 2) keep_best(rescorer);
 }
 
-void Shortlist::drop_the_beaten() {
+void Shortlist::drop_beaten() {
   if (*count_ <= top_k_) return;
   const std::span candidates(candidates_, *count_);
   const std::span ranks(reinterpret_cast<uint32_t*>(spare_), *count_);
@@ -115,7 +115,7 @@ void Shortlist::drop_the_beaten() {
   *count_ = end - candidates_;
 }
 
-void Shortlist::keep_the_best(Rescorer rescorer) {
+void Shortlist::keep_best(Rescorer rescorer) {
   const auto is_exact = [](const Candidate& c) { return c.error == 0; };
   for (Candidate *run = candidates_, *end = run + *count_; run != end;) {
     Candidate* first = std::find_if_not(run, end, is_exact);
@@ -129,8 +129,8 @@ void Shortlist::keep_the_best(Rescorer rescorer) {
 }
 
 void Shortlist::finish(const detail::IndexerProblem& p, int64_t token, int64_t head, Rescorer rescorer) {
-  drop_the_beaten();
-  keep_the_best(rescorer);
+  drop_beaten();
+  keep_best(rescorer);
   for (int64_t rank = 0; rank < top_k_; ++rank) {
     const Candidate best = rank < *count_ ? candidates_[rank] : Candidate{-kInfinity, 0, -1};
     *reinterpret_cast<int32_t*>(p.best_positions.at(token, head, rank)) = best.position;

@@ -1,10 +1,8 @@
 #pragma once
 
-#include "ops/indexer/lightning_indexer.h"
+#include "cpu/schedule/indexer.h"
 
 namespace attnkit::cpu {
-
-using detail::Candidate;
 
 // Gives candidates their exact scores, and an error of 0.
 struct Rescorer {
@@ -19,8 +17,8 @@ class Shortlist {
   // `memory` has the schedule's list_bytes. `spare` has `capacity` candidates, and lists may share it.
   Shortlist(std::byte* memory, Candidate* spare, int64_t capacity, int64_t top_k);
 
-  // Keys come in the order of their positions, here and in `merge`.
-  // At most a tile of keys. `error` bounds that of every finite score.
+  // Takes the scores of at most a tile of keys. `error` bounds the error of every finite score. Keys have to
+  // come in the order of their positions, here and in `merge`.
   void offer(const float* scores, detail::Range positions, float error, Rescorer rescorer);
   // Takes in the list that another Shortlist left in `memory`.
   void merge(const std::byte* memory, Rescorer rescorer);
@@ -29,15 +27,15 @@ class Shortlist {
 
  private:
   void make_room(Rescorer rescorer);
-  void drop_the_beaten();
-  void keep_the_best(Rescorer rescorer);
+  void drop_beaten();
+  void keep_best(Rescorer rescorer);
 
   int64_t* count_;
   Candidate* candidates_;  // those with equal exact scores stay in the order of their positions
   Candidate* spare_;
   int64_t capacity_;
   int64_t top_k_;
-  float bar_;  // top_k candidates are certain to reach it
+  float bar_;  // a score that top_k candidates are certain to reach
 };
 
 }  // namespace attnkit::cpu

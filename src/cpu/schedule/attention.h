@@ -3,49 +3,58 @@
 #include <memory>
 #include <vector>
 
-#include "cpu/schedule/schedule.h"
-#include "ops/attention/paged_attention.h"
+#include "cpu/schedule/tiled.h"
+#include "ops/attention/problem.h"
 
-namespace attnkit::detail {
+namespace attnkit::cpu {
 
-// A row is one query head of one token. A history has tokens * group of them to each KV head, ordered
-// token by token. Up to this many are streamed: they take their keys straight from the cache. More
-// than that repay packing each tile of keys first.
-inline constexpr int64_t kMaxStreamedRows = 16;
+using detail::AttentionGradProblem;
+using detail::AttentionProblem;
+using detail::KvSequence;
 
-// The online-softmax state that one part of a history leaves for one row: the unnormalised output,
-// then the maximum and the sum.
+// A *row* is one query head of one token. A KV sequence has tokens * group rows for each KV head, ordered
+// token by token. Up to this many take the decode path, which reads keys straight from the cache. More rows
+// repay the prefill path, which first packs each tile of keys for the GEMM.
+inline constexpr int64_t kMaxDecodeRows = 16;
+
+// Split-KV: a long KV sequence is cut into *splits*, which threads take separately. Each split leaves an
+// online-softmax state for each row: the unnormalised output, then the maximum and the sum.
 constexpr int64_t partial_state_floats(int64_t value_channels) { return round_up(value_channels + 2, 16); }
 
-// Some rows of some KV heads, over one part of a history.
+// Some rows of some KV heads, over one KV split.
 struct AttentionItem {
-  History history;
+  KvSequence kv;
   Range kv_heads;
-  Range rows;  // of each head
+  Range rows;  // the same ones of each head
   Range keys;
-  int64_t part = 0;
-  int64_t parts = 1;
-  int64_t first_state = 0;  // of the history's partial states, which lie as [head][row][part]
-  bool packed = false;
+  int64_t split = 0;
+  int64_t splits = 1;
+  int64_t first_state = 0;  // where the KV sequence's partial states start; they lie as [head][row][split]
+  bool prefill = false;     // whether it takes the prefill path
   double cost = 0;
 };
 
-// Phase 0 attends; phase 1 merges the parts of the histories that were cut.
+// Phase 0 attends; phase 1 merges the splits of the KV sequences that were cut.
 struct AttentionSchedule : Schedule {
   using Schedule::Schedule;
   double cost(int phase, int64_t item) const override { return phase == 0 ? attend[item].cost : 0; }
 
   std::vector<AttentionItem> attend;  // costliest first
   std::vector<AttentionItem> merge;
-  int64_t max_rows = 0;  // of any item, over all its heads
-  bool any_packed = false;
+  int64_t max_rows = 0;  // the most that any item has, over all its heads
+  bool any_prefill = false;
 };
 
-// Part `part` of `keys` cut evenly between tiles.
-Range part_keys(Range keys, int64_t parts, int64_t part);
+// Cuts `keys` into even splits at the edges of tiles, and returns one of them.
+Range split_keys(Range keys, int64_t splits, int64_t split);
 // Puts the costliest items first, where several threads share them.
 void order_by_cost(std::vector<AttentionItem>& items, const Schedule& schedule);
 
 std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& problem, const Platform& platform);
 
-}  // namespace attnkit::detail
+// `schedule.n` tiles the query axis. After the rounds comes a phase for the sinks' gradient, with an item for
+// each head.
+std::shared_ptr<GradientSchedule> make_schedule(const AttentionGradProblem& problem,
+                                                const Platform& platform);
+
+}  // namespace attnkit::cpu

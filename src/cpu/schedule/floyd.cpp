@@ -1,18 +1,21 @@
+#include "cpu/schedule/floyd.h"
+
 #include <algorithm>
 
-#include "ops/floyd/floyd_attention.h"
-
-namespace attnkit::detail {
+namespace attnkit::cpu {
 namespace {
+
+using detail::FloydGradProblem;
+using detail::FloydProblem;
 
 Tiling even_tiles(int64_t size, int64_t longest) {
   return {size, size > 0 ? ceil_div(size, ceil_div(size, longest)) : 1};
 }
 
-// In multiply-adds, of `products` products.
-double cost_of(const FloydProblem& p, int products) {
+// Counts the multiply-adds of a pass that has this many GEMMs.
+double cost_of(const FloydProblem& p, int gemms) {
   const auto cube = static_cast<double>((p.n + 1) * (p.m + 1)) * static_cast<double>(p.pivots + 1);
-  return static_cast<double>(p.batch * p.heads * p.channels * products) * cube;
+  return static_cast<double>(p.batch * p.heads * p.channels * gemms) * cube;
 }
 
 }  // namespace
@@ -34,10 +37,10 @@ std::shared_ptr<TiledSchedule> make_schedule(const FloydProblem& p, const Platfo
   return schedule;
 }
 
-// The tiles and the slabs decide the order of each sum, so they depend on one head's shape alone.
+// The tiles and the stripes decide the order of each sum, so they depend on one head's shape alone.
 std::shared_ptr<GradientSchedule> make_schedule(const FloydGradProblem& p, const Platform& platform) {
-  constexpr int64_t kSlabBytes = 64 << 20;
-  constexpr int64_t kLeastSlabTiles = 4;
+  constexpr int64_t kStripeBytes = 64 << 20;
+  constexpr int64_t kLeastStripeTiles = 4;
   auto schedule = std::make_shared<GradientSchedule>(FloydGradProblem::name(), platform);
   schedule->choose_threads(cost_of(p, 10));
   // A small graph takes shorter tiles, or one head would have too few for the threads.
@@ -48,8 +51,8 @@ std::shared_ptr<GradientSchedule> make_schedule(const FloydGradProblem& p, const
   const int64_t tile_bytes = (p.n + p.m + 1) * kTileKeys * p.channels * 8;
   const bool has_gradients = p.n * p.m + (p.n + p.m) * p.pivots > 0;
   schedule->add_rounds(has_gradients ? p.batch * p.heads : 0,
-                       std::max(kSlabBytes / tile_bytes, kLeastSlabTiles));
+                       std::max(kStripeBytes / tile_bytes, kLeastStripeTiles));
   return schedule;
 }
 
-}  // namespace attnkit::detail
+}  // namespace attnkit::cpu

@@ -3,9 +3,9 @@
 #include <array>
 #include <cstdint>
 
-namespace attnkit::detail {
+namespace attnkit::cpu {
 
-// Where a block stands among those that add to one sum.
+// Whether a block is the first, and whether it is the last, of those that add to one sum.
 struct Turn {
   bool first = true;
   bool last = true;
@@ -47,4 +47,4 @@ class LatinOrder {
   int longest_;
 };
 
-}  // namespace attnkit::detail
+}  // namespace attnkit::cpu

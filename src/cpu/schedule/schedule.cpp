@@ -5,13 +5,14 @@
 
 #include "ops/common/checker.h"
 
-namespace attnkit::detail {
+namespace attnkit::cpu {
 
 Schedule::Schedule(std::string_view op, const Platform& platform)
     : PlanState(op, std::nullopt), platform(platform) {
   constexpr int kMaxThreads = 4096;
   if (platform.threads < 1 || platform.threads > kMaxThreads) {
-    Checker(op).fail("platform.threads is ", platform.threads, ", but needs to be from 1 to ", kMaxThreads);
+    detail::Checker(op).fail("platform.threads is ", platform.threads, ", but needs to be from 1 to ",
+                             kMaxThreads);
   }
 }
 
@@ -58,4 +59,4 @@ std::string Schedule::describe() const {
   return text.str();
 }
 
-}  // namespace attnkit::detail
+}  // namespace attnkit::cpu

@@ -6,11 +6,19 @@
 #include <vector>
 
 #include "attnkit/platform.h"
+#include "core/arithmetic.h"
 #include "core/plan_state.h"
 
-namespace attnkit::detail {
+namespace attnkit::cpu {
 
-// The keys that go through the softmax together.
+using detail::ceil_div;
+using detail::even_share;
+using detail::kCacheLine;
+using detail::Range;
+using detail::round_up;
+using detail::Tiling;
+
+// The keys of a tile, which go through one step of the online softmax together.
 inline constexpr int kTileKeys = 64;
 
 // Independent work items. A barrier stands between one phase and the next.
@@ -22,7 +30,7 @@ struct Phase {
 };
 
 // A plan for the CPU. Each operator derives its own, which says what the items are.
-struct Schedule : PlanState {
+struct Schedule : detail::PlanState {
   Schedule(std::string_view op, const Platform& platform);
 
   size_t workspace_bytes() const override;
@@ -31,12 +39,12 @@ struct Schedule : PlanState {
 
   // Takes as many of the platform's threads as `cost`, in multiply-adds or their like, keeps busy.
   void choose_threads(double cost);
-  // Keeps no more threads than some phase has items.
+  // Lowers `threads` to the items of the largest phase.
   void drop_idle_threads();
 
-  // An item's size beside the others', as far as the planner estimates it.
+  // The planner's estimate of an item's cost, relative to the other items.
   virtual double cost(int /*phase*/, int64_t /*item*/) const { return 1; }
-  // Each thread's cost, if each item goes to the first thread that is free.
+  // Returns each thread's total cost, if each item goes to the first thread that is free.
   std::vector<double> cost_of_threads() const;
 
   Platform platform;
@@ -46,13 +54,9 @@ struct Schedule : PlanState {
   size_t scratch_bytes = 0;  // for each thread
 };
 
-}  // namespace attnkit::detail
-
-namespace attnkit::cpu {
-
 // `plan` has to be one for the CPU.
-inline const detail::Schedule& schedule_of(const Plan& plan) {
-  return static_cast<const detail::Schedule&>(detail::PlanAccess::state_of(plan));
+inline const Schedule& schedule_of(const Plan& plan) {
+  return static_cast<const Schedule&>(detail::PlanAccess::state_of(plan));
 }
 
 }  // namespace attnkit::cpu

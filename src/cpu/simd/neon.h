@@ -11,7 +11,7 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 
 inline constexpr int kRegisters = 32;
 
-// The products take a factor for all lanes from lane 0 of a register, which saves broadcasting it.
+// The GEMMs take a factor for all lanes from lane 0 of a register, which saves broadcasting it.
 #define ATTNKIT_PRODUCTS_BY_LANE
 using Factor = float32x2_t;
 inline Factor load_factor(const float* word) {
@@ -24,7 +24,7 @@ inline Vec splat(float value) { return vdupq_n_f32(value); }
 inline Doubles fma(Doubles a, Doubles b, Doubles c) { return vfmaq_f64(c, a, b); }
 inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 inline Vec fma(Factor a, Vec b, Vec c) { return vfmaq_lane_f32(c, b, a, 0); }
-// Not FMAX and FMIN, which give NaN where only `a` is.
+// These avoid FMAX and FMIN, which give NaN even where only `a` is NaN.
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 inline Vec max_magnitude(Vec a, Vec b) { return as<Vec>(vmaxq_s32(as<Ints>(a), as<Ints>(b))); }
@@ -61,11 +61,12 @@ inline Vec pack_i16(Ints first, Ints second) {
   return as<Vec>(vuzp1q_s16(as<int16x8_t>(first), as<int16x8_t>(second)));
 }
 
-// The pairs' first values and then their second ones. A tile's products that share an operand share this too.
+// Reorders the pairs into their first values and then their second ones. A tile's products that share an
+// operand share this too.
 inline int16x8_t unpair(Vec pairs) {
   return __builtin_shufflevector(as<int16x8_t>(pairs), as<int16x8_t>(pairs), 0, 2, 4, 6, 1, 3, 5, 7);
 }
-// In assembly, since GCC 12 copies each sum between the two intrinsics.
+// This is assembly, since GCC 12 copies each sum between the two intrinsics.
 inline Ints dot_i16(Vec a, Vec b, Ints sums) {
   asm("smlal %0.4s, %1.4h, %2.4h; smlal2 %0.4s, %1.8h, %2.8h" : "+&w"(sums) : "w"(unpair(b)), "w"(unpair(a)));
   return sums;
@@ -84,8 +85,8 @@ inline Ints dot_i8(Factor a, Vec b, Ints sums) {
 #endif
 
 #ifdef ATTNKIT_BF16_DOT
-// As in avx512.h, but that BFDOT rounds its two additions to odd: an error of a whole last place, without
-// bias.
+// This is as in avx512.h, except that BFDOT rounds its two additions to odd: an error of a whole last place,
+// without bias.
 inline Vec dot_bf16(Vec a, Vec b, Vec sums) {
   return vbfdotq_f32(sums, as<bfloat16x8_t>(a), as<bfloat16x8_t>(b));
 }

@@ -17,7 +17,7 @@ inline Vec splat(float value) { return Vec{value, value, value, value}; }
 inline Doubles fma(Doubles a, Doubles b, Doubles c) { return a * b + c; }
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 
-// `b` if either is NaN.
+// Both return `b` if either is NaN.
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
@@ -29,7 +29,7 @@ inline bool any_greater(Vec a, Vec b) {
   return (greater[0] | greater[1] | greater[2] | greater[3]) != 0;
 }
 
-// Half to even, for magnitudes below 2^22.
+// Rounds half to even, for magnitudes below 2^22.
 inline Vec round_even(Vec x) { return (x + 0x1.8p23F) - 0x1.8p23F; }
 inline Ints round_to_ints(Vec x) { return as<Ints>(as<Bits>(x + 0x1.8p23F) - as<uint32_t>(0x1.8p23F)); }
 
@@ -51,7 +51,7 @@ inline VecPair unzip(Vec a, Vec b) {
   return {Vec{a[0], a[2], b[0], b[2]}, Vec{a[1], a[3], b[1], b[3]}};
 }
 
-// Each moves kLanes elements.
+// Each of these loads or stores kLanes elements.
 inline Bits load_u16(const void* source) { return __builtin_convertvector(load<Halves>(source), Bits); }
 inline Ints load_i8(const void* source) { return __builtin_convertvector(load<Codes>(source), Ints); }
 inline void store_i8(void* target, Ints values) { store(target, __builtin_convertvector(values, Codes)); }
@@ -83,7 +83,7 @@ inline Vec load_i8_pairs(const void* source) {
   return as<Vec>(__builtin_convertvector(load<Narrow>(source), Shorts));
 }
 
-// Value i of `a` paired with value i of `b`, dealt out to two vectors four pairs at a time.
+// Pairs value i of `a` with value i of `b`, and deals the pairs out to two vectors four pairs at a time.
 inline VecPair interleave_pairs(Vec a, Vec b) {
   const auto x = as<Shorts>(a);
   const auto y = as<Shorts>(b);
@@ -91,7 +91,7 @@ inline VecPair interleave_pairs(Vec a, Vec b) {
           as<Vec>(__builtin_shufflevector(x, y, 4, 12, 5, 13, 6, 14, 7, 15))};
 }
 
-// The low halves of all of `first` and then of all of `second`, whose values fit in them.
+// Packs the low halves of all of `first` and then of all of `second`, whose values fit in them.
 inline Vec pack_i16(Ints first, Ints second) {
   using Narrow = int16_t __attribute__((vector_size(kLanes * 2)));
   return as<Vec>(__builtin_shufflevector(__builtin_convertvector(first, Narrow),

@@ -27,8 +27,9 @@ template <int Count, class Body>
 #define ATTNKIT_REGISTER "w"
 #endif
 
-// Both have the value in a register at this point. After `in_register` GCC cannot load it again for each
-// instruction that uses it. `hold_here` keeps GCC from reordering an unrolled product until its sums spill.
+// Both functions force the value into a register at this point. After `in_register` GCC cannot load it again
+// for each instruction that uses it. `hold_here` keeps GCC from reordering an unrolled GEMM until its sums
+// spill.
 template <class Vector>
 [[gnu::always_inline]] inline Vector in_register(Vector x) {
 #ifdef ATTNKIT_REGISTER
@@ -53,7 +54,7 @@ template <class Vector>
 }
 
 #ifndef ATTNKIT_PRODUCTS_BY_LANE
-// A word that a product multiplies all lanes by.
+// Loads a word of a GEMM's A, by which all the lanes are multiplied.
 inline Vec load_factor(const float* word) { return splat(load<float>(word)); }
 #endif
 
@@ -67,7 +68,7 @@ inline VecPair deal(Vec a, Vec b) {
   (std::make_integer_sequence<int, kLanes>{});
 }
 
-// The inverse.
+// Undoes `deal`.
 template <int Run>
 inline VecPair undeal(Vec first, Vec second) {
   constexpr auto kSource = [](int i) { return i / (2 * Run) * Run + i % Run + i / Run % 2 * kLanes; };
@@ -85,7 +86,7 @@ inline Vec swap_neighbours(Vec x) {
   (std::make_integer_sequence<int, kLanes>{});
 }
 
-// 0, 1, 2, ...
+// Returns 0, 1, 2, ...
 inline Vec lane_numbers() {
   Vec numbers{};
   for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = static_cast<float>(lane);

@@ -1,7 +1,8 @@
 #pragma once
 
-// Stores rows in a paged cache, quantising them if it is int8.
+// Stores rows in a paged cache, quantising them if it holds codes.
 
+#include "cuda/common/codec.h"
 #include "cuda/common/threads.h"
 
 namespace attnkit::cuda {
@@ -15,9 +16,9 @@ ATTNKIT_DEVICE void store_row(const detail::Cache& cache, int64_t slot, int64_t 
   int64_t page = stores ? slot : 0;
   const int64_t offset = peel(page, cache.slots);
   const int lane = lane_index() % kRowLanes;
-  const View& scales = cache.scale.values;
+  const View& scales = cache.scale;
   float token_scale = 1;
-  if (cache.scale.per_token()) {
+  if (cache.format.scale_per_token()) {
     // As integers, magnitudes have the same order, and a NaN is the largest.
     uint32_t largest = 0;
     for (int c = lane * kRun; stores && c < cache.channels; c += kRowLanes * kRun) {
@@ -27,7 +28,7 @@ ATTNKIT_DEVICE void store_row(const detail::Cache& cache, int64_t slot, int64_t 
     }
     largest = combine_lanes<kRowLanes>(largest, [](uint32_t a, uint32_t b) { return larger(a, b); });
     // The codes are made with the scale as it reads back, in its own dtype.
-    token_scale = __uint_as_float(largest) / 127;
+    token_scale = __uint_as_float(largest) / traits_of(cache.format.encoding).largest_code;
     if (scales.dtype == DType::kFloat16) token_scale = widen(narrow<Half>(token_scale));
     if (scales.dtype == DType::kBFloat16) token_scale = widen(narrow<BFloat16>(token_scale));
     if (stores && lane == 0) store_number(scales.at(page, offset, head), scales.dtype, token_scale);
@@ -49,17 +50,22 @@ ATTNKIT_DEVICE void store_row(const detail::Cache& cache, int64_t slot, int64_t 
     const auto parameters = [&](const View& view) {
       return Run{view.at(head, c), view.dtype, view.strides[1], source.count}.load();
     };
-    if (cache.scale.per_token()) {
+    // Both divide, as the definition does: a reciprocal would move some ties to the other side.
+    switch (cache.format.scales) {
+      case Grouping::kNone: break;
+      case Grouping::kPerChannel: {
+        const Floats<kRun> scale = parameters(scales);
+        const Floats<kRun> zero = cache.zero ? parameters(cache.zero) : Floats<kRun>{};
 #pragma unroll
-      for (float& value : x.at) value = token_scale != 0 ? value / token_scale : 0;
-    } else if (scales) {
-      // It divides, as the definition does: a reciprocal would move some ties to the other side.
-      const Floats<kRun> scale = parameters(scales);
-      const Floats<kRun> zero = cache.zero.values ? parameters(cache.zero.values) : Floats<kRun>{};
+        for (int i = 0; i < kRun; ++i) x.at[i] = x.at[i] / scale.at[i] + zero.at[i];
+        break;
+      }
+      case Grouping::kPerToken:
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) x.at[i] = x.at[i] / scale.at[i] + zero.at[i];
+        for (float& value : x.at) value = token_scale != 0 ? value / token_scale : 0;
     }
-    target.store(x);
+    with_codec(cache.format.encoding,
+               [&](auto codec) { codec.encode(x, target.count, target.data, target.stride); });
   }
 }
 

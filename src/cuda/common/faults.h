@@ -48,12 +48,12 @@ struct Faults {
 
   // One block checks a cache's per-channel scale and zero point.
   ATTNKIT_DEVICE void check_quantization(const detail::Cache& cache, int64_t heads) const {
-    if (!cache.scale.per_channel() && !cache.zero.per_channel()) return;
+    if (!cache.format.scale_per_channel() && !cache.format.zero_per_channel()) return;
     for (int64_t index = thread_index(); index < heads * cache.channels; index += block_threads()) {
       int64_t head = index;
       const int64_t channel = peel(head, cache.channels);
-      const float scale = cache.scale.per_channel() ? number(cache.scale.values, head, channel) : 1;
-      const float zero = cache.zero.per_channel() ? number(cache.zero.values, head, channel) : 0;
+      const float scale = cache.format.scale_per_channel() ? number(cache.scale, head, channel) : 1;
+      const float zero = cache.format.zero_per_channel() ? number(cache.zero, head, channel) : 0;
       if (!is_finite(scale) || fabsf(scale) < FLT_MIN) report(Fault::kScale, head, channel);
       if (!is_finite(zero)) report(Fault::kZero, head, channel);
     }

@@ -4,89 +4,89 @@
 
 #include "cuda/common/faults.h"
 #include "cuda/common/tiles.h"
-#include "ops/attention/paged_attention.h"
+#include "ops/attention/problem.h"
 
 namespace attnkit::cuda {
 
-using Place = detail::PagedView::Place;
+using detail::Place;
 
 inline constexpr Place kNowhere{-1, 0};
 
-// One KV head of one sequence.
-struct HeadHistory {
+// The keys of one KV head of one sequence, and the tokens that attend to them.
+struct KvSequence {
   int64_t sequence;
   int64_t kv_head;
   Range tokens;
   int64_t length;
 };
 
-struct Histories {
+struct KvSequences {
   detail::AttentionProblem p;
   Faults faults;
   int64_t* token_starts;  // [sequences + 1]
 
   // One block of the plan's kernel calls it.
   ATTNKIT_DEVICE void list_token_starts(int64_t* scratch) const {
-    if (!p.dense()) find_token_starts(p.query_lens, p.sequences, p.tokens, token_starts, scratch, faults);
+    if (p.layout.packed())
+      find_token_starts(p.layout.lengths, p.layout.sequences, p.layout.tokens, token_starts, scratch, faults);
   }
 
   // One block of each run calls it, for the values that may differ between the layers that share a plan.
   ATTNKIT_DEVICE void check_values() const {
     faults.check_quantization(p.keys, p.kv_heads);
-    faults.check_quantization(p.values, p.value_scale_per_query_head ? p.query_heads : p.kv_heads);
-    for (int64_t head = thread_index(); p.query_scale_is_constant && head < p.query_heads;
+    faults.check_quantization(p.values, p.quirks.value_scale_per_query_head ? p.query_heads : p.kv_heads);
+    for (int64_t head = thread_index(); p.int8_query.scale_is_constant && head < p.query_heads;
          head += block_threads()) {
-      if (!is_finite(number(p.query_scale, 0, head))) faults.report(Fault::kQueryScale, head, 0);
+      if (!is_finite(number(p.int8_query.scale, 0, head))) faults.report(Fault::kQueryScale, head, 0);
     }
-    for (int64_t head = thread_index(); p.probability_scale && head < p.query_heads;
+    for (int64_t head = thread_index(); p.int8_query.probability_scale && head < p.query_heads;
          head += block_threads()) {
-      const float levels = number(p.probability_scale, head);
+      const float levels = number(p.int8_query.probability_scale, head);
       if (!(levels >= FLT_MIN && levels <= 127)) faults.report(Fault::kProbabilityScale, head, 0);
     }
-    for (int64_t sequence = thread_index(); p.query_lens && sequence < p.sequences;
+    for (int64_t sequence = thread_index(); p.layout.lengths && sequence < p.layout.sequences;
          sequence += block_threads()) {
-      const int64_t length = p.query_lens.integer(sequence);
+      const int64_t length = p.layout.lengths.integer(sequence);
       if (length != tokens_of(sequence).size()) faults.report(Fault::kPlannedLength, sequence, length);
     }
   }
 
   ATTNKIT_DEVICE Range tokens_of(int64_t sequence) const {
-    return p.dense() ? Range{0, p.tokens} : Range{token_starts[sequence], token_starts[sequence + 1]};
+    return !p.layout.packed() ? Range{0, p.layout.tokens}
+                              : Range{token_starts[sequence], token_starts[sequence + 1]};
   }
 
-  // A bad length leaves it empty.
-  ATTNKIT_DEVICE HeadHistory history(int64_t sequence, int64_t kv_head) const {
-    HeadHistory h{sequence, kv_head, tokens_of(sequence), p.keys.slots};
-    if (p.dense()) return h;
-    h.length = p.context_lens.integer(sequence, kv_head);
-    const bool fits = h.length >= 0 && h.length <= p.capacity;
-    if (fits && (h.length <= p.mask_width || h.tokens.empty())) return h;
+  // A bad length leaves the KV sequence empty.
+  ATTNKIT_DEVICE KvSequence kv_sequence(int64_t sequence, int64_t kv_head) const {
+    KvSequence h{sequence, kv_head, tokens_of(sequence), p.addressing.length(sequence, kv_head)};
+    const bool fits = h.length >= 0 && h.length <= p.addressing.capacity;
+    if (fits && (h.length <= p.rule.mask.width || h.tokens.empty())) return h;
     faults.report(fits ? Fault::kMaskWidth : Fault::kContextLength, sequence, h.length);
     h.length = 0;
     return h;
   }
 
-  ATTNKIT_DEVICE int64_t position(const HeadHistory& h, int64_t token) const {
-    if (!p.query_positions) return h.length - (h.tokens.end - token);
-    const int64_t given = p.query_positions.integer(token);
+  ATTNKIT_DEVICE int64_t position(const KvSequence& h, int64_t token) const {
+    const int64_t given = p.layout.position(token, h.tokens, h.length);
     if (given >= -detail::kMaxLength && given <= detail::kMaxLength) return given;
     faults.report(Fault::kQueryPosition, token, given);
     return -1;
   }
 
-  // In sparse attention they are the entries of its indices.
-  ATTNKIT_DEVICE Range visible_keys(const HeadHistory& h, int64_t token) const {
-    return p.indices ? Range{0, p.index_count} : p.visible_keys(h.length, position(h, token));
+  // With indexed addressing a token's keys are the entries of its indices.
+  ATTNKIT_DEVICE Range visible_keys(const KvSequence& h, int64_t token) const {
+    return p.addressing.indexed() ? Range{0, p.addressing.index_count}
+                                  : p.rule.visible_keys(h.length, position(h, token));
   }
 
-  // kNowhere for a key that is left out.
-  ATTNKIT_DEVICE Place place_of(const HeadHistory& h, int64_t token, int64_t key) const {
-    if (p.indices) {
-      key = p.indices.integer(token, h.kv_head, key);
+  // Returns kNowhere for a key that is left out.
+  ATTNKIT_DEVICE Place place_of(const KvSequence& h, int64_t token, int64_t key) const {
+    if (p.addressing.indexed()) {
+      key = p.addressing.indices.integer(token, h.kv_head, key);
       if (key < -1 || key >= h.length) faults.report(Fault::kIndex, token, key);
       if (key < 0 || key >= h.length) return kNowhere;
     }
-    const Place place = p.place_of(h.sequence, h.kv_head, key);
+    const Place place = p.addressing.place_of(h.sequence, h.kv_head, key);
     if (place.page >= 0 && place.page < p.keys.pages) return place;
     faults.report(Fault::kBlockId, h.sequence, place.page);
     return kNowhere;
@@ -102,8 +102,8 @@ struct CacheRow {
   ATTNKIT_DEVICE CacheRow(const detail::Cache& cache, Place place, int64_t head) {
     if (place.page < 0) return;
     data = cache.rows.at(place.page, place.slot, head);
-    affine.scale = cache.scale.per_token() ? number(cache.scale.values, place.page, place.slot, head) : 1;
-    affine.zero = cache.zero.per_token() ? number(cache.zero.values, place.page, place.slot, head) : 0;
+    affine.scale = cache.format.scale_per_token() ? number(cache.scale, place.page, place.slot, head) : 1;
+    affine.zero = cache.format.zero_per_token() ? number(cache.zero, place.page, place.slot, head) : 0;
   }
 };
 

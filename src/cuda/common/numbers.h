@@ -8,13 +8,14 @@
 
 #include "core/arithmetic.h"
 #include "cuda/common/ptx.h"
-#include "ops/common/views.h"
+#include "ops/kv_cache/cache.h"
 
 #define ATTNKIT_DEVICE __device__ __forceinline__
 
 namespace attnkit::cuda {
 
 using detail::ceil_div;
+using detail::Constant;
 using detail::kNoMaximum;
 using detail::Range;
 using detail::round_up;
@@ -23,7 +24,7 @@ using detail::View;
 template <class T>
 inline constexpr bool kIsFloat32 = std::is_same_v<T, float>;
 
-// By value, as device code cannot take a reference to a host's constant.
+// These two take values, as device code cannot take a reference to a host's constant.
 template <class T>
 constexpr T smaller(T a, std::type_identity_t<T> b) {
   return b < a ? b : a;
@@ -50,10 +51,13 @@ ATTNKIT_DEVICE float widen(float x) { return x; }
 ATTNKIT_DEVICE float widen(Half x) { return ptx::widen(x); }
 ATTNKIT_DEVICE float widen(BFloat16 x) { return __uint_as_float(uint32_t{x.bits} << 16); }
 
+// Rounds half to even. int8 saturates, and takes a NaN as 0.
 template <class T>
 ATTNKIT_DEVICE T narrow(float x) {
   if constexpr (kIsFloat32<T>) {
     return x;
+  } else if constexpr (std::is_same_v<T, int8_t>) {
+    return static_cast<int8_t>(larger(smaller(__float2int_rn(x), 127), -128));
   } else {
     return {static_cast<uint16_t>(ptx::pack(T{}, x, 0))};
   }
@@ -65,18 +69,32 @@ ATTNKIT_DEVICE float exp_for(float x) {
   return kIsFloat32<T> ? expf(x) : ptx::fast_exp(x);
 }
 
-// Rounds half to even and saturates. A NaN gives 0.
-ATTNKIT_DEVICE int8_t to_code(float x) {
-  return static_cast<int8_t>(larger(smaller(__float2int_rn(x), 127), -128));
+ATTNKIT_DEVICE float load_number(const std::byte* at, DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32: return element<float>(at);
+    case DType::kFloat16: return widen(element<Half>(at));
+    case DType::kBFloat16: return widen(element<BFloat16>(at));
+    case DType::kInt32: return static_cast<float>(element<int32_t>(at));
+    case DType::kInt64: return static_cast<float>(element<int64_t>(at));
+    case DType::kInt8:
+    case DType::kBool: break;
+  }
+  return element<int8_t>(at);
 }
 
-ATTNKIT_DEVICE float load_number(const std::byte* at, DType dtype) {
-  if (dtype == DType::kFloat32) return element<float>(at);
-  if (dtype == DType::kBFloat16) return widen(element<BFloat16>(at));
-  if (dtype == DType::kFloat16) return widen(element<Half>(at));
-  if (dtype == DType::kInt32) return static_cast<float>(element<int32_t>(at));
-  if (dtype == DType::kInt64) return static_cast<float>(element<int64_t>(at));
-  return element<int8_t>(at);
+// Calls body(an element of this dtype), for a dtype in which the checks let a result be stored.
+template <class Body>
+ATTNKIT_DEVICE void with_stored_type(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::kFloat32: return body(float{});
+    case DType::kFloat16: return body(Half{});
+    case DType::kBFloat16: return body(BFloat16{});
+    case DType::kInt8: return body(int8_t{});
+    case DType::kInt32:
+    case DType::kInt64:
+    case DType::kBool: break;
+  }
+  __trap();
 }
 
 ATTNKIT_DEVICE float number(const View& view, int64_t i, int64_t j = 0, int64_t k = 0) {
@@ -84,15 +102,7 @@ ATTNKIT_DEVICE float number(const View& view, int64_t i, int64_t j = 0, int64_t 
 }
 
 ATTNKIT_DEVICE void store_number(std::byte* at, DType dtype, float x) {
-  if (dtype == DType::kFloat32) {
-    element<float>(at) = x;
-  } else if (dtype == DType::kBFloat16) {
-    element<BFloat16>(at) = narrow<BFloat16>(x);
-  } else if (dtype == DType::kFloat16) {
-    element<Half>(at) = narrow<Half>(x);
-  } else {
-    element<int8_t>(at) = to_code(x);
-  }
+  with_stored_type(dtype, [&]<class T>(T) { element<T>(at) = narrow<T>(x); });
 }
 
 // As many 32-bit words as one instruction moves, or two do.
@@ -105,7 +115,8 @@ template <int Count>
 struct Floats {
   float at[Count];
 
-  // Returns the first. It lets a loop that is not unrolled leave them in registers.
+  // Appends `last`, and drops and returns the first. A loop that is not unrolled can so keep the floats in
+  // registers.
   ATTNKIT_DEVICE float shift_in(float last) {
     const float first = at[0];
 #pragma unroll
@@ -125,7 +136,9 @@ struct Floats {
       } else if constexpr (sizeof(T) == 2) {
         x.at[i] = widen(T{static_cast<uint16_t>(words.at[i / 2] >> i % 2 * 16)});
       } else {
-        // 128 + the code, as the low bits of 2^23: a conversion instruction would be several times as slow.
+        static_assert(std::is_same_v<T, int8_t>);
+        // This puts 128 + the code in the low bits of 2^23: a conversion instruction would be several times
+        // as slow.
         const uint32_t bits = __byte_perm(words.at[i / 4] ^ 0x80808080, 0x4b000000, 0x7440 + i % 4);
         x.at[i] = __uint_as_float(bits) - (0x1p23F + 128);
       }
@@ -143,7 +156,7 @@ struct Floats {
       } else if constexpr (sizeof(T) == 2) {
         if (i % 2 == 1) words.at[i / 2] = ptx::pack(T{}, at[i - 1], at[i]);
       } else {
-        words.at[i / 4] |= uint32_t{static_cast<uint8_t>(to_code(at[i]))} << i % 4 * 8;
+        words.at[i / 4] |= uint32_t{static_cast<uint8_t>(narrow<T>(at[i]))} << i % 4 * 8;
       }
     }
     element<decltype(words)>(to) = words;
@@ -160,12 +173,12 @@ struct Run {
   int count;
 
   ATTNKIT_DEVICE bool is_vector() const {
-    const uintptr_t alignment = dtype == DType::kInt8 ? 8 : 16;
+    const uintptr_t alignment = smaller(kRun * size_of(dtype), 16);
     return count == kRun && stride == size_of(dtype) &&
            (reinterpret_cast<uintptr_t>(data) & (alignment - 1)) == 0;
   }
 
-  // Zeros fill what is missing.
+  // Zeros fill the places past `count`.
   ATTNKIT_DEVICE Floats<kRun> load() const {
     if (is_vector()) {
       if (dtype == DType::kBFloat16) return Floats<kRun>::load<BFloat16>(data);
@@ -179,17 +192,12 @@ struct Run {
   }
 
   ATTNKIT_DEVICE void store(Floats<kRun> x) const {
-    if (is_vector()) {
-      if (dtype == DType::kBFloat16) return x.store<BFloat16>(data);
-      if (dtype == DType::kFloat16) return x.store<Half>(data);
-      if (dtype == DType::kFloat32) return x.store<float>(data);
-      return x.store<int8_t>(data);
-    }
+    if (is_vector()) return with_stored_type(dtype, [&]<class T>(T) { x.store<T>(data); });
 #pragma unroll 1
     for (int i = 0; i < count; ++i) store_number(data + i * stride, dtype, x.shift_in(0));
   }
 
-  // Keeps every bit. The two have one dtype.
+  // Copies every bit to a run of the same dtype.
   ATTNKIT_DEVICE void copy_to(const Run& to) const {
     const int size = size_of(dtype);
     if (is_vector() && to.is_vector()) {

@@ -20,7 +20,7 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// From global to shared memory, both aligned to the size. Only 16 bytes can go past the level 1 cache.
+// Copies from global to shared memory, both aligned to the size. Only 16 bytes can go past the level 1 cache.
 template <int Bytes>
 __device__ __forceinline__ void copy_async(void* to, const void* from) {
   if constexpr (Bytes == 16) {
@@ -31,10 +31,10 @@ __device__ __forceinline__ void copy_async(void* to, const void* from) {
   }
 }
 
-// The calling thread's own.
+// Waits for the calling thread's own copies.
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Four 8 x 8 matrices of 16-bit elements. Lanes 8 i to 8 i + 7 give the rows of matrix i.
+// Loads four 8 x 8 matrices of 16-bit elements. Lanes 8 i to 8 i + 7 give the rows of matrix i.
 template <bool Transposed>
 __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], const void* row) {
   if constexpr (Transposed) {

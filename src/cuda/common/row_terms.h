@@ -4,31 +4,11 @@
 
 #include <array>
 
+#include "cuda/common/score_edits.h"
 #include "cuda/common/tiles.h"
 #include "cuda/runtime/launcher.h"
-#include "ops/common/score_rule.h"
 
 namespace attnkit::cuda {
-
-struct Score {
-  float value;
-  float slope;  // by the dot product
-};
-
-// `mask` is the address of the entry, or null.
-ATTNKIT_DEVICE Score score_of(const detail::ScoreRule& rule, float dot, const std::byte* mask,
-                              DType mask_dtype) {
-  Score score{dot * rule.scale, rule.scale};
-  if (rule.softcap != 0) {
-    const float capped = tanhf(score.value / rule.softcap);
-    score = {capped * rule.softcap, rule.scale * fmaf(-capped, capped, 1)};
-  }
-  if (mask == nullptr) return score;
-  const float entry = load_number(mask, mask_dtype);
-  if (mask_dtype != DType::kBool) return {entry == -INFINITY ? entry : score.value + entry, score.slope};
-  if (rule.mask_excludes) return entry != 0 ? Score{rule.excluded_score, 0} : score;
-  return {entry != 0 ? score.value : -INFINITY, score.slope};
-}
 
 // What the backward pass needs of a row.
 struct alignas(16) RowTerms {
@@ -36,7 +16,8 @@ struct alignas(16) RowTerms {
   float inverse_sum;
   float delta;  // grad_out . out, less the gradient of lse
 
-  // Replaces `dot`, with the query, by its gradient, and `value_dot`, with grad_out, by the probability.
+  // Replaces `dot`, which is q . k, with its gradient, and `value_dot`, which is grad_out . v, with the
+  // probability. `gain` is dropout's.
   template <class T>
   ATTNKIT_DEVICE void differentiate(Score score, float gain, float& dot, float& value_dot) const {
     // A forward pass on other kernels may have rounded the largest score down.
@@ -59,16 +40,16 @@ const RowTerms* launch_row_terms(const RowTermSources& sources, Launcher& launch
 
 // One warp writes rows of a tile, each times its factor. `line_of` gives a row's whole place.
 template <class LineOf, class FactorOf>
-ATTNKIT_DEVICE void write_tile(Tile<float> tile, int rows, Slab slab, LineOf line_of, FactorOf factor_of) {
+ATTNKIT_DEVICE void write_tile(Tile<float> tile, int rows, Chunk chunk, LineOf line_of, FactorOf factor_of) {
   const Team team{lane_index(), kWarp};
 #pragma unroll 1
   for (int row = team.first_row(); row < rows; row += team.row_step()) {
 #pragma unroll 1
-    for (int c = team.first_piece() * kRun; c < slab.width; c += Team::kRowThreads * kRun) {
+    for (int c = team.first_vector() * kRun; c < chunk.width; c += Team::kRowThreads * kRun) {
       Floats<kRun> x = Floats<kRun>::load<float>(tile.at(row, c));
 #pragma unroll
       for (float& value : x.at) value *= factor_of(row);
-      line_of(row).run(slab.first + c).store(x);
+      line_of(row).run(chunk.first + c).store(x);
     }
   }
 }

@@ -14,7 +14,8 @@ ATTNKIT_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarp); 
 ATTNKIT_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kWarp); }
 ATTNKIT_DEVICE int64_t grid_thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
-// Over each aligned group of `Lanes` lanes, all of which get the result. The whole warp has to call it.
+// Reduces over each aligned group of `Lanes` lanes, all of which get the result. The whole warp has to call
+// it.
 template <int Lanes, class T, class Combine>
 ATTNKIT_DEVICE T combine_lanes(T x, Combine combine) {
 #pragma unroll
@@ -39,7 +40,7 @@ struct PrefixSum {
   T total;
 };
 
-// Over the block. `scratch` is shared, with an element for each warp.
+// Scans over the whole block. `scratch` is shared, with an element for each warp.
 template <class T>
 ATTNKIT_DEVICE PrefixSum<T> prefix_sum(T x, T* scratch) {
   T through = x;
@@ -71,7 +72,7 @@ ATTNKIT_DEVICE void find_starts(int64_t count, int64_t* starts, int64_t* scratch
   __syncthreads();
 }
 
-// The entry whose range, from starts[i] up to starts[i + 1], holds x.
+// Returns the entry whose range, from starts[i] up to starts[i + 1], holds x.
 ATTNKIT_DEVICE int64_t entry_holding(int64_t x, const int64_t* starts, int64_t count) {
   int64_t low = 0;
   for (int64_t high = count; high - low > 1;) {

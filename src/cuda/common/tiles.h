@@ -2,11 +2,12 @@
 
 // Tiles of rows in shared memory, and how they are filled.
 
+#include "cuda/common/codec.h"
 #include "cuda/common/threads.h"
 
 namespace attnkit::cuda {
 
-// Rows of a tile, and the depth of a product, come in multiples of this.
+// Rows of a tile, and the depth of a GEMM, come in multiples of this.
 inline constexpr int kStep = 16;
 
 constexpr int padded(int channels) { return (channels + kStep - 1) / kStep * kStep; }
@@ -63,12 +64,13 @@ class SharedLayout {
 
 // Where a tensor's channels lie within a row.
 struct RowLayout {
-  int size = 0;  // of an element
+  Encoding encoding = Encoding::kFloat32;
+  bool holds_codes = false;  // if not, its elements have the type of the tile that they are copied to
   int channels = 0;
   int group = 0;
   int64_t group_stride = 0;
   int64_t channel_stride = 0;
-  bool in_vectors = false;  // every piece is dense, aligned and whole
+  bool in_vectors = false;  // whether every vector is dense, aligned and whole
 
   ATTNKIT_DEVICE int64_t offset(int channel) const {
     if (group == channels) return channel * channel_stride;
@@ -76,19 +78,20 @@ struct RowLayout {
   }
 };
 
-// The elements that one thread copies at a time: 16 bytes of the tile.
+// A *vector* is the elements that one thread copies at a time: 16 bytes of the tile.
 template <class T>
-inline constexpr int kPiece = 16 / sizeof(T);
+inline constexpr int kVectorElements = 16 / sizeof(T);
 
-// `rows` has no stride for the channels.
+// `paged.rows` must have stride 0 along any axis of channels.
 template <class T>
 RowLayout layout_of(const detail::PagedView& paged) {
-  const int size = size_of(paged.rows.dtype);
+  const detail::KvFormat format{detail::encoding_of(paged.rows.dtype).value()};
   auto spacing = reinterpret_cast<uintptr_t>(paged.rows.data) | static_cast<uintptr_t>(paged.group_stride);
   for (const int64_t stride : paged.rows.strides) spacing |= static_cast<uintptr_t>(stride);
-  const bool in_vectors =
-      paged.channel_stride == size && paged.group % kPiece<T> == 0 && spacing % (kPiece<T> * size) == 0;
-  return {size, paged.channels, paged.group, paged.group_stride, paged.channel_stride, in_vectors};
+  const bool in_vectors = paged.groups_are_dense() && paged.group % kVectorElements<T> == 0 &&
+                          spacing % format.bytes(kVectorElements<T>) == 0;
+  return {format.encoding,    format.quantized(),   paged.channels, paged.group,
+          paged.group_stride, paged.channel_stride, in_vectors};
 }
 
 template <class T>
@@ -112,76 +115,78 @@ struct Team {
 
   ATTNKIT_DEVICE int first_row() const { return thread / kRowThreads; }
   ATTNKIT_DEVICE int row_step() const { return threads / kRowThreads; }
-  ATTNKIT_DEVICE int first_piece() const { return thread % kRowThreads; }
+  ATTNKIT_DEVICE int first_vector() const { return thread % kRowThreads; }
 };
 
-// Some of a row's channels. In a tile, zeros pad them.
-struct Slab {
+// A *chunk* is some of a row's channels: a large head goes through shared memory chunk by chunk. In a tile,
+// zeros pad it.
+struct Chunk {
   int first;
   int width;
 
-  static constexpr Slab of(int channels, int index, int most) {
+  static constexpr Chunk of(int channels, int index, int most) {
     return {index * most, smaller(channels - index * most, most)};
   }
 };
 
+// Calls body(the bits that one of the layout's values takes in global memory, as a Constant).
+template <class T, class Body>
+ATTNKIT_DEVICE void with_source_bits(const RowLayout& layout, Body body) {
+  if (!layout.holds_codes) return body(Constant<int{8 * sizeof(T)}>{});
+  if_quantized(layout.encoding, [&]<class AnyCodec>(AnyCodec) { body(Constant<AnyCodec::kBits>{}); });
+}
+
 // Starts to copy `rows` rows, and zeros for any whose address is null. They are in the tile after
-// wait_for_copies and a barrier. int8 codes lie at the start of their pieces until expand_codes.
+// wait_for_copies and a barrier. Codes lie at the start of their vectors until expand_codes.
 template <class T, class RowAt>
-ATTNKIT_DEVICE void start_copy(Tile<T> tile, int rows, const RowLayout& layout, Slab slab, Team team,
+ATTNKIT_DEVICE void start_copy(Tile<T> tile, int rows, const RowLayout& layout, Chunk chunk, Team team,
                                RowAt row_at) {
-  constexpr int kStride = Team::kRowThreads * kPiece<T>;
-  const bool is_plain = layout.in_vectors && layout.group == layout.channels && slab.width % kStep == 0;
+  constexpr int kElements = kVectorElements<T>;
+  constexpr int kStride = Team::kRowThreads * kElements;
+  const bool is_plain = layout.in_vectors && layout.group == layout.channels && chunk.width % kStep == 0;
 #pragma unroll 1
   for (int row = team.first_row(); row < rows; row += team.row_step()) {
     const std::byte* source = row_at(row);
     if (is_plain && source != nullptr) {
-      source += slab.first * layout.size;
-      const int first = team.first_piece() * kPiece<T>;
-      if (layout.size == 1) {
+      with_source_bits<T>(layout, [&]<int Bits>(Constant<Bits>) {
+        static_assert(Bits % 8 == 0, "these copies address each value by its byte");
+        source += chunk.first * (Bits / 8);
 #pragma unroll 1
-        for (int c = first; c < slab.width; c += kStride)
-          ptx::copy_async<kPiece<T>>(tile.at(row, c), source + c);
-      } else {
-#pragma unroll 1
-        for (int c = first; c < slab.width; c += kStride)
-          ptx::copy_async<16>(tile.at(row, c), source + c * sizeof(T));
-      }
+        for (int c = team.first_vector() * kElements; c < chunk.width; c += kStride) {
+          ptx::copy_async<kElements * Bits / 8>(tile.at(row, c), source + c * (Bits / 8));
+        }
+      });
       continue;
     }
 #pragma unroll 1
-    for (int c = team.first_piece() * kPiece<T>; c < padded(slab.width); c += kStride) {
-      T* piece = tile.at(row, c);
-      const int count = source == nullptr ? 0 : smaller(slab.width - c, kPiece<T>);
+    for (int c = team.first_vector() * kElements; c < padded(chunk.width); c += kStride) {
+      T* vector = tile.at(row, c);
+      const int count = source == nullptr ? 0 : smaller(chunk.width - c, kElements);
       if (count <= 0) {
-        element<Words<4>>(piece) = {};
+        element<Words<4>>(vector) = {};
         continue;
       }
-      if (layout.in_vectors) {
-        const std::byte* from = source + layout.offset(slab.first + c);
-        layout.size == 1 ? ptx::copy_async<kPiece<T>>(piece, from) : ptx::copy_async<16>(piece, from);
-        continue;
-      }
+      with_source_bits<T>(layout, [&]<int Bits>(Constant<Bits>) {
+        if (layout.in_vectors)
+          return ptx::copy_async<kElements * Bits / 8>(vector, source + layout.offset(chunk.first + c));
+        using Value = std::conditional_t<Bits == 8, std::byte, T>;
 #pragma unroll 1
-      for (int i = 0; i < kPiece<T>; ++i) {
-        const std::byte* from = source + layout.offset(slab.first + c + i);
-        if (layout.size == 1) {
-          reinterpret_cast<std::byte*>(piece)[i] = i < count ? *from : std::byte{};
-        } else {
-          piece[i] = i < count ? element<T>(from) : T{};
+        for (int i = 0; i < kElements; ++i) {
+          const std::byte* from = source + layout.offset(chunk.first + c + i);
+          reinterpret_cast<Value*>(vector)[i] = i < count ? element<Value>(from) : Value{};
         }
-      }
+      });
     }
   }
 }
 
-// What a code stands for is (code - zero) * scale.
+// A code stands for (code - zero) * scale.
 struct Affine {
   float scale = 1;
   float zero = 0;
 };
 
-// The same for each of a slab's padded channels.
+// The same for each of a chunk's padded channels.
 struct ChannelAffine {
   Shared<float> scales;
   Shared<float> zeros;
@@ -190,42 +195,46 @@ struct ChannelAffine {
   ChannelAffine(SharedLayout& layout, int channels)
       : scales(layout.array<float>(padded(channels))), zeros(layout.array<float>(padded(channels))) {}
 
-  ATTNKIT_DEVICE void fill(const detail::Cache& cache, int64_t head, Slab slab, bool scaled = true) const {
-    for (int c = thread_index(); c < padded(slab.width); c += block_threads()) {
-      const bool real = c < slab.width;
-      const int channel = slab.first + c;
-      scales[c] = !real                                 ? 0
-                  : scaled && cache.scale.per_channel() ? number(cache.scale.values, head, channel)
-                                                        : 1;
-      zeros[c] = real && cache.zero.per_channel() ? number(cache.zero.values, head, channel) : 0;
+  ATTNKIT_DEVICE void fill(const detail::Cache& cache, int64_t head, Chunk chunk, bool scaled = true) const {
+    for (int c = thread_index(); c < padded(chunk.width); c += block_threads()) {
+      const bool real = c < chunk.width;
+      const int channel = chunk.first + c;
+      scales[c] = !real                                        ? 0
+                  : scaled && cache.format.scale_per_channel() ? number(cache.scale, head, channel)
+                                                               : 1;
+      zeros[c] = real && cache.format.zero_per_channel() ? number(cache.zero, head, channel) : 0;
     }
   }
 };
 
-// Each thread widens, in place, the pieces that it has copied and waited for. So an int8 cache needs neither
-// a second buffer nor another barrier, and the products never learn of it.
+// Each thread widens, in place, the vectors that it has copied and waited for. So a quantised cache needs
+// neither a second buffer nor another barrier, and the GEMMs never learn of it.
 template <class T, class AffineOf>
-ATTNKIT_DEVICE void expand_codes(Tile<T> tile, int rows, Slab slab, Team team, const ChannelAffine* channels,
-                                 bool has_zero, AffineOf affine_of_row) {
-  using Piece = Floats<kPiece<T>>;
+ATTNKIT_DEVICE void expand_codes(Encoding encoding, Tile<T> tile, int rows, Chunk chunk, Team team,
+                                 const ChannelAffine* channels, bool has_zero, AffineOf affine_of_row) {
+  if_quantized(encoding, [&]<class AnyCodec>(AnyCodec) {
+    using Vector = Floats<kVectorElements<T>>;
 #pragma unroll 1
-  for (int c = team.first_piece() * kPiece<T>; c < padded(slab.width); c += Team::kRowThreads * kPiece<T>) {
-    Piece scales;
+    for (int c = team.first_vector() * kVectorElements<T>; c < padded(chunk.width);
+         c += Team::kRowThreads * kVectorElements<T>) {
+      Vector scales;
 #pragma unroll
-    for (int i = 0; i < kPiece<T>; ++i) scales.at[i] = channels != nullptr ? channels->scales[c + i] : 1;
+      for (int i = 0; i < kVectorElements<T>; ++i)
+        scales.at[i] = channels != nullptr ? channels->scales[c + i] : 1;
 #pragma unroll 1
-    for (int row = team.first_row(); row < rows; row += team.row_step()) {
-      Piece x = Piece::template load<int8_t>(tile.at(row, c));
-      const Affine own = affine_of_row(row);
-      if (has_zero) {
+      for (int row = team.first_row(); row < rows; row += team.row_step()) {
+        Vector x = AnyCodec::template decode<kVectorElements<T>>(tile.at(row, c));
+        const Affine own = affine_of_row(row);
+        if (has_zero) {
 #pragma unroll
-        for (int i = 0; i < kPiece<T>; ++i) x.at[i] -= channels->zeros[c + i] + own.zero;
+          for (int i = 0; i < kVectorElements<T>; ++i) x.at[i] -= channels->zeros[c + i] + own.zero;
+        }
+#pragma unroll
+        for (int i = 0; i < kVectorElements<T>; ++i) x.at[i] *= scales.at[i] * own.scale;
+        x.template store<T>(tile.at(row, c));
       }
-#pragma unroll
-      for (int i = 0; i < kPiece<T>; ++i) x.at[i] *= scales.at[i] * own.scale;
-      x.template store<T>(tile.at(row, c));
     }
-  }
+  });
 }
 
 }  // namespace attnkit::cuda

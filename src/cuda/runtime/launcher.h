@@ -4,6 +4,7 @@
 
 #include <array>
 #include <span>
+#include <stdexcept>
 #include <string_view>
 
 #include "attnkit/cuda.h"
@@ -124,12 +125,20 @@ class Launcher {
   std::array<int64_t, 4> plan_key_{};
 };
 
-// Calls body with an element of the type that the products take for this dtype.
+// Calls body(an element of the type that the GEMMs take for a query of this dtype). An int8 query is widened
+// to fp32.
 template <class Body>
 void with_element(DType dtype, Body body) {
-  if (dtype == DType::kBFloat16) return body(BFloat16{});
-  if (dtype == DType::kFloat16) return body(Half{});
-  body(float{});
+  switch (dtype) {
+    case DType::kBFloat16: return body(BFloat16{});
+    case DType::kFloat16: return body(Half{});
+    case DType::kFloat32:
+    case DType::kInt8: return body(float{});
+    case DType::kInt32:
+    case DType::kInt64:
+    case DType::kBool: break;
+  }
+  throw std::logic_error("the checks have let through a query that no kernel takes");
 }
 
 }  // namespace attnkit::cuda

@@ -1,10 +1,11 @@
 #pragma once
 
-// One block's attention: a tile of rows over one part of a history, for a slab of the value channels.
+// One block's attention: a tile of rows over one split of a KV sequence, for a chunk of the value channels.
 //
 // Keys and values have one buffer each. The values arrive while the scores are computed, and the next keys
-// while the values are weighted. In MLA the values are the keys, and the two buffers take turns.
+// during the PV product. In MLA the values are the keys, and the two buffers take turns.
 
+#include "cuda/common/score_edits.h"
 #include "cuda/sm80/attention_plan.h"
 #include "cuda/sm80/gemm.h"
 
@@ -19,29 +20,28 @@ struct BlockShape {
   static constexpr int kThreads = RowWarps * SideWarps * kWarp;
   static constexpr int kRows = RowWarps * RowSteps * kStep;
   static constexpr int kKeys = Keys;
-  static constexpr int kChannels = Channels;  // of a slab
-  static constexpr int kBlocks = Blocks;      // that a multiprocessor has to have registers for
+  static constexpr int kChannels = Channels;  // of a chunk
+  static constexpr int kBlocks = Blocks;      // how many a multiprocessor has to have registers for
 };
 
 struct AttentionItem {
-  HeadHistory history;
-  int64_t first_row;  // of the sequence's
-  Range part_keys;
-  Slab slab;
+  int64_t next_index;  // of the item that the block takes after this one; -1 once it has run out of items
+  KvSequence kv;
+  int64_t first_row;  // counts from the sequence's first row
+  Range split_keys;
+  Chunk chunk;
   int rows;
-  int parts;
-  int part;
+  int splits;
+  int split;
+  float scale;  // the rule's, for this sequence
 };
 
 struct AttentionRow {
+  RowRule rule;
   int64_t token;
-  int64_t position;
-  const std::byte* mask;
   int head;
-  int first_key;
+  int first_key;  // the row sees the keys from this one up to `key_end`
   int key_end;
-  float scale;
-  float slope;
   float max;
 };
 
@@ -49,14 +49,14 @@ struct AttentionKey {
   CacheRow key;
   CacheRow value;
   float bias;
-  bool spoils;  // its value is not finite
+  bool spoils;  // whether its value is not finite
 };
 
 template <class T>
 struct AttentionArguments {
   AttentionPlan plan;
   int list;
-  int slabs;
+  int chunks;
   RowLayout query_layout, key_layout, value_layout;
   bool values_in_keys;
   bool checks_values;  // true for one kernel of a run
@@ -69,30 +69,28 @@ struct AttentionArguments {
   Tile<float> biases;
   Tile<T> weights, queries;
   Tile<T> buffers[2];
-  Tile<float> results;  // in place of the last four
+  Tile<float> results;  // takes the memory of the weights, queries and buffers
 
-  ATTNKIT_HOST_DEVICE bool has_biases() const { return plan.p.mask || plan.p.alibi_slopes; }
-
-  // Returns the bytes.
+  // Lays out the shared memory, and returns its bytes.
   template <class Shape>
   int lay_out() {
     const detail::AttentionProblem& p = plan.p;
-    const int slab = smaller(p.values.channels, Shape::kChannels);
-    slabs = static_cast<int>(ceil_div(p.values.channels, Shape::kChannels));
+    const int chunk = smaller(p.values.channels, Shape::kChannels);
+    chunks = static_cast<int>(ceil_div(p.values.channels, Shape::kChannels));
     SharedLayout layout;
     item = layout.array<AttentionItem>(1);
     rows = layout.array<AttentionRow>(Shape::kRows);
     keys = layout.array<AttentionKey>(2 * Shape::kKeys);
     side_terms = layout.array<float>(Shape::kSideWarps * Shape::kRows);
-    key_affine = ChannelAffine(layout, key_layout.size == 1 ? p.keys.channels : 0);
-    value_affine = ChannelAffine(layout, value_layout.size == 1 ? slab : 0);
-    biases = layout.tile<float>(has_biases() ? Shape::kRows : 0, Shape::kKeys);
+    key_affine = ChannelAffine(layout, key_layout.holds_codes ? p.keys.channels : 0);
+    value_affine = ChannelAffine(layout, value_layout.holds_codes ? chunk : 0);
+    biases = layout.tile<float>(has_bias(p.rule) ? Shape::kRows : 0, Shape::kKeys);
     weights = layout.tile<T>(Shape::kSideWarps > 1 || kIsFloat32<T> ? Shape::kRows : 0, Shape::kKeys);
     queries = layout.tile<T>(Shape::kRows, p.keys.channels);
     buffers[0] = layout.tile<T>(Shape::kKeys, p.keys.channels);
-    buffers[1] = layout.tile<T>(Shape::kKeys, values_in_keys ? p.keys.channels : slab);
+    buffers[1] = layout.tile<T>(Shape::kKeys, values_in_keys ? p.keys.channels : chunk);
     layout.reuse_from(weights.offset);
-    results = layout.tile<float>(Shape::kRows, slab);
+    results = layout.tile<float>(Shape::kRows, chunk);
     return layout.bytes();
   }
 };
@@ -103,17 +101,17 @@ class AttentionBlock {
   ATTNKIT_DEVICE explicit AttentionBlock(const AttentionArguments<T>& arguments)
       : a_(arguments), plan_(arguments.plan), p_(arguments.plan.p) {}
 
-  // The item is in shared memory.
+  // The item has to be in shared memory.
   ATTNKIT_DEVICE void run() {
     describe_rows();
     // A NaN that some row cannot see would still reach it, as 0 x NaN. So a result that is not finite is
     // computed again with such values set aside, and the usual sweep pays nothing for it.
 #pragma unroll 1
-    for (bool careful = false;; careful = true) {
-      sweep(careful);
+    for (bool as_fallback = false;; as_fallback = true) {
+      sweep(as_fallback);
       float spoiled = 0;
       outputs_.for_each([&](int, int, float x) { spoiled += x * 0; });
-      if (__syncthreads_or(spoiled != 0) == 0 || careful) break;
+      if (__syncthreads_or(spoiled != 0) == 0 || as_fallback) break;
     }
     write_rows();
   }
@@ -131,36 +129,29 @@ class AttentionBlock {
   static ATTNKIT_DEVICE int warp_key() { return side() * (kKeys / kSides); }
   static ATTNKIT_DEVICE int row_of(int slot) { return warp_row() + Scores::row_of(slot); }
 
-  // This warp's padded columns of the slab.
-  ATTNKIT_DEVICE Slab warp_columns() const {
-    const int width = padded(a_.item->slab.width);
-    return Slab::of(width, side(), padded((width + kSides - 1) / kSides));
+  // This warp's padded columns of the chunk.
+  ATTNKIT_DEVICE Chunk warp_columns() const {
+    const int width = padded(a_.item->chunk.width);
+    return Chunk::of(width, side(), padded((width + kSides - 1) / kSides));
   }
 
   ATTNKIT_DEVICE void describe_rows() const {
     const AttentionItem& item = a_.item[0];
-    const HeadHistory& h = item.history;
+    const KvSequence& h = item.kv;
     for (int r = thread_index(); r < Shape::kRows; r += Shape::kThreads) {
       // Spare rows repeat the last, and are never written.
       int64_t token = item.first_row + smaller(r, item.rows - 1);
       const int64_t head = h.kv_head * p_.group + peel(token, p_.group);
       token += h.tokens.begin;
-      const Range keys = plan_.visible_keys(h, token).intersect(item.part_keys);
-      float scale = p_.scale * (p_.sequence_scale ? number(p_.sequence_scale, h.sequence) : 1);
-      if (p_.query_scale) scale *= number(p_.query_scale, token, head);
-      a_.rows[r] = {.token = token,
-                    .position = plan_.position(h, token),
-                    .mask = p_.mask.at(token, head, 0, h.sequence),
-                    .head = static_cast<int>(head),
-                    .first_key = static_cast<int>(keys.begin),
-                    .key_end = static_cast<int>(keys.end),
-                    .scale = scale,
-                    .slope = p_.alibi_slopes ? number(p_.alibi_slopes, head) : 0,
-                    .max = 0};
+      const Range keys = plan_.visible_keys(h, token).intersect(item.split_keys);
+      RowRule rule = rule_for_row(p_.rule, h.sequence, token, head, plan_.position(h, token));
+      if (p_.int8_query) rule.scale *= number(p_.int8_query.scale, token, head);
+      a_.rows[r] = {
+          rule, token, static_cast<int>(head), static_cast<int>(keys.begin), static_cast<int>(keys.end), 0};
     }
-    if (a_.key_layout.size == 1) a_.key_affine.fill(p_.keys, h.kv_head, {0, p_.keys.channels});
-    if (a_.value_layout.size == 1) {
-      a_.value_affine.fill(p_.values, h.kv_head, item.slab, !p_.value_scale_per_query_head);
+    if (a_.key_layout.holds_codes) a_.key_affine.fill(p_.keys, h.kv_head, {0, p_.keys.channels});
+    if (a_.value_layout.holds_codes) {
+      a_.value_affine.fill(p_.values, h.kv_head, item.chunk, !p_.quirks.value_scale_per_query_head);
     }
     __syncthreads();
   }
@@ -189,25 +180,25 @@ class AttentionBlock {
   ATTNKIT_DEVICE void locate_keys(AttentionKey* keys, unsigned first, unsigned end) const {
     static_assert(kKeys <= Shape::kThreads);
     if (thread_index() >= kKeys) return;
-    const HeadHistory& h = a_.item->history;
+    const KvSequence& h = a_.item->kv;
     const unsigned key = first + thread_index();
     const Place place = key < end ? plan_.place_of(h, a_.rows[0].token, key) : kNowhere;
     AttentionKey& entry = keys[thread_index()];
     entry.key = CacheRow(p_.keys, place, h.kv_head);
     entry.value = CacheRow(p_.values, place, h.kv_head);
-    entry.bias = p_.slot_bias && place.page >= 0 ? number(p_.slot_bias, place.page, place.slot) : 0;
+    entry.bias = p_.rule.slot_bias && place.page >= 0 ? number(p_.rule.slot_bias, place.page, place.slot) : 0;
     entry.spoils = false;
   }
 
   ATTNKIT_DEVICE void start_queries() const {
-    const Slab all{0, p_.keys.channels};
-    start_copy(a_.queries, Shape::kRows, a_.query_layout, all, team(), [&](int r) {
-      return p_.query.at(a_.rows[r].token, a_.rows[r].head, 0, a_.item->history.sequence);
-    });
+    const Chunk all{0, p_.keys.channels};
+    start_copy(a_.queries, Shape::kRows, a_.query_layout, all, team(),
+               [&](int r) { return p_.query.at(a_.item->kv.sequence, a_.rows[r].token, a_.rows[r].head); });
     if constexpr (kIsFloat32<T>) {
-      if (a_.query_layout.size != 1) return;
+      if (!a_.query_layout.holds_codes) return;
       ptx::wait_for_copies();
-      expand_codes(a_.queries, Shape::kRows, all, team(), nullptr, false, [](int) { return Affine{}; });
+      expand_codes(a_.query_layout.encoding, a_.queries, Shape::kRows, all, team(), nullptr, false,
+                   [](int) { return Affine{}; });
     }
   }
 
@@ -218,24 +209,24 @@ class AttentionBlock {
 
   ATTNKIT_DEVICE void finish_keys(Tile<T> tile, const AttentionKey* keys) const {
     ptx::wait_for_copies();
-    if (a_.key_layout.size != 1) return;
-    expand_codes(tile, kKeys, {0, p_.keys.channels}, team(), &a_.key_affine, p_.keys.zero.values.given,
-                 [&](int k) { return keys[k].key.affine; });
+    if (!a_.key_layout.holds_codes) return;
+    expand_codes(a_.key_layout.encoding, tile, kKeys, {0, p_.keys.channels}, team(), &a_.key_affine,
+                 p_.keys.zero.given, [&](int k) { return keys[k].key.affine; });
   }
 
   ATTNKIT_DEVICE void start_values(const AttentionKey* keys) const {
-    start_copy(a_.buffers[1], kKeys, a_.value_layout, a_.item->slab, team(),
+    start_copy(a_.buffers[1], kKeys, a_.value_layout, a_.item->chunk, team(),
                [&](int k) { return keys[k].value.data; });
   }
 
   ATTNKIT_DEVICE void finish_values(const AttentionKey* keys) const {
     ptx::wait_for_copies();
-    if (a_.value_layout.size != 1) return;
-    expand_codes(a_.buffers[1], kKeys, a_.item->slab, team(), &a_.value_affine, p_.values.zero.values.given,
-                 [&](int k) { return keys[k].value.affine; });
+    if (!a_.value_layout.holds_codes) return;
+    expand_codes(a_.value_layout.encoding, a_.buffers[1], kKeys, a_.item->chunk, team(), &a_.value_affine,
+                 p_.values.zero.given, [&](int k) { return keys[k].value.affine; });
   }
 
-  ATTNKIT_DEVICE void sweep(bool careful) {
+  ATTNKIT_DEVICE void sweep(bool as_fallback) {
     outputs_ = {};
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
@@ -261,64 +252,66 @@ class AttentionBlock {
       __syncthreads();
       if (!a_.values_in_keys) start_values(keys);
       locate_keys(next_keys, first + kKeys, any.end);
-      if (a_.has_biases()) fill_biases(first);
+      if (has_bias(p_.rule)) fill_biases(first);
       Scores scores;
-      add_dots(scores, a_.queries.from(warp_row()), key_tile.from(warp_key()), p_.keys.channels);
+      add_qk(scores, a_.queries.from(warp_row()), key_tile.from(warp_key()), p_.keys.channels);
       if (!a_.values_in_keys) finish_values(keys);
       __syncthreads();
       if (first + kKeys < any.end) start_keys(a_.buffers[a_.values_in_keys ? turn ^ 1 : 0], next_keys);
 
-      const Tile<T> values = a_.values_in_keys ? key_tile.from(0, a_.item->slab.first) : a_.buffers[1];
-      edit(scores, keys + warp_key());
-      if (first < all.begin || first + kKeys > all.end || p_.indices) hide(scores, first, keys + warp_key());
-      if (careful) set_aside(scores, values, keys);
+      const Tile<T> values = a_.values_in_keys ? key_tile.from(0, a_.item->chunk.first) : a_.buffers[1];
+      apply_rule(scores, first, all, keys);
+      if (as_fallback) set_aside(scores, values, keys);
       exponentiate(scores);
-      const Slab columns = warp_columns();
+      const Chunk columns = warp_columns();
       if constexpr (kSides == 1) {
-        add_weighted(outputs_, scores, values, columns.width, a_.weights.from(warp_row()));
+        add_pv(outputs_, scores, values, columns.width, a_.weights.from(warp_row()));
       } else {
         scores.store(a_.weights.from(warp_row(), warp_key()));
         __syncthreads();
-        add_weighted(outputs_, a_.weights.from(warp_row()), values.from(0, columns.first), kKeys,
-                     columns.width);
+        add_pv(outputs_, a_.weights.from(warp_row()), values.from(0, columns.first), kKeys, columns.width);
       }
     }
   }
 
-  // The mask and ALiBi, read side by side and outside the unrolled code.
+  // Loads the tile's biases into shared memory. Neighbouring threads read neighbouring keys, outside the
+  // unrolled code.
   ATTNKIT_DEVICE void fill_biases(unsigned first) const {
     const int k = thread_index() % kKeys;
     const int64_t key = int64_t{first} + k;
 #pragma unroll 1
     for (int r = thread_index() / kKeys; r < Shape::kRows; r += Shape::kThreads / kKeys) {
       const AttentionRow& row = a_.rows[r];
-      float bias = -row.slope * fabsf(static_cast<float>(row.position - key));
-      if (p_.mask && key < row.key_end) {
-        const float entry = load_number(row.mask + key * p_.mask.strides[2], p_.mask.dtype);
-        bias += p_.mask.dtype != DType::kBool ? entry : entry != 0 ? 0 : -INFINITY;
-      }
-      *a_.biases.at(r, k) = bias;
+      *a_.biases.at(r, k) = key < row.key_end ? bias_of(p_.rule, row.rule, key) : 0;
     }
   }
 
-  // From dot products to scores.
-  ATTNKIT_DEVICE void edit(Scores& scores, const AttentionKey* keys) const {
-    scores.for_each([&](int slot, int, float& x) { x *= a_.rows[row_of(slot)].scale; });
-    if (p_.slot_bias) {
-      const float scale =
-          p_.scale * (p_.sequence_scale ? number(p_.sequence_scale, a_.item->history.sequence) : 1);
-      scores.for_each([&](int, int k, float& x) { x = fmaf(keys[k].bias, scale, x); });
-    }
-    if (p_.softcap != 0) {
-      const float inverse = 1 / p_.softcap;
-      scores.for_each([&](int, int, float& x) { x = p_.softcap * tanhf(x * inverse); });
-    }
-    if (a_.has_biases()) {
+  // The site of a score whose terms are in shared memory. Only Floyd attention has a mask that excludes.
+  struct StagedSite {
+    const AttentionArguments<T>& a;
+    const AttentionKey* keys;
+    int row;
+    int column;
+
+    ATTNKIT_DEVICE float scale() const { return a.rows[row].rule.scale; }
+    ATTNKIT_DEVICE float slot_bias() const { return keys[column].bias; }
+    ATTNKIT_DEVICE float slot_bias_scale() const { return a.item->scale; }
+    static ATTNKIT_DEVICE bool is_excluded() { return unsupported() != 0; }
+    ATTNKIT_DEVICE float bias() const { return *a.biases.at(row, column); }
+  };
+
+  // Turns the dot products with the tile of keys from `first` on into scores. `all` are the keys that every
+  // row sees.
+  ATTNKIT_DEVICE void apply_rule(Scores& scores, unsigned first, Span all, const AttentionKey* keys) const {
+    // An index of -1 may stand anywhere.
+    const bool all_visible = first >= all.begin && first + kKeys <= all.end && !p_.addressing.indexed();
+    edit_scores(p_.rule, p_.rule.classify(true, all_visible), [&](auto visit) {
       scores.for_each([&](int slot, int k, float& x) {
-        const float bias = *a_.biases.at(row_of(slot), warp_key() + k);
-        x = bias == -INFINITY ? bias : x + bias;
+        float unused_slope = 0;
+        visit(StagedSite{a_, keys, row_of(slot), warp_key() + k}, x, unused_slope);
       });
-    }
+    });
+    if (!all_visible) hide(scores, first, keys + warp_key());
   }
 
   ATTNKIT_DEVICE void hide(Scores& scores, unsigned first, const AttentionKey* keys) const {
@@ -334,7 +327,7 @@ class AttentionBlock {
   ATTNKIT_DEVICE void set_aside(Scores& scores, Tile<T> values, AttentionKey* keys) const {
     if (const int k = thread_index(); k < kKeys) {
 #pragma unroll 1
-      for (int c = 0; c < a_.item->slab.width; ++c) {
+      for (int c = 0; c < a_.item->chunk.width; ++c) {
         if (is_finite(widen(*values.at(k, c)))) continue;
         *values.at(k, c) = {};
         keys[k].spoils = true;
@@ -345,7 +338,7 @@ class AttentionBlock {
         [&](int, int k, float& x) { x = keys[warp_key() + k].spoils && x != -INFINITY ? NAN : x; });
   }
 
-  // From scores to weights, relative to each row's new maximum.
+  // One step of the online softmax: it turns scores into weights, relative to each row's new maximum.
   ATTNKIT_DEVICE void exponentiate(Scores& scores) {
     float tile_max[kSlots];
 #pragma unroll
@@ -374,7 +367,7 @@ class AttentionBlock {
       sum_[slot] += x;
     });
     if constexpr (kIsFloat32<T>) {
-      if (p_.query_scale) round_to_levels(scores, tile_max);
+      if (p_.int8_query) round_to_levels(scores, tile_max);
     }
   }
 
@@ -383,11 +376,14 @@ class AttentionBlock {
     float levels[kSlots];
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      levels[slot] = p_.probability_scale ? number(p_.probability_scale, a_.rows[row_of(slot)].head)
-                                          : 127 / fmaxf(expf(tile_max[slot] - max_[slot]), 1e-30F);
+      levels[slot] = p_.int8_query.probability_scale
+                         ? number(p_.int8_query.probability_scale, a_.rows[row_of(slot)].head)
+                         : 127 / fmaxf(expf(tile_max[slot] - max_[slot]), 1e-30F);
     }
-    weights.for_each(
-        [&](int slot, int, float& x) { x = rintf(widen(narrow<Half>(x * levels[slot]))) / levels[slot]; });
+    weights.for_each([&](int slot, int, float& x) {
+      const float level = x * levels[slot];
+      x = rintf(p_.quirks.weights_round_through_fp16 ? widen(narrow<Half>(level)) : level) / levels[slot];
+    });
   }
 
   ATTNKIT_DEVICE float& side_term(int side_warp, int row) const {
@@ -395,7 +391,7 @@ class AttentionBlock {
   }
 
   ATTNKIT_DEVICE void write_rows() {
-    const Slab columns = warp_columns();
+    const Chunk columns = warp_columns();
     outputs_.store(a_.results.from(warp_row(), columns.first), columns.width);
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
@@ -405,23 +401,24 @@ class AttentionBlock {
     }
     __syncthreads();
     const AttentionItem& item = a_.item[0];
-    const HeadHistory& h = item.history;
+    const KvSequence& h = item.kv;
 #pragma unroll 1
     for (int r = thread_index() / kResultLanes; r < item.rows; r += Shape::kThreads / kResultLanes) {
       const AttentionRow& row = a_.rows[r];
       const auto weighted_run = [&](int c) { return Floats<kRun>::load<float>(a_.results.at(r, c)); };
       float sum = 0;
       for (int s = 0; s < kSides; ++s) sum += side_term(s, r);
-      if (item.parts == 1) {
-        plan_.write_result(h.sequence, row.token, row.head, item.slab, row.max, sum, weighted_run);
+      if (item.splits == 1) {
+        plan_.write_result(h.sequence, row.token, row.head, item.chunk, row.max, sum, weighted_run);
         continue;
       }
-      float* state = plan_.state_of(h.sequence, row.head, row.token - h.tokens.begin, item.parts, item.part);
+      float* state =
+          plan_.state_of(h.sequence, row.head, row.token - h.tokens.begin, item.splits, item.split);
       const int lane = lane_index() % kResultLanes;
-      for (int c = lane * kRun; c < item.slab.width; c += kResultLanes * kRun) {
-        weighted_run(c).template store<float>(state + item.slab.first + c);
+      for (int c = lane * kRun; c < item.chunk.width; c += kResultLanes * kRun) {
+        weighted_run(c).template store<float>(state + item.chunk.first + c);
       }
-      if (lane < 2 && item.slab.first == 0) state[plan_.max_in_state() + lane] = lane == 0 ? row.max : sum;
+      if (lane < 2 && item.chunk.first == 0) state[plan_.max_in_state() + lane] = lane == 0 ? row.max : sum;
     }
   }
 

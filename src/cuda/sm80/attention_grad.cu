@@ -12,12 +12,12 @@ namespace {
 constexpr int kKeptRows = 64;
 constexpr int kSweptRows = 32;
 constexpr int kThreads = kKeptRows / kStep * kWarp;
-// A larger head goes through shared memory in slabs, and a block sums the gradients of one of them.
-constexpr int kSlabBytes = 256;
+// A larger head goes through shared memory in chunks, and a block sums the gradients of one of them.
+constexpr int kChunkBytes = 256;
 
 template <class T>
 struct Side {
-  View operands[2];  // [batch, head, row, channel]
+  View operands[2];  // [sequence, token, head, channel]
   RowLayout layouts[2];
   int64_t heads;
   int64_t rows;
@@ -30,9 +30,9 @@ struct Arguments {
   detail::AttentionGradProblem p;
   const RowTerms* terms;
   Side<T> kept, swept;
-  int slabs;
+  int chunks;
   Tile<T> spare;
-  Tile<float> results;  // in place of the tiles
+  Tile<float> results;  // takes the memory of the tiles
 };
 
 template <class T, bool KeepsKeys>
@@ -40,17 +40,17 @@ class GradientBlock {
  public:
   ATTNKIT_DEVICE explicit GradientBlock(const Arguments<T>& a) : a_(a), p_(a.p) {
     int64_t index = blockIdx.x;
-    slab_ = static_cast<int>(peel(index, a.slabs));
+    chunk_ = static_cast<int>(peel(index, a.chunks));
     head_ = static_cast<int>(peel(index, a.kept.heads));
-    batch_ = static_cast<int>(peel(index, p_.batch));
+    batch_ = static_cast<int>(peel(index, p_.layout.sequences));
     // Under causality the first keys and the last queries have the most work.
     first_ = static_cast<int>((KeepsKeys ? index : ceil_div(a.kept.rows, kKeptRows) - 1 - index) * kKeptRows);
   }
 
   ATTNKIT_DEVICE void run() {
-    const int64_t last = int64_t{first_} + kKeptRows - 1;
-    const Range seen = KeepsKeys ? Range{first_ - p_.band.end + 1, last - p_.band.begin + 1}
-                                 : Range{first_ + p_.band.begin, last + p_.band.end};
+    const Range own{first_, int64_t{first_} + kKeptRows};
+    const Range seen = KeepsKeys ? tokens_at(p_.rule.positions_seeing(own))
+                                 : p_.rule.visibility(length(), positions_of(own)).to_any;
     const Range rows = seen.intersect({0, a_.swept.rows});
     const int first_head = static_cast<int>(KeepsKeys ? head_ * p_.group : head_ / p_.group);
 #pragma unroll 1
@@ -63,21 +63,27 @@ class GradientBlock {
   }
 
  private:
-  static constexpr int kSlab = kSlabBytes / sizeof(T);
+  static constexpr int kChunk = kChunkBytes / sizeof(T);
   using Dots = Sums<1, kSweptRows / 8>;
 
   static ATTNKIT_DEVICE int warp_row() { return warp_index() * kStep; }
-  ATTNKIT_DEVICE Slab slab_of(int operand, int index) const {
-    return Slab::of(a_.kept.layouts[operand].channels, index, kSlab);
+  ATTNKIT_DEVICE int64_t length() const { return p_.addressing.capacity; }
+  ATTNKIT_DEVICE int64_t first_position() const {
+    return detail::QueryLayout::first_position(p_.layout.tokens, length());
+  }
+  ATTNKIT_DEVICE Range positions_of(Range tokens) const { return tokens.shifted(first_position()); }
+  ATTNKIT_DEVICE Range tokens_at(Range positions) const { return positions.shifted(-first_position()); }
+  ATTNKIT_DEVICE Chunk chunk_of(int operand, int index) const {
+    return Chunk::of(a_.kept.layouts[operand].channels, index, kChunk);
   }
 
   ATTNKIT_DEVICE void start(const Side<T>& side, bool queries, int turn, int head, int64_t first, int rows,
-                            int slab) const {
+                            int chunk) const {
 #pragma unroll
     for (int operand = 0; operand < 2; ++operand) {
-      start_copy(side.tiles[turn][operand], rows, side.layouts[operand], slab_of(operand, slab),
+      start_copy(side.tiles[turn][operand], rows, side.layouts[operand], chunk_of(operand, chunk),
                  {thread_index(), kThreads}, [&](int r) {
-                   return first + r < side.rows ? side.operands[operand].at(batch_, head, first + r)
+                   return first + r < side.rows ? side.operands[operand].at(batch_, first + r, head)
                                                 : nullptr;
                  });
     }
@@ -89,36 +95,37 @@ class GradientBlock {
   }
 
   ATTNKIT_DEVICE void sweep(int head, unsigned begin, unsigned end) {
-    const bool whole = a_.slabs == 1;  // then the kept rows stay, and the next swept ones arrive meanwhile
+    const bool whole = a_.chunks == 1;  // then the kept rows stay, and the next swept ones arrive meanwhile
     int turn = 0;
 #pragma unroll 1
     for (unsigned first = begin; first < end; first += kSweptRows, turn ^= 1) {
       Dots dots;
       Dots value_dots;
-      // In the forward pass's order, so that a score has its bits. Then the block's own slab, for the sums.
-      const int steps = a_.slabs + (slab_ + 1 < a_.slabs ? 1 : 0);
+      // The chunks go in the forward pass's order, so that a score has the same bits. The block's own chunk
+      // is then loaded again for the sums.
+      const int steps = a_.chunks + (chunk_ + 1 < a_.chunks ? 1 : 0);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
-        const int slab = step < a_.slabs ? step : slab_;
+        const int chunk = step < a_.chunks ? step : chunk_;
         if (!whole || first == begin) {
           __syncthreads();
-          start(a_.kept, !KeepsKeys, 0, head_, first_, kKeptRows, slab);
-          start(a_.swept, KeepsKeys, turn, head, first, kSweptRows, slab);
+          start(a_.kept, !KeepsKeys, 0, head_, first_, kKeptRows, chunk);
+          start(a_.swept, KeepsKeys, turn, head, first, kSweptRows, chunk);
         }
         ptx::wait_for_copies();
         __syncthreads();
         if (whole && first + kSweptRows < end)
           start(a_.swept, KeepsKeys, turn ^ 1, head, first + kSweptRows, kSweptRows, 0);
-        if (step == a_.slabs) break;
-        add_dots(dots, a_.kept.tiles[0][0].from(warp_row()), a_.swept.tiles[turn][0], slab_of(0, slab).width);
-        add_dots(value_dots, a_.kept.tiles[0][1].from(warp_row()), a_.swept.tiles[turn][1],
-                 slab_of(1, slab).width);
+        if (step == a_.chunks) break;
+        add_qk(dots, a_.kept.tiles[0][0].from(warp_row()), a_.swept.tiles[turn][0], chunk_of(0, chunk).width);
+        add_qk(value_dots, a_.kept.tiles[0][1].from(warp_row()), a_.swept.tiles[turn][1],
+               chunk_of(1, chunk).width);
       }
       differentiate(dots, value_dots, head, first, turn);
       const Tile<T> spare = a_.spare.from(warp_row());
-      add_weighted(sums_[0], dots, a_.swept.tiles[turn][0], padded(slab_of(0, slab_).width), spare);
+      add_pv(sums_[0], dots, a_.swept.tiles[turn][0], padded(chunk_of(0, chunk_).width), spare);
       if constexpr (KeepsKeys)
-        add_weighted(sums_[1], value_dots, a_.swept.tiles[turn][1], padded(slab_of(1, slab_).width), spare);
+        add_pv(sums_[1], value_dots, a_.swept.tiles[turn][1], padded(chunk_of(1, chunk_).width), spare);
     }
   }
 
@@ -137,41 +144,43 @@ class GradientBlock {
                                         1, dot, value_dot);
       });
     };
-    const bool all_visible = queries.end <= p_.queries && keys.end <= p_.keys &&
-                             keys.begin - queries.end + 1 >= p_.band.begin &&
-                             keys.end - queries.begin <= p_.band.end;
-    if (all_visible && !p_.mask && p_.rule.softcap == 0) {
-      return each([&](int, int, float dot) { return Score{dot * p_.rule.scale, p_.rule.scale}; });
+    detail::Visibility visible = p_.rule.visibility(length(), positions_of(queries));
+    if (queries.end > p_.layout.tokens) visible.to_all = {};
+    if (p_.rule.classify(visible, keys) == TileKind::kPlain) {
+      const RowRule row{scale_for(p_.rule, batch_), 0, 0, nullptr};
+      return each([&](int, int, float dot) { return score_of(p_.rule, TileKind::kPlain, row, 0, dot); });
     }
     each([&](int row, int column, float dot) {
       const int64_t query = queries.begin + row;
       const int64_t key = keys.begin + column;
-      if (query >= p_.queries || key >= p_.keys || key - query < p_.band.begin || key - query >= p_.band.end)
+      const int64_t position = first_position() + query;
+      if (query >= p_.layout.tokens || key >= length() ||
+          !p_.rule.band.contains({key - position, key - position + 1}))
         return Score{-INFINITY, 0};
-      return score_of(p_.rule, dot, p_.mask.at(batch_, KeepsKeys ? swept_head : head_, query, key),
-                      p_.mask.dtype);
+      const RowRule own = rule_for_row(p_.rule, batch_, query, KeepsKeys ? swept_head : head_, position);
+      return score_of(p_.rule, TileKind::kMixed, own, key, dot);
     });
   }
 
   ATTNKIT_DEVICE void write(int operand, const View& gradient) {
     const Tile<float> tile = a_.results.from(warp_row());
-    const Slab slab = slab_of(operand, slab_);
+    const Chunk chunk = chunk_of(operand, chunk_);
     const int64_t first = int64_t{first_} + warp_row();
-    sums_[operand].store(tile, padded(slab.width));
+    sums_[operand].store(tile, padded(chunk.width));
     __syncwarp();
     const auto line_of = [&](int row) {
-      return Line{gradient.at(batch_, head_, first + row), gradient.dtype, gradient.strides[3],
+      return Line{gradient.at(batch_, first + row, head_), gradient.dtype, gradient.strides[3],
                   a_.kept.layouts[operand].channels};
     };
-    write_tile(tile, static_cast<int>(smaller(a_.kept.rows - first, kStep)), slab, line_of,
+    write_tile(tile, static_cast<int>(smaller(a_.kept.rows - first, kStep)), chunk, line_of,
                [](int) { return 1.0F; });
     __syncwarp();
   }
 
   const Arguments<T>& a_;
   const detail::AttentionGradProblem& p_;
-  int slab_, head_, batch_, first_;
-  Sums<1, kSlab / 8> sums_[KeepsKeys ? 2 : 1];
+  int chunk_, head_, batch_, first_;
+  Sums<1, kChunk / 8> sums_[KeepsKeys ? 2 : 1];
 };
 
 template <class T, bool KeepsKeys>
@@ -184,18 +193,18 @@ struct SinkArguments {
   const RowTerms* terms;
 };
 
-// A block for each head. A sink is a key whose value is 0.
+// Each block takes one head. A sink is a key whose value is 0.
 __global__ void __launch_bounds__(kThreads) sum_sink_gradients(const __grid_constant__ SinkArguments a) {
   const detail::AttentionGradProblem& p = a.p;
-  const float sink = number(p.sinks, blockIdx.x);
+  const float sink = number(p.rule.sinks, blockIdx.x);
   double sum = 0;
-  for (int64_t index = thread_index(); index < p.batch * p.queries; index += kThreads) {
+  for (int64_t index = thread_index(); index < p.layout.sequences * p.layout.tokens; index += kThreads) {
     int64_t batch = index;
-    const int64_t query = peel(batch, p.queries);
+    const int64_t query = peel(batch, p.layout.tokens);
     float gradient = 0;
     float value_dot = 0;
-    a.terms[(batch * gridDim.x + blockIdx.x) * p.queries + query].differentiate<float>({sink, 1}, 1, gradient,
-                                                                                       value_dot);
+    a.terms[(batch * gridDim.x + blockIdx.x) * p.layout.tokens + query].differentiate<float>(
+        {sink, 1}, 1, gradient, value_dot);
     sum += gradient;
   }
   sum = prefix_sum(sum, Shared<double>{}.data()).total;
@@ -205,20 +214,20 @@ __global__ void __launch_bounds__(kThreads) sum_sink_gradients(const __grid_cons
 
 template <class T, bool KeepsKeys>
 void launch_sweep(const detail::AttentionGradProblem& p, const RowTerms* terms, Launcher& launcher) {
-  constexpr int kSlab = kSlabBytes / sizeof(T);
-  const int widest = larger(p.channels, p.value_channels);
+  constexpr int kChunk = kChunkBytes / sizeof(T);
+  const int widest = larger(p.keys.channels, p.values.channels);
   SharedLayout layout;
   const auto side = [&](bool keys, int rows, int turns) {
-    const View first = keys ? p.key : p.query;
-    const View second = keys ? p.value : p.grad_out;
+    const View first = keys ? p.keys.rows : p.query;
+    const View second = keys ? p.values.rows : p.grad_out;
     Side<T> made{{first, second},
-                 {layout_of<T>(first, 3, p.channels), layout_of<T>(second, 3, p.value_channels)},
+                 {layout_of<T>(first, 3, p.keys.channels), layout_of<T>(second, 3, p.values.channels)},
                  p.kv_heads * (keys ? 1 : p.group),
-                 keys ? p.keys : p.queries,
+                 keys ? p.addressing.capacity : p.layout.tokens,
                  {},
                  {}};
     for (int turn = 0; turn < turns; ++turn) {
-      for (Tile<T>& tile : made.tiles[turn]) tile = layout.tile<T>(rows, smaller(widest, kSlab));
+      for (Tile<T>& tile : made.tiles[turn]) tile = layout.tile<T>(rows, smaller(widest, kChunk));
       made.terms[turn] = layout.array<RowTerms>(keys ? 0 : rows);
     }
     return made;
@@ -227,12 +236,12 @@ void launch_sweep(const detail::AttentionGradProblem& p, const RowTerms* terms, 
                  terms,
                  side(KeepsKeys, kKeptRows, 1),
                  side(!KeepsKeys, kSweptRows, 2),
-                 static_cast<int>(ceil_div(widest, kSlab)),
+                 static_cast<int>(ceil_div(widest, kChunk)),
                  layout.tile<T>(kIsFloat32<T> ? kKeptRows : 0, kSweptRows),
                  {}};
   layout.reuse_from(0);
-  a.results = layout.tile<float>(kKeptRows, smaller(widest, kSlab));
-  const int64_t blocks = ceil_div(a.kept.rows, kKeptRows) * p.batch * a.kept.heads * a.slabs;
+  a.results = layout.tile<float>(kKeptRows, smaller(widest, kChunk));
+  const int64_t blocks = ceil_div(a.kept.rows, kKeptRows) * p.layout.sequences * a.kept.heads * a.chunks;
   launcher.launch(sum_gradients<T, KeepsKeys>, blocks, kThreads, layout.bytes(), a);
 }
 
@@ -240,14 +249,15 @@ void launch_sweep(const detail::AttentionGradProblem& p, const RowTerms* terms, 
 
 template <>
 void launch(const detail::AttentionGradProblem& p, Launcher& launcher) {
-  const int64_t heads = p.kv_heads * p.group;
-  const RowTerms* terms = launch_row_terms({{p.batch, heads, p.queries, 1},
-                                            p.value_channels,
-                                            p.out.swapped(3, 4),
-                                            p.grad_out.swapped(3, 4),
-                                            p.softmax_max,
-                                            p.softmax_sum,
-                                            p.grad_lse},
+  const int64_t heads = p.query_heads;
+  const auto by_head = [](const View& view) { return view.swapped(1, 2); };
+  const RowTerms* terms = launch_row_terms({{p.layout.sequences, heads, p.layout.tokens, 1},
+                                            p.values.channels,
+                                            by_head(p.out).swapped(3, 4),
+                                            by_head(p.grad_out).swapped(3, 4),
+                                            by_head(p.softmax_max),
+                                            by_head(p.softmax_sum),
+                                            by_head(p.grad_lse)},
                                            launcher);
   with_element(p.query.dtype, [&](auto element) {
     launch_sweep<decltype(element), false>(p, terms, launcher);

@@ -1,5 +1,5 @@
 // Floyd attention and its gradient. A block works on a cube of 16 n by 16 m by 16 pivots. The first pair's
-// products are matrix products for each n, and the second pair's for each m, so warp w takes n = w of the one
+// GEMMs are matrix products for each n, and the second pair's for each m, so warp w takes n = w of the one
 // and m = w of the other. Their results meet in shared memory, where each thread takes 8 cells.
 //
 // The gradients sum over three different axes. Each has a pass of its own, which recomputes the scores, so
@@ -17,8 +17,8 @@ namespace {
 constexpr int kEdge = kStep;
 constexpr int kThreads = kEdge * kWarp;
 constexpr int kCells = kEdge * kEdge * kEdge / kThreads;
-// A larger head goes through shared memory in slabs, and a block sums one of them.
-constexpr int kMostSlabBytes = 128;
+// A larger head goes through shared memory in chunks, and a block sums one of them.
+constexpr int kMostChunkBytes = 128;
 
 enum class Pass {
   kOutput,         // keeps (n, m) and sweeps the pivots
@@ -38,12 +38,12 @@ struct Cube {
     rows = {layout.array<T>(kEdge * slice_pitch).offset, pitch};
   }
 
-  static Cube for_products(SharedLayout& layout, int channels) {
-    return {layout, padded(channels) + kPiece<T>, kPiece<T>};
+  static Cube for_gemm(SharedLayout& layout, int channels) {
+    return {layout, padded(channels) + kVectorElements<T>, kVectorElements<T>};
   }
 
   ATTNKIT_DEVICE Tile<T> slice(int index) const { return rows.from(0, index * slice_pitch); }
-  // That row of every slice.
+  // The tile made of that row of every slice.
   ATTNKIT_DEVICE Tile<T> across(int row) const { return {rows.from(row).offset, slice_pitch}; }
 };
 
@@ -59,14 +59,14 @@ struct Arguments {
   Operand value_side[3];  // grad_out, value1 and value2
   const RowTerms* terms;
   int64_t n_step, m_step;  // in the numbering of pairs that `terms` and dropout use
-  int slab_channels;
-  int slabs;
+  int chunk_channels;
+  int chunks;
 
   Shared<float> row_factors;  // [n, m]
   Cube<T> operands[3];
   Cube<float> dots[2];
-  Cube<T> weights[2];   // in place of the dots
-  Cube<float> results;  // in place of the operands
+  Cube<T> weights[2];   // takes the memory of the dots
+  Cube<float> results;  // takes the memory of the operands
 };
 
 template <class T, Pass Kind>
@@ -74,7 +74,7 @@ class FloydBlock {
  public:
   ATTNKIT_DEVICE explicit FloydBlock(const Arguments<T>& a) : a_(a), p_(a.p) {
     int64_t index = blockIdx.x;
-    slab_ = static_cast<int>(peel(index, a.slabs));
+    chunk_ = static_cast<int>(peel(index, a.chunks));
     (kSweepsM ? k_ : m_) =
         static_cast<int>(peel(index, ceil_div(kSweepsM ? p_.pivots : p_.m, kEdge))) * kEdge;
     n_ = static_cast<int>(peel(index, ceil_div(p_.n, kEdge))) * kEdge;
@@ -98,14 +98,14 @@ class FloydBlock {
  private:
   static constexpr bool kSweepsM = Kind == Pass::kPairGradient;
   using Dots = Sums<1, kEdge / 8>;
-  using Totals = Sums<1, kMostSlabBytes / sizeof(T) / 8>;
+  using Totals = Sums<1, kMostChunkBytes / sizeof(T) / 8>;
   using Cells = Floats<kCells>;
 
   // This thread's cells have the warp's n.
   static ATTNKIT_DEVICE int cell_m() { return lane_index() / 2; }
   static ATTNKIT_DEVICE int first_cell() { return lane_index() % 2 * kCells; }
 
-  ATTNKIT_DEVICE Slab slab_of(int index) const { return Slab::of(p_.channels, index, a_.slab_channels); }
+  ATTNKIT_DEVICE Chunk chunk_of(int index) const { return Chunk::of(p_.channels, index, a_.chunk_channels); }
   ATTNKIT_DEVICE bool has_pair() const { return n_ + warp_index() < p_.n && m_ + cell_m() < p_.m; }
   ATTNKIT_DEVICE int64_t pair_number() const {
     return (batch_ * p_.heads + head_) * p_.n * p_.m + (n_ + warp_index()) * a_.n_step +
@@ -113,11 +113,11 @@ class FloydBlock {
   }
 
   // The warp's slice of an operand that lies over (n, m), (n, pivot) or (m, pivot), as `axes` is 0, 1 or 2.
-  ATTNKIT_DEVICE void start(int buffer, const Operand& operand, int axes, int slab) const {
+  ATTNKIT_DEVICE void start(int buffer, const Operand& operand, int axes, int chunk) const {
     const int slice = (axes == 2 ? m_ : n_) + warp_index();
     const int first = axes == 0 ? m_ : k_;
     const int64_t rows = slice < (axes == 2 ? p_.m : p_.n) ? (axes == 0 ? p_.m : p_.pivots) - first : 0;
-    start_copy(a_.operands[buffer].slice(warp_index()), kEdge, operand.layout, slab_of(slab),
+    start_copy(a_.operands[buffer].slice(warp_index()), kEdge, operand.layout, chunk_of(chunk),
                {lane_index(), kWarp},
                [&](int r) { return r < rows ? operand.view.at(batch_, head_, slice, first + r) : nullptr; });
   }
@@ -128,14 +128,14 @@ class FloydBlock {
     Dots by_n;
     Dots by_m;
 #pragma unroll 1
-    for (int slab = 0; slab < a_.slabs; ++slab) {
+    for (int chunk = 0; chunk < a_.chunks; ++chunk) {
       __syncthreads();
 #pragma unroll 1
-      for (int axes = first_is_there ? 1 : 0; axes < 3; ++axes) start(axes, side[axes], axes, slab);
+      for (int axes = first_is_there ? 1 : 0; axes < 3; ++axes) start(axes, side[axes], axes, chunk);
       ptx::wait_for_copies();
       __syncthreads();
-      add_dots(by_n, a_.operands[0].slice(warp), a_.operands[1].slice(warp), slab_of(slab).width);
-      add_dots(by_m, a_.operands[0].across(warp), a_.operands[2].slice(warp), slab_of(slab).width);
+      add_qk(by_n, a_.operands[0].slice(warp), a_.operands[1].slice(warp), chunk_of(chunk).width);
+      add_qk(by_m, a_.operands[0].across(warp), a_.operands[2].slice(warp), chunk_of(chunk).width);
     }
     by_n.store(a_.dots[0].slice(warp));
     by_m.store(a_.dots[1].across(warp));
@@ -152,21 +152,25 @@ class FloydBlock {
   ATTNKIT_DEVICE Score score_at(int cell, float dot) const {
     const int pivot = k_ + first_cell() + cell;
     if (!has_pair() || pivot >= p_.pivots) return {-INFINITY, 0};
-    const std::byte* mask =
-        p_.mask ? p_.mask.at(batch_, head_, n_ + warp_index(), m_ + cell_m()) + pivot * p_.mask.strides[4]
-                : nullptr;
-    return score_of(p_.rule, dot, mask, p_.mask.dtype);
+    // A pivot has no position, so it stands as key 0 of a row whose mask starts at its entry. The compiler
+    // would otherwise keep each cell's distance and offset in registers for the whole sweep.
+    const detail::Mask& mask = p_.rule.mask;
+    const std::byte* entry =
+        mask ? mask.rows.at(batch_, head_, n_ + warp_index(), m_ + cell_m()) + pivot * mask.key_stride
+             : nullptr;
+    return score_of(p_.rule, TileKind::kMixed, {p_.rule.scale, 0, 0, entry}, 0, dot);
   }
 
+  // What dropout multiplies the cell's weight by.
   ATTNKIT_DEVICE float gain_at(int cell) const {
-    if (!p_.rule.drops()) return 1;
-    const uint64_t seed = p_.seed.integer(0);
-    const uint32_t bits = detail::dropout_bits(detail::dropout_key(seed, pair_number()),
-                                               static_cast<uint32_t>(k_ + first_cell() + cell));
-    return bits >= p_.rule.drop_threshold ? p_.rule.kept_gain : 0;
+    const detail::Dropout& dropout = p_.rule.dropout;
+    if (!dropout) return 1;
+    return dropout.keeps(dropout.row_key(pair_number()), static_cast<uint32_t>(k_ + first_cell() + cell))
+               ? dropout.kept_gain
+               : 0;
   }
 
-  // From dot products to weights, relative to the pair's new maximum. Returns what its sums decay by.
+  // Turns dot products into weights, relative to the pair's new maximum. Returns what its sums decay by.
   ATTNKIT_DEVICE float exponentiate(Cells& cells) {
     float max = max_;
 #pragma unroll
@@ -200,16 +204,16 @@ class FloydBlock {
     const int warp = warp_index();
     Cells value_cells;
     if constexpr (Kind != Pass::kOutput) value_cells = dots_of(a_.value_side, false);
-    Cells cells = dots_of(a_.query_side, Kind == Pass::kOutput && a_.slabs == 1 && k_ > 0);
+    Cells cells = dots_of(a_.query_side, Kind == Pass::kOutput && a_.chunks == 1 && k_ > 0);
 
-    // What the weights multiply arrives while they are computed. With one slab, the keys are still there.
+    // What the weights multiply arrives while they are computed. With one chunk, the keys are still there.
     if constexpr (kSweepsM) {
-      start(1, a_.query_side[0], 0, slab_);
-      start(2, a_.value_side[0], 0, slab_);
-    } else if (Kind == Pass::kOutput || a_.slabs > 1) {
+      start(1, a_.query_side[0], 0, chunk_);
+      start(2, a_.value_side[0], 0, chunk_);
+    } else if (Kind == Pass::kOutput || a_.chunks > 1) {
 #pragma unroll 1
       for (int axes = 1; axes < 3; ++axes)
-        start(axes, (Kind == Pass::kOutput ? a_.value_side : a_.query_side)[axes], axes, slab_);
+        start(axes, (Kind == Pass::kOutput ? a_.value_side : a_.query_side)[axes], axes, chunk_);
     }
     if constexpr (Kind == Pass::kOutput) {
       const float decay = exponentiate(cells);
@@ -232,10 +236,10 @@ class FloydBlock {
       sums_[1].for_each(
           [&](int slot, int, float& x) { x *= a_.row_factors[Totals::row_of(slot) * kEdge + warp]; });
     }
-    const int columns = padded(slab_of(slab_).width);
-    add_weighted(sums_[0], a_.weights[0].slice(warp), a_.operands[1].slice(warp), kEdge, columns);
-    add_weighted(sums_[1], kSweepsM ? a_.weights[1].slice(warp) : a_.weights[0].across(warp),
-                 a_.operands[2].slice(warp), kEdge, columns);
+    const int columns = padded(chunk_of(chunk_).width);
+    add_pv(sums_[0], a_.weights[0].slice(warp), a_.operands[1].slice(warp), kEdge, columns);
+    add_pv(sums_[1], kSweepsM ? a_.weights[1].slice(warp) : a_.weights[0].across(warp),
+           a_.operands[2].slice(warp), kEdge, columns);
   }
 
   template <class FactorOf>
@@ -245,11 +249,11 @@ class FloydBlock {
       return Line{view.at(batch_, head_, slice, first + row), view.dtype, view.strides[4], p_.channels};
     };
     const int rows = slice < p_.n ? static_cast<int>(smaller(end - first, kEdge)) : 0;
-    write_tile(a_.results.slice(warp_index()), rows, slab_of(slab_), line_of, factor_of);
+    write_tile(a_.results.slice(warp_index()), rows, chunk_of(chunk_), line_of, factor_of);
   }
 
   ATTNKIT_DEVICE void write_pair_gradient(Totals& totals, const View& gradient) const {
-    totals.store(a_.results.slice(warp_index()), padded(slab_of(slab_).width));
+    totals.store(a_.results.slice(warp_index()), padded(chunk_of(chunk_).width));
     __syncwarp();
     write_slice(gradient, k_, p_.pivots, [](int) { return 1.0F; });
     __syncwarp();
@@ -257,7 +261,7 @@ class FloydBlock {
 
   ATTNKIT_DEVICE void write_pairs(const View& view) {
     const int warp = warp_index();
-    const int columns = padded(slab_of(slab_).width);
+    const int columns = padded(chunk_of(chunk_).width);
     sums_[1].store(a_.results.across(warp), columns);
     const float sum = Kind == Pass::kOutput ? sum_of_lanes<2>(sum_) : 1;
     if (first_cell() == 0) a_.row_factors[warp * kEdge + cell_m()] = sum == 0 ? 0 : 1 / sum;
@@ -267,7 +271,7 @@ class FloydBlock {
     });
     __syncwarp();
     write_slice(view, m_, p_.m, [&](int row) { return a_.row_factors[warp * kEdge + row]; });
-    if (Kind != Pass::kOutput || !has_pair() || first_cell() != 0 || slab_ != 0) return;
+    if (Kind != Pass::kOutput || !has_pair() || first_cell() != 0 || chunk_ != 0) return;
     if (p_.softmax_max)
       element<float>(p_.softmax_max.at(batch_, head_, n_ + warp, m_ + cell_m())) =
           sum == 0 ? -INFINITY : max_;
@@ -276,7 +280,7 @@ class FloydBlock {
 
   const Arguments<T>& a_;
   const detail::FloydGradProblem& p_;
-  int slab_, head_, batch_;
+  int chunk_, head_, batch_;
   int n_, m_ = 0, k_ = 0;  // the cube's corner
   Totals sums_[2];
   float max_ = kNoMaximum;
@@ -288,21 +292,21 @@ __global__ void __launch_bounds__(kThreads, 1) sweep_cubes(const __grid_constant
   FloydBlock<T, Kind>(a).run();
 }
 
-// Returns the bytes.
+// Lays out the shared memory, and returns its bytes.
 template <class T>
-int lay_out(Arguments<T>& a, int slab_channels) {
-  a.slab_channels = slab_channels;
-  a.slabs = static_cast<int>(ceil_div(a.p.channels, slab_channels));
-  const int width = smaller(a.p.channels, slab_channels);
+int lay_out(Arguments<T>& a, int chunk_channels) {
+  a.chunk_channels = chunk_channels;
+  a.chunks = static_cast<int>(ceil_div(a.p.channels, chunk_channels));
+  const int width = smaller(a.p.channels, chunk_channels);
   SharedLayout layout;
   a.row_factors = layout.array<float>(kEdge * kEdge);
-  for (Cube<T>& cube : a.operands) cube = Cube<T>::for_products(layout, width);
+  for (Cube<T>& cube : a.operands) cube = Cube<T>::for_gemm(layout, width);
   for (Cube<float>& cube : a.dots) cube = {layout, kEdge + 1, 2};
   layout.reuse_from(a.dots[0].rows.offset);
   for (Cube<T>& cube : a.weights)
-    cube = kIsFloat32<T> ? Cube<T>(layout, kEdge + 1, 2) : Cube<T>::for_products(layout, kEdge);
+    cube = kIsFloat32<T> ? Cube<T>(layout, kEdge + 1, 2) : Cube<T>::for_gemm(layout, kEdge);
   layout.reuse_from(a.operands[0].rows.offset);
-  a.results = Cube<float>::for_products(layout, width);
+  a.results = Cube<float>::for_gemm(layout, width);
   return layout.bytes();
 }
 
@@ -322,17 +326,17 @@ void launch_pass(const detail::FloydGradProblem& p, const RowTerms* terms, bool 
     a.terms = terms;
     a.n_step = exchanged ? 1 : p.m;
     a.m_step = exchanged ? p.n : 1;
-    int bytes = lay_out(a, kMostSlabBytes / sizeof(T));
-    if (bytes > launcher.shared_limit()) bytes = lay_out(a, a.slab_channels / 2);
+    int bytes = lay_out(a, kMostChunkBytes / sizeof(T));
+    if (bytes > launcher.shared_limit()) bytes = lay_out(a, a.chunk_channels / 2);
     const int64_t tiles =
         ceil_div(p.n, kEdge) * ceil_div(Kind == Pass::kPairGradient ? p.pivots : p.m, kEdge);
-    launcher.launch(sweep_cubes<T, Kind>, p.batch * p.heads * tiles * a.slabs, kThreads, bytes, a);
+    launcher.launch(sweep_cubes<T, Kind>, p.batch * p.heads * tiles * a.chunks, kThreads, bytes, a);
   });
 }
 
 detail::FloydGradProblem with_n_and_m_exchanged(detail::FloydGradProblem p) {
   std::swap(p.n, p.m);
-  for (View* view : {&p.inputs.query, &p.grad_out, &p.mask}) *view = view->swapped(2, 3);
+  for (View* view : {&p.inputs.query, &p.grad_out, &p.rule.mask.rows}) *view = view->swapped(2, 3);
   for (detail::FloydOperands* operands : {&p.inputs, &p.gradients}) {
     std::swap(operands->key1, operands->key2);
     std::swap(operands->value1, operands->value2);

@@ -1,6 +1,6 @@
 #pragma once
 
-// One warp's matrix products. 16-bit operands go to the tensor cores; fp32 ones take plain multiply-adds into
+// One warp's GEMMs. 16-bit operands go to the tensor cores; fp32 ones take plain multiply-adds into
 // the same layout, so that no kernel knows the difference.
 
 #include "cuda/common/tiles.h"
@@ -45,7 +45,7 @@ struct Sums {
   }
 };
 
-namespace product_steps {
+namespace gemm_steps {
 
 // Each adds the product over kStep of the depth. `ByRows` says that b's rows are the result's columns.
 
@@ -110,38 +110,37 @@ ATTNKIT_DEVICE void with_columns(int columns, Body body) {
   body(columns);
 }
 
-}  // namespace product_steps
+}  // namespace gemm_steps
 
-// sums += a b^T: the dot products of a's rows with b's, over `channels`.
+// QK^T. sums += a b^T: the dot products of a's rows with b's, over `channels`.
 template <class T, int M, int N>
-ATTNKIT_DEVICE void add_dots(Sums<M, N>& sums, Tile<T> a, Tile<T> b, int channels) {
+ATTNKIT_DEVICE void add_qk(Sums<M, N>& sums, Tile<T> a, Tile<T> b, int channels) {
 #pragma unroll(kIsFloat32 <T> || M > 1 ? 1 : 2)
-  for (int k = 0; k < channels; k += kStep) product_steps::add<true>(sums, a.from(0, k), b.from(0, k), 8 * N);
+  for (int k = 0; k < channels; k += kStep) gemm_steps::add<true>(sums, a.from(0, k), b.from(0, k), 8 * N);
 }
 
-// sums += weights rows, over `count` rows and their first `columns` padded columns.
+// The PV product. sums += weights x rows, over `count` rows and their first `columns` padded columns.
 template <class T, int M, int N>
-ATTNKIT_DEVICE void add_weighted(Sums<M, N>& sums, Tile<T> weights, Tile<T> rows, int count, int columns) {
-  product_steps::with_columns<T, 8 * N>(columns, [&](int width) {
+ATTNKIT_DEVICE void add_pv(Sums<M, N>& sums, Tile<T> weights, Tile<T> rows, int count, int columns) {
+  gemm_steps::with_columns<T, 8 * N>(columns, [&](int width) {
 #pragma unroll(kIsFloat32 <T> ? 1 : 4)
     for (int k = 0; k < count; k += kStep) {
-      product_steps::add<false>(sums, weights.from(0, k), rows.from(k), width);
+      gemm_steps::add<false>(sums, weights.from(0, k), rows.from(k), width);
     }
   });
 }
 
-// The same with weights that are an earlier product's result. On the tensor cores two of its 8 columns are
+// The same with weights that are an earlier GEMM's result. On the tensor cores two of its 8 columns are
 // already laid out as an operand; fp32 passes them through `spare`, the warp's own.
 template <class T, int M, int N, int K>
-ATTNKIT_DEVICE void add_weighted(Sums<M, N>& sums, Sums<M, K>& weights, Tile<T> rows, int columns,
-                                 Tile<T> spare) {
+ATTNKIT_DEVICE void add_pv(Sums<M, N>& sums, Sums<M, K>& weights, Tile<T> rows, int columns, Tile<T> spare) {
   if constexpr (kIsFloat32<T>) {
     __syncwarp();
     weights.store(spare);
     __syncwarp();
-    add_weighted(sums, spare, rows, 8 * K, columns);
+    add_pv(sums, spare, rows, 8 * K, columns);
   } else {
-    product_steps::with_columns<T, 8 * N>(columns, [&](int width) {
+    gemm_steps::with_columns<T, 8 * N>(columns, [&](int width) {
 #pragma unroll
       for (int k = 0; k < K; k += 2) {
         uint32_t fragments[M][4];
@@ -150,7 +149,7 @@ ATTNKIT_DEVICE void add_weighted(Sums<M, N>& sums, Sums<M, K>& weights, Tile<T> 
           const float* pair = &weights.at[i / 4][k + i % 4 / 2][i % 2 * 2];
           fragments[i / 4][i % 4] = ptx::pack(T{}, pair[0], pair[1]);
         }
-        product_steps::add_fragments<false>(sums, fragments, rows.from(8 * k), width);
+        gemm_steps::add_fragments<false>(sums, fragments, rows.from(8 * k), width);
       }
     });
   }

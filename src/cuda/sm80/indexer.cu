@@ -11,12 +11,12 @@ namespace {
 using detail::rank_of;
 using detail::score_of_rank;
 
-constexpr int kTileKeys = 128;  // a thread each
+constexpr int kTileKeys = 128;  // each has a thread
 constexpr int kBlockKeys = 8 * kTileKeys;
 constexpr int kTileHeads = 64;
-constexpr int kSlabBytes = 256;
+constexpr int kChunkBytes = 256;
 constexpr int kListThreads = 512;
-constexpr int kRescoreBlocks = 16;  // of a list
+constexpr int kRescoreBlocks = 16;  // for each list
 constexpr int kRescoreHeads = 16;
 constexpr int kRescoreChannels = 128;
 constexpr int kDigitBits = 12;
@@ -24,11 +24,11 @@ constexpr int kSortedInShared = 4096;
 
 struct alignas(8) Estimate {
   float score;
-  float largest;  // magnitude among the key's channels
+  float largest;  // the largest magnitude among the key's channels
 };
 
 // A *list* is one KV head of one token. A pass takes as many tokens as the workspace has room for.
-struct Indexer : Histories {
+struct Indexer : KvSequences {
   View weights, best_positions, best_scores;
   int64_t top_k;
   int64_t first_token;
@@ -39,7 +39,7 @@ struct Indexer : Histories {
   RowLayout query_layout, key_layout;
 
   struct List {
-    HeadHistory history;
+    KvSequence kv;
     int64_t token;
     int64_t keys;
     int64_t first_head;
@@ -48,17 +48,22 @@ struct Indexer : Histories {
   ATTNKIT_DEVICE List list(int64_t index) const {
     const int64_t kv_head = peel(index, p.kv_heads);
     const int64_t token = first_token + index;
-    const HeadHistory h = history(entry_holding(token, token_starts, p.sequences), kv_head);
+    const KvSequence h = kv_sequence(entry_holding(token, token_starts, p.layout.sequences), kv_head);
     return {h, token, h.tokens.empty() ? 0 : visible_keys(h, token).size(), kv_head * p.group};
   }
 
+  ATTNKIT_DEVICE float query_value(const List& l, int64_t head, int64_t channel) const {
+    return load_number(p.query.at(l.kv.sequence, l.token, head, channel), p.query.dtype);
+  }
+
   ATTNKIT_DEVICE CacheRow key_row(const List& l, int64_t key) const {
-    return {p.keys, key < l.keys ? place_of(l.history, l.token, key) : kNowhere, l.history.kv_head};
+    return {p.keys, key < l.keys ? place_of(l.kv, l.token, key) : kNowhere, l.kv.kv_head};
   }
 };
 
-__global__ void __launch_bounds__(kListThreads) find_sequences(const __grid_constant__ Histories histories) {
-  histories.list_token_starts(Shared<int64_t>{}.data());
+__global__ void __launch_bounds__(kListThreads)
+    find_sequences(const __grid_constant__ KvSequences sequences) {
+  sequences.list_token_starts(Shared<int64_t>{}.data());
 }
 
 template <class T>
@@ -73,19 +78,19 @@ struct EstimateArguments {
 template <class T>
 ATTNKIT_DEVICE float largest_in_row(const T* row, int channels) {
   float largest = 0;
-  for (int c = 0; c < channels; c += kPiece<T>) {
-    const auto piece = Floats<kPiece<T>>::template load<T>(row + c);
+  for (int c = 0; c < channels; c += kVectorElements<T>) {
+    const auto vector = Floats<kVectorElements<T>>::template load<T>(row + c);
 #pragma unroll
-    for (const float x : piece.at) largest = fmaxf(largest, fabsf(x));
+    for (const float x : vector.at) largest = fmaxf(largest, fabsf(x));
   }
   return largest;
 }
 
-// The keys are the product's rows, so that the sum over the heads stays within a quad.
+// The keys are the GEMM's rows, so that the sum over the heads stays within a quad.
 template <class T>
 __global__ void __launch_bounds__(kTileKeys, kIsFloat32<T> ? 2 : 4)
     estimate(const __grid_constant__ EstimateArguments<T> a) {
-  constexpr int kSlab = kSlabBytes / sizeof(T);
+  constexpr int kChunk = kChunkBytes / sizeof(T);
   using Dots = Sums<2, kTileHeads / 8>;
   const Indexer& x = a.indexer;
   const detail::AttentionProblem& p = x.p;
@@ -93,11 +98,11 @@ __global__ void __launch_bounds__(kTileKeys, kIsFloat32<T> ? 2 : 4)
   int64_t span = blockIdx.x;
   const int64_t index = peel(span, x.lists);
   const Indexer::List list = x.list(index);
-  const int slabs = (p.keys.channels + kSlab - 1) / kSlab;
-  const bool queries_stay = slabs == 1 && p.group <= kTileHeads;
-  const bool quantized = x.key_layout.size == 1;
+  const int chunks = (p.keys.channels + kChunk - 1) / kChunk;
+  const bool queries_stay = chunks == 1 && p.group <= kTileHeads;
+  const bool quantized = x.key_layout.holds_codes;
   const int64_t begin = span * kBlockKeys;
-  Estimate* estimates = x.estimates + index * p.capacity;
+  Estimate* estimates = x.estimates + index * p.addressing.capacity;
 
   for (int64_t first = begin; first < smaller(begin + kBlockKeys, list.keys); first += kTileKeys) {
     a.rows[thread_index()] = x.key_row(list, first + thread_index());
@@ -105,15 +110,16 @@ __global__ void __launch_bounds__(kTileKeys, kIsFloat32<T> ? 2 : 4)
     float largest = 0;
     for (int head = 0; head < p.group; head += kTileHeads) {
       Dots dots;
-      for (int s = 0; s < slabs; ++s) {
-        const Slab slab = Slab::of(p.keys.channels, s, kSlab);
+      for (int s = 0; s < chunks; ++s) {
+        const Chunk chunk = Chunk::of(p.keys.channels, s, kChunk);
         const bool new_queries = !queries_stay || first == begin;
-        if (quantized && new_queries) a.affine.fill(p.keys, list.history.kv_head, slab);
+        if (quantized && new_queries) a.affine.fill(p.keys, list.kv.kv_head, chunk);
         __syncthreads();
-        start_copy(a.keys, kTileKeys, x.key_layout, slab, team, [&](int k) { return a.rows[k].data; });
+        start_copy(a.keys, kTileKeys, x.key_layout, chunk, team, [&](int k) { return a.rows[k].data; });
         if (new_queries) {
-          start_copy(a.queries, kTileHeads, x.query_layout, slab, team, [&](int h) {
-            return head + h < p.group ? p.query.at(list.token, list.first_head + head + h) : nullptr;
+          start_copy(a.queries, kTileHeads, x.query_layout, chunk, team, [&](int h) {
+            return head + h < p.group ? p.query.at(list.kv.sequence, list.token, list.first_head + head + h)
+                                      : nullptr;
           });
           if (const int h = thread_index(); h < kTileHeads) {
             a.weights[h] = head + h < p.group ? number(x.weights, list.token, list.first_head + head + h) : 0;
@@ -121,11 +127,11 @@ __global__ void __launch_bounds__(kTileKeys, kIsFloat32<T> ? 2 : 4)
         }
         ptx::wait_for_copies();
         if (quantized)
-          expand_codes(a.keys, kTileKeys, slab, team, &a.affine, false,
+          expand_codes(x.key_layout.encoding, a.keys, kTileKeys, chunk, team, &a.affine, false,
                        [&](int k) { return a.rows[k].affine; });
         __syncthreads();
-        add_dots(dots, a.keys.from(warp_index() * kWarp), a.queries, slab.width);
-        largest = fmaxf(largest, largest_in_row(a.keys.at(thread_index()), slab.width));
+        add_qk(dots, a.keys.from(warp_index() * kWarp), a.queries, chunk.width);
+        largest = fmaxf(largest, largest_in_row(a.keys.at(thread_index()), chunk.width));
       }
       // Unlike fmaxf, the comparison keeps a NaN.
       dots.for_each([&](int slot, int h, float dot) {
@@ -149,7 +155,7 @@ struct ErrorBound {
   float weighted_size = 0;  // the same, each times its head's weight
   float weight_size = 0;
   float relative = 0;
-  float absolute = 0;  // of a key's channel
+  float absolute = 0;  // the error of a key's channel that does not scale with it
 
   // The ranks between which the exact score lies.
   ATTNKIT_DEVICE void find(Estimate e, uint32_t& lowest, uint32_t& highest) const {
@@ -167,8 +173,7 @@ ATTNKIT_DEVICE ErrorBound error_bound(const Indexer& x, const Indexer::List& lis
   for (int64_t h = list.first_head + warp_index(); h < list.first_head + p.group; h += kListThreads / kWarp) {
     const float weight = fabsf(number(x.weights, list.token, h));
     float size = 0;
-    for (int c = lane_index(); c < p.keys.channels; c += kWarp)
-      size += fabsf(number(p.query, list.token, h, c));
+    for (int c = lane_index(); c < p.keys.channels; c += kWarp) size += fabsf(x.query_value(list, h, c));
     bound.query_size += size;
     bound.weighted_size += weight * size;
     bound.weight_size += lane_index() == 0 ? weight : 0;
@@ -178,8 +183,8 @@ ATTNKIT_DEVICE ErrorBound error_bound(const Indexer& x, const Indexer::List& lis
   bound.relative = static_cast<float>(p.keys.channels + p.group + 16) * 0x1p-22F;
   bound.absolute = FLT_MIN;
   // Codes times their scale are rounded to the query's dtype.
-  if (x.key_layout.size == 1 && p.query.dtype == DType::kBFloat16) bound.relative += 0x1.1p-8F;
-  if (x.key_layout.size == 1 && p.query.dtype == DType::kFloat16) {
+  if (x.key_layout.holds_codes && p.query.dtype == DType::kBFloat16) bound.relative += 0x1.1p-8F;
+  if (x.key_layout.holds_codes && p.query.dtype == DType::kFloat16) {
     bound.relative += 0x1.1p-11F;
     bound.absolute = 0x1p-24F;
   }
@@ -201,7 +206,7 @@ __global__ void __launch_bounds__(kListThreads, 2) shortlist(const __grid_consta
   constexpr int kOwnDigits = kDigits / kListThreads;
   ShortlistShared& shared = Shared<ShortlistShared>{}[0];
   const Indexer::List list = x.list(blockIdx.x);
-  const Estimate* estimates = x.estimates + blockIdx.x * x.p.capacity;
+  const Estimate* estimates = x.estimates + blockIdx.x * x.p.addressing.capacity;
   if (thread_index() == 0) shared.taken = 0;
   const ErrorBound bound = error_bound(x, list, shared.float_scratch);
   uint32_t lowest = 0;
@@ -232,7 +237,8 @@ __global__ void __launch_bounds__(kListThreads, 2) shortlist(const __grid_consta
   }
   for (int64_t key = thread_index(); key < list.keys; key += kListThreads) {
     bound.find(estimates[key], lowest, highest);
-    if (highest >= bar) x.candidates[blockIdx.x * x.p.capacity + atomicAdd(&shared.taken, 1)] = key;
+    if (highest >= bar)
+      x.candidates[blockIdx.x * x.p.addressing.capacity + atomicAdd(&shared.taken, 1)] = key;
   }
   __syncthreads();
   if (thread_index() == 0) x.candidate_counts[blockIdx.x] = shared.taken;
@@ -242,18 +248,17 @@ struct RescoreShared {
   double queries[kRescoreChannels][kRescoreHeads];
 };
 
-// A thread for each candidate, whose position becomes its sort key.
+// Each thread takes one candidate, whose position becomes its sort key.
 __global__ void __launch_bounds__(kTileKeys, 4) rescore(const __grid_constant__ Indexer x) {
   const detail::AttentionProblem& p = x.p;
-  auto& queries = Shared<RescoreShared> {
-    } -> queries;
+  auto& queries = Shared<RescoreShared>{}[0].queries;
   const int64_t index = blockIdx.x / kRescoreBlocks;
   const Indexer::List list = x.list(index);
   const int64_t count = x.candidate_counts[index];
   for (int64_t first = blockIdx.x % kRescoreBlocks * kTileKeys; first < count;
        first += kRescoreBlocks * kTileKeys) {
     const bool has_key = first + thread_index() < count;
-    uint64_t* entry = x.candidates + index * p.capacity + first + thread_index();
+    uint64_t* entry = x.candidates + index * p.addressing.capacity + first + thread_index();
     const CacheRow row = has_key ? x.key_row(list, static_cast<int64_t>(*entry)) : CacheRow();
     double score = 0;
     for (int head = 0; head < p.group; head += kRescoreHeads) {
@@ -263,17 +268,17 @@ __global__ void __launch_bounds__(kTileKeys, 4) rescore(const __grid_constant__ 
         __syncthreads();
         if (const int c = thread_index(); c < width) {
           const double scale =
-              p.keys.scale.per_channel() ? number(p.keys.scale.values, list.history.kv_head, channel + c) : 1;
+              p.keys.format.scale_per_channel() ? number(p.keys.scale, list.kv.kv_head, channel + c) : 1;
           for (int h = 0; h < kRescoreHeads; ++h) {
-            queries[c][h] = head + h < p.group
-                                ? scale * number(p.query, list.token, list.first_head + head + h, channel + c)
-                                : 0;
+            queries[c][h] =
+                head + h < p.group ? scale * x.query_value(list, list.first_head + head + h, channel + c) : 0;
           }
         }
         __syncthreads();
         for (int c = 0; row.data != nullptr && c < width; ++c) {
-          const double key = double{row.affine.scale} *
-                             load_number(row.data + x.key_layout.offset(channel + c), p.keys.rows.dtype);
+          const double key = double{row.affine.scale} * with_codec(x.key_layout.encoding, [&](auto codec) {
+                               return codec.decode_one(row.data + x.key_layout.offset(channel + c));
+                             });
 #pragma unroll
           for (int h = 0; h < kRescoreHeads; ++h) dots[h] = fma(queries[c][h], key, dots[h]);
         }
@@ -309,7 +314,7 @@ ATTNKIT_DEVICE void sort_descending(uint64_t* keys, uint32_t count) {
 __global__ void __launch_bounds__(kListThreads) write_best(const __grid_constant__ Indexer x) {
   if (blockIdx.x == 0 && x.first_token == 0) x.check_values();
   const int count = x.candidate_counts[blockIdx.x];
-  uint64_t* keys = x.candidates + blockIdx.x * x.p.capacity;
+  uint64_t* keys = x.candidates + blockIdx.x * x.p.addressing.capacity;
   if (count <= kSortedInShared) {
     for (int i = thread_index(); i < count; i += kListThreads) Shared<uint64_t>{}[i] = keys[i];
     keys = Shared<uint64_t>{}.data();
@@ -329,18 +334,18 @@ __global__ void __launch_bounds__(kListThreads) write_best(const __grid_constant
 
 template <class T>
 void launch_estimate(Indexer& x, Launcher& launcher) {
-  const int slab = smaller(x.p.keys.channels, kSlabBytes / sizeof(T));
-  x.query_layout = layout_of<T>(x.p.query, 2, x.p.keys.channels);
+  const int chunk = smaller(x.p.keys.channels, kChunkBytes / sizeof(T));
+  x.query_layout = layout_of<T>(x.p.query, 3, x.p.keys.channels);
   x.key_layout = layout_of_cache<T>(x.p.keys);
   SharedLayout layout;
   const EstimateArguments<T> arguments{x,
                                        layout.array<CacheRow>(kTileKeys),
                                        layout.array<float>(kTileHeads),
-                                       ChannelAffine(layout, slab),
-                                       layout.tile<T>(kTileKeys, slab),
-                                       layout.tile<T>(kTileHeads, slab)};
-  launcher.launch(estimate<T>, x.lists * ceil_div(x.p.capacity, kBlockKeys), kTileKeys, layout.bytes(),
-                  arguments);
+                                       ChannelAffine(layout, chunk),
+                                       layout.tile<T>(kTileKeys, chunk),
+                                       layout.tile<T>(kTileHeads, chunk)};
+  launcher.launch(estimate<T>, x.lists * ceil_div(x.p.addressing.capacity, kBlockKeys), kTileKeys,
+                  layout.bytes(), arguments);
 }
 
 }  // namespace
@@ -349,25 +354,26 @@ template <>
 void launch(const detail::IndexerProblem& p, Launcher& launcher) {
   constexpr int64_t kMostKeysInPass = 1 << 24;  // 256 MiB of workspace
   const int64_t pass_tokens =
-      smaller(larger(kMostKeysInPass / (p.kv_heads * larger(p.capacity, 1)), 1), p.tokens);
+      smaller(larger(kMostKeysInPass / (p.kv_heads * larger(p.addressing.capacity, 1)), 1), p.layout.tokens);
   const int64_t lists = pass_tokens * p.kv_heads;
-  const Histories histories{p, launcher.faults(), launcher.allocate<int64_t>(p.sequences + 1, Stage::kPlan)};
-  Indexer x{histories,
+  const KvSequences sequences{p, launcher.faults(),
+                              launcher.allocate<int64_t>(p.layout.sequences + 1, Stage::kPlan)};
+  Indexer x{sequences,
             p.weights,
             p.best_positions,
             p.best_scores,
             p.top_k,
             0,
             0,
-            launcher.allocate<Estimate>(lists * p.capacity),
-            launcher.allocate<uint64_t>(lists * p.capacity),
+            launcher.allocate<Estimate>(lists * p.addressing.capacity),
+            launcher.allocate<uint64_t>(lists * p.addressing.capacity),
             launcher.allocate<int>(lists),
             {},
             {}};
-  launcher.launch(find_sequences, 1, kListThreads, kListThreads / kWarp * sizeof(int64_t), histories,
+  launcher.launch(find_sequences, 1, kListThreads, kListThreads / kWarp * sizeof(int64_t), sequences,
                   Stage::kPlan);
-  for (; x.first_token < p.tokens && p.sequences > 0; x.first_token += pass_tokens) {
-    x.lists = smaller(pass_tokens, p.tokens - x.first_token) * p.kv_heads;
+  for (; x.first_token < p.layout.tokens && p.layout.sequences > 0; x.first_token += pass_tokens) {
+    x.lists = smaller(pass_tokens, p.layout.tokens - x.first_token) * p.kv_heads;
     with_element(p.query.dtype, [&](auto element) { launch_estimate<decltype(element)>(x, launcher); });
     launcher.launch(shortlist, x.lists, kListThreads, sizeof(ShortlistShared), x);
     launcher.launch(rescore, x.lists * kRescoreBlocks, kTileKeys, sizeof(RescoreShared), x);

@@ -33,15 +33,6 @@ std::string blame(const Axis& axis) {
   return axis.name.empty() ? "" : ": axis " + std::string(axis.name) + " differs";
 }
 
-std::string spell(DTypes dtypes) {
-  std::string text;
-  for (const DType* dtype = dtypes.begin(); dtype != dtypes.end(); ++dtype) {
-    if (dtype != dtypes.begin()) text += dtype + 1 == dtypes.end() ? " or " : ", ";
-    text += name_of(*dtype);
-  }
-  return text;
-}
-
 // Keeps every offset, and every product of sizes, far from overflowing.
 bool has_sound_geometry(const Tensor& tensor) {
   constexpr double kMaxExtent = 0x1p56;
@@ -63,6 +54,14 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
 
 }  // namespace
 
+std::ostream& operator<<(std::ostream& stream, DTypes dtypes) {
+  for (const DType* dtype = dtypes.begin(); dtype != dtypes.end(); ++dtype) {
+    if (dtype != dtypes.begin()) stream << (dtype + 1 == dtypes.end() ? " or " : ", ");
+    stream << *dtype;
+  }
+  return stream;
+}
+
 int64_t byte_stride(const Tensor& tensor, int axis) {
   return tensor.shape[axis] > 1 && tensor.data != nullptr ? tensor.strides[axis] * size_of(tensor.dtype) : 0;
 }
@@ -79,7 +78,7 @@ View view_of(const Tensor& tensor) {
 void Checker::admit(std::string_view name, const Tensor& tensor, DTypes dtypes) {
   if (tensor.data == nullptr && !is_empty(tensor)) fail(name, " has no data, but needs some");
   if (std::find(dtypes.begin(), dtypes.end(), tensor.dtype) == dtypes.end()) {
-    fail(name, " has dtype ", tensor.dtype, ", but needs ", spell(dtypes));
+    fail(name, " has dtype ", tensor.dtype, ", but needs ", dtypes);
   }
   if (!has_sound_geometry(tensor)) {
     fail(name, " has shape ", tensor.shape, " and strides ", tensor.strides,

@@ -20,7 +20,8 @@ namespace attnkit::detail {
 
 inline constexpr int64_t kMaxHeadSize = 1024;
 inline constexpr int64_t kMaxHeads = 1 << 16;
-inline constexpr int64_t kMaxLength = (int64_t{1} << 31) - 1;  // of a history; also tokens and sequences
+// The limit on a KV sequence's length, and on the numbers of tokens and sequences.
+inline constexpr int64_t kMaxLength = (int64_t{1} << 31) - 1;
 
 // One axis of the shape that an argument needs.
 struct Axis {
@@ -29,9 +30,26 @@ struct Axis {
   int64_t size = kAny;
 };
 
-using DTypes = std::initializer_list<DType>;
+// The dtypes that an argument may have, in the order in which an error names them.
+class DTypes {
+ public:
+  constexpr DTypes(std::initializer_list<DType> dtypes = {}) {
+    for (const DType dtype : dtypes) add(dtype);
+  }
+
+  constexpr void add(DType dtype) { dtypes_.at(count_++) = dtype; }
+  constexpr const DType* begin() const { return dtypes_.data(); }
+  constexpr const DType* end() const { return begin() + count_; }
+
+ private:
+  std::array<DType, 15> dtypes_{};
+  uint8_t count_ = 0;
+};
+
+// Writes "float32, float16 or bfloat16".
+std::ostream& operator<<(std::ostream& stream, DTypes dtypes);
+
 inline constexpr DTypes kFloatTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
-inline constexpr DTypes kDataTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt8};
 inline constexpr DTypes kIndexTypes = {DType::kInt32, DType::kInt64};
 
 // Where a call's tensors lie. Values on a device cannot be read here, and its kernels check them.
@@ -52,28 +70,29 @@ class Checker {
     throw Error(message.str());
   }
 
-  // Every tensor argument passes through this at least once, by itself or through `exact` or `broadcast`.
+  // Checks a tensor's dtype, geometry and alignment, and remembers it for `check_output`. Every tensor
+  // argument has to be admitted, as `exact` and `broadcast` do.
   void admit(std::string_view name, const Tensor& tensor, DTypes dtypes);
 
-  // A tensor with exactly these axes.
+  // Admits a tensor that needs exactly these axes.
   View exact(std::string_view name, const Tensor& tensor, DTypes dtypes, std::initializer_list<Axis> axes);
   View exact(std::string_view name, const std::optional<Tensor>& tensor, DTypes dtypes,
              std::initializer_list<Axis> axes) {
     return tensor ? exact(name, *tensor, dtypes, axes) : View{};
   }
 
-  // A tensor that broadcasts to these axes.
+  // Admits a tensor that needs to broadcast to these axes.
   View broadcast(std::string_view name, const Tensor& tensor, DTypes dtypes,
                  std::initializer_list<Axis> axes);
 
   void check_shape(std::string_view name, const Tensor& tensor, std::initializer_list<Axis> axes) const;
-  // `what` completes "name has 7 ...".
+  // Refuses a count outside [least, most]. `what` is its unit, as in "query has 0 heads".
   void check_count(std::string_view name, std::string_view what, int64_t count, int64_t least,
                    int64_t most) const;
-  // An axis whose size this tensor sets for the others.
+  // Returns an axis of this tensor, whose size the other arguments then have to match.
   Axis axis_of(std::string_view name, const Tensor& tensor, int index, std::string_view axis, int64_t least,
                int64_t most) const;
-  // The lengths of the sequences packed along the first axis of `packed_name`.
+  // Checks that `lengths` add up to the tokens along the first axis of the argument `packed_name`.
   void check_packing(std::string_view name, const View& lengths, int64_t sequences,
                      std::string_view packed_name, int64_t tokens) const;
 

@@ -35,7 +35,7 @@ class StrideSums {
     terms_[place].limit += limit;
   }
 
-  // The offsets of a view's bytes from its lowest one.
+  // Adds the terms whose sums are the offsets of a view's bytes from its lowest one.
   void add(const Tensor& tensor) {
     const int64_t size = size_of(tensor.dtype);
     for (int axis = 0; axis < tensor.shape.rank(); ++axis) {
@@ -44,8 +44,8 @@ class StrideSums {
     add(1, size - 1);
   }
 
-  // Largest stride first. In a real layout the smaller strides reach about as far as one step of the
-  // larger, so each level has two or three values to try.
+  // The search takes the largest stride first. In a real layout the smaller strides reach about as far as one
+  // step of the larger, so each level has two or three values to try.
   bool may_reach(int64_t target, int first = 0) {
     if (first == count_) return target == 0;
     int64_t rest = 0;

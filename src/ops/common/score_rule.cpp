@@ -5,25 +5,22 @@
 
 namespace attnkit::detail {
 
-float check_scale(const Checker& checker, std::optional<double> scale, int64_t channels) {
-  const double value = scale.value_or(1 / std::sqrt(static_cast<double>(channels)));
-  if (!std::isfinite(static_cast<float>(value))) {
-    checker.fail("scale is ", value, ", but needs to be finite in float32");
+ScoreRule check_score_options(const Checker& checker, const ScoreOptions& options) {
+  const double scale =
+      options.scale.value_or(1 / std::sqrt(static_cast<double>(options.default_scale_channels)));
+  if (!std::isfinite(static_cast<float>(scale))) {
+    checker.fail("scale is ", scale, ", but needs to be finite in float32");
   }
-  return static_cast<float>(value);
-}
-
-float check_softcap(const Checker& checker, std::optional<double> softcap) {
-  const double value = softcap.value_or(0);
-  if (!(value >= 1e-30 && value <= 1e30) && value != 0) {
-    checker.fail("softcap is ", value, ", but needs to be from 1e-30 to 1e30, or 0 for none");
+  const int64_t window = options.window.value_or(ScoreRule::kUnbounded);
+  if (window < 1) checker.fail("window is ", window, ", but needs to be at least 1");
+  const double softcap = options.softcap.value_or(0);
+  if (!(softcap >= 1e-30 && softcap <= 1e30) && softcap != 0) {
+    checker.fail("softcap is ", softcap, ", but needs to be from 1e-30 to 1e30, or 0 for none");
   }
-  return static_cast<float>(value);
-}
-
-int64_t check_window(const Checker& checker, std::optional<int64_t> window) {
-  if (window && *window < 1) checker.fail("window is ", *window, ", but needs to be at least 1");
-  return std::min(window.value_or(0), 2 * kMaxLength);
+  return {.scale = static_cast<float>(scale),
+          .softcap = static_cast<float>(softcap),
+          .inverse_softcap = softcap != 0 ? 1 / static_cast<float>(softcap) : 0,
+          .band = {1 - std::min(window, ScoreRule::kUnbounded), options.causal ? 1 : ScoreRule::kUnbounded}};
 }
 
 }  // namespace attnkit::detail

@@ -1,51 +1,160 @@
 #pragma once
 
-#include <optional>
+// The score rule says how a dot product becomes a weight. Every attention problem has one, forward and
+// backward:
+//
+//   1. The dot product is multiplied by the scale.
+//   2. Each ScoreEdit that the rule has changes the score, in the enum's order.
+//   3. A key outside the band gets the score -inf.
+//   4. The softmax takes in the sinks, and dropout follows it.
+//
+// Each back end implements steps 1 to 3 once, in its score_edits.h. A fast path asks the rule what it may
+// skip.
 
+#include <optional>
+#include <string_view>
+
+#include "core/enumeration.h"
 #include "ops/common/checker.h"
+#include "ops/common/dropout.h"
 
 namespace attnkit::detail {
 
-inline constexpr DTypes kMaskTypes = {DType::kBool, DType::kFloat32, DType::kFloat16, DType::kBFloat16};
+// The mask stays last, so that a key which it hides stays hidden.
+enum class ScoreEdit : uint8_t { kSlotBias, kSoftcap, kExclusion, kAlibi, kMask };
 
-// How a training operator turns a dot product into a weight.
-struct ScoreRule {
-  float scale = 1;
-  float softcap = 0;  // 0 for none
-  bool mask_excludes = false;
-  float excluded_score = 0;
-  // A weight is dropped where its 32 random bits are below the threshold, and otherwise takes the gain.
-  uint32_t drop_threshold = 0;
-  float kept_gain = 1;
-  uint64_t seed = 0;
-
-  constexpr bool drops() const { return drop_threshold != 0; }
+struct ScoreEditTraits {
+  std::string_view name;
+  bool may_raise_score;  // above |scale * q . k| plus the mask's entry
 };
 
-// Dropout's generator is counter-based: the seed and a row's number are mixed into 64 bits, which key a
-// 32-bit mix of the key's number. Nothing depends on the tiles or the back end. The mixers' constants are
-// those of SplitMix64 and of MurmurHash3's finaliser.
-[[gnu::always_inline]] constexpr uint64_t dropout_key(uint64_t seed, int64_t row) {
-  uint64_t key = seed + static_cast<uint64_t>(row + 1) * 0x9e3779b97f4a7c15;
-  key = (key ^ key >> 30) * 0xbf58476d1ce4e5b9;
-  key = (key ^ key >> 27) * 0x94d049bb133111eb;
-  return key ^ key >> 31;
+constexpr ScoreEditTraits traits_of(ScoreEdit edit) {
+  switch (edit) {
+    case ScoreEdit::kSlotBias: return {"slot_bias", true};
+    case ScoreEdit::kSoftcap: return {"softcap", false};
+    case ScoreEdit::kExclusion: return {"excluded_score", true};
+    case ScoreEdit::kAlibi: return {"alibi_slopes", true};
+    case ScoreEdit::kMask: return {"mask", false};
+  }
+  return {};
 }
 
-// `Bits` is uint32_t, or a vector of them.
-template <class Bits>
-[[gnu::always_inline]] constexpr Bits dropout_bits(uint64_t row_key, Bits key_numbers) {
-  Bits bits = key_numbers + static_cast<uint32_t>(row_key);
-  bits = (bits ^ bits >> 16) * 0x85ebca6b;
-  bits = (bits ^ bits >> 13 ^ static_cast<uint32_t>(row_key >> 32)) * 0xc2b2ae35;
-  return (bits ^ bits >> 16) * 0x85ebca6b;
-}
+inline constexpr DTypes kMaskTypes = {DType::kBool, DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 
-// By default 1 / sqrt(channels).
-float check_scale(const Checker& checker, std::optional<double> scale, int64_t channels);
-// 0 for none.
-float check_softcap(const Checker& checker, std::optional<double> softcap);
-// 0 for none.
-int64_t check_window(const Checker& checker, std::optional<int64_t> window);
+// A float entry is added to its score. A boolean one hides its key if it is false, unless the mask
+// `excludes`.
+struct Mask {
+  View rows;  // its first four axes are those of the problem's query rows
+  int64_t key_stride = 0;
+  int64_t width = kMaxLength;  // the keys that it covers
+  // If set, a true entry replaces its score with `excluded_score`, and a false one changes nothing.
+  bool excludes = false;
+  float excluded_score = 0;
+
+  constexpr explicit operator bool() const { return rows.given; }
+  constexpr bool is_additive() const { return rows.dtype != DType::kBool; }
+};
+
+// What the band leaves visible to some rows.
+struct Visibility {
+  Range to_any;
+  Range to_all;
+};
+
+// What a tile of scores needs.
+enum class TileKind : uint8_t {
+  kHidden,  // nothing, as no row sees any of its keys
+  kPlain,   // only the scale
+  kMixed,   // the whole rule
+};
+
+struct ScoreRule {
+  // Farther than any key lies from any query.
+  static constexpr int64_t kUnbounded = int64_t{1} << 40;
+
+  float scale = 1;
+  View sequence_scale = {};  // [sequence]; multiplies `scale`
+  View slot_bias = {};       // [page, slot]; is added to the dot product
+  float softcap = 0;         // 0 for none
+  float inverse_softcap = 0;
+  View alibi_slopes = {};  // [head]
+  Mask mask = {};
+  // Causality and the window: the query at position p sees key j only if j - p lies in this range.
+  Range band = {-kUnbounded, kUnbounded};
+  View sinks = {};  // [head]
+  Dropout dropout = {};
+
+  [[gnu::always_inline]] constexpr bool has(ScoreEdit edit) const {
+    switch (edit) {
+      case ScoreEdit::kSlotBias: return slot_bias.given;
+      case ScoreEdit::kSoftcap: return softcap != 0;
+      case ScoreEdit::kExclusion: return mask.excludes;
+      case ScoreEdit::kAlibi: return alibi_slopes.given;
+      case ScoreEdit::kMask: return mask && !mask.excludes;
+    }
+    return false;
+  }
+
+  // Calls apply(the edit as a Constant) for each edit that the rule has. It compiles `apply` for every edit,
+  // so a back end that lacks one fails to build.
+  template <class Apply>
+  [[gnu::always_inline]] constexpr void for_each_edit(Apply&& apply) const {
+    for_each_constant<ScoreEdit>([&](auto edit) __attribute__((always_inline)) {
+      if (has(edit)) apply(edit);
+    });
+  }
+
+  [[gnu::always_inline]] constexpr bool edits_scores() const {
+    bool any = false;
+    for_each_edit([&](ScoreEdit) { any = true; });
+    return any;
+  }
+
+  // Whether no score exceeds |scale * q . k| plus its mask's entry. Only then can a finite mask prove a
+  // weight to be 0.
+  [[gnu::always_inline]] constexpr bool scores_are_bounded_by_dots() const {
+    bool bounded = true;
+    for_each_edit([&](ScoreEdit edit) { bounded = bounded && !traits_of(edit).may_raise_score; });
+    return bounded;
+  }
+
+  // Of a KV sequence of this length, the keys that the band leaves to the query at this position.
+  constexpr Range visible_keys(int64_t length, int64_t position) const {
+    return band.shifted(position).intersect({0, length});
+  }
+
+  // The same for the queries at several neighbouring positions.
+  constexpr Visibility visibility(int64_t length, Range positions) const {
+    const int64_t last = positions.end - 1;
+    return {Range{positions.begin + band.begin, last + band.end}.intersect({0, length}),
+            Range{last + band.begin, positions.begin + band.end}.intersect({0, length})};
+  }
+
+  // The positions of the queries that see any of these keys.
+  constexpr Range positions_seeing(Range keys) const {
+    return {keys.begin - band.end + 1, keys.end - band.begin};
+  }
+
+  // Classifies a tile by whether any of its scores is visible, and whether all are.
+  [[gnu::always_inline]] constexpr TileKind classify(bool any_visible, bool all_visible) const {
+    if (!any_visible) return TileKind::kHidden;
+    return all_visible && !edits_scores() ? TileKind::kPlain : TileKind::kMixed;
+  }
+
+  [[gnu::always_inline]] constexpr TileKind classify(const Visibility& visible, Range keys) const {
+    return classify(!visible.to_any.intersect(keys).empty(), visible.to_all.contains(keys));
+  }
+};
+
+// The options that are plain numbers, as the operators' structs have them.
+struct ScoreOptions {
+  std::optional<double> scale = {};
+  int64_t default_scale_channels = 1;  // the scale is 1 / sqrt of this unless it is given
+  bool causal = false;
+  std::optional<int64_t> window = {};
+  std::optional<double> softcap = {};
+};
+
+ScoreRule check_score_options(const Checker& checker, const ScoreOptions& options);
 
 }  // namespace attnkit::detail

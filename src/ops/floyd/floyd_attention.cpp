@@ -3,8 +3,7 @@
 #include <cfloat>
 #include <cmath>
 
-namespace attnkit {
-namespace detail {
+namespace attnkit::detail {
 namespace {
 
 constexpr int64_t kMaxNodes = 1 << 20;
@@ -22,9 +21,10 @@ class FloydChecker : public Checker {
     check_sizes(op);
     p_.inputs = check_operands({"query", "key1", "value1", "key2", "value2"}, op.query, op.key1, op.value1,
                                op.key2, op.value2);
-    if (op.mask) p_.mask = broadcast("mask", *op.mask, kMaskTypes, {b_, h_, n_, m_, k_});
-    p_.rule = {.scale = check_scale(*this, op.scale, 2 * d_.size),
-               .softcap = check_softcap(*this, op.softcap)};
+    const View mask = op.mask ? broadcast("mask", *op.mask, kMaskTypes, {b_, h_, n_, m_, k_}) : View{};
+    p_.rule = check_score_options(
+        *this, {.scale = op.scale, .default_scale_channels = 2 * d_.size, .softcap = op.softcap});
+    p_.rule.mask = {mask, mask.strides[4]};
     if (op.excluded_score) check_exclusion(*op.excluded_score);
     check_dropout(op.dropout, op.seed);
     p_.out = like_query("out", op.out);
@@ -71,20 +71,20 @@ class FloydChecker : public Checker {
   }
 
   void check_exclusion(double score) {
-    if (!p_.mask || p_.mask.dtype != DType::kBool) fail("excluded_score is given, but needs a boolean mask");
+    if (!p_.rule.mask || p_.rule.mask.is_additive())
+      fail("excluded_score is given, but needs a boolean mask");
     if (!(score <= FLT_MAX))
       fail("excluded_score is ", score, ", but needs to be finite in float32, or -inf");
-    p_.rule.mask_excludes = true;
-    p_.rule.excluded_score = score < -FLT_MAX ? -INFINITY : static_cast<float>(score);
+    p_.rule.mask.excludes = true;
+    p_.rule.mask.excluded_score = score < -FLT_MAX ? -INFINITY : static_cast<float>(score);
   }
 
   void check_dropout(double chance, const std::optional<Tensor>& seed) {
     if (!(chance >= 0 && chance <= 1)) fail("dropout is ", chance, ", but needs to be from 0 to 1");
-    p_.rule.drop_threshold = static_cast<uint32_t>(std::round(chance * UINT32_MAX));
-    p_.rule.kept_gain = chance < 1 ? static_cast<float>(1 / (1 - chance)) : 0;
+    p_.rule.dropout.threshold = static_cast<uint32_t>(std::round(chance * UINT32_MAX));
+    p_.rule.dropout.kept_gain = chance < 1 ? static_cast<float>(1 / (1 - chance)) : 0;
     if (chance > 0 && !seed) fail("seed is missing, but dropout needs it");
-    p_.seed = exact("seed", seed, {DType::kInt64}, {});
-    if (p_.seed && reads_values()) p_.rule.seed = p_.seed.integer(0);
+    p_.rule.dropout.seed = exact("seed", seed, {DType::kInt64}, {});
   }
 
   FloydProblem& p_;
@@ -122,9 +122,4 @@ FloydGradProblem make_problem(const FloydAttentionGrad& op, Memory memory) {
   return p;
 }
 
-}  // namespace detail
-
-void check(const FloydAttention& op) { detail::make_problem(op); }
-void check(const FloydAttentionGrad& op) { detail::make_problem(op); }
-
-}  // namespace attnkit
+}  // namespace attnkit::detail

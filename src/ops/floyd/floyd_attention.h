@@ -1,10 +1,8 @@
 #pragma once
 
-#include <memory>
 #include <string_view>
 
 #include "attnkit/floyd_attention.h"
-#include "cpu/schedule/tiled.h"
 #include "ops/common/score_rule.h"
 
 namespace attnkit::detail {
@@ -19,7 +17,6 @@ struct FloydOperands {
   View value2;
 };
 
-// A checked call.
 struct FloydProblem {
   static constexpr std::string_view name() { return "floyd_attention"; }
 
@@ -31,9 +28,7 @@ struct FloydProblem {
   int channels = 0;
 
   FloydOperands inputs = {};
-  View mask = {};  // [batch, head, n, m, pivot]
-  ScoreRule rule = {};
-  View seed = {};  // on the host it is already in the rule
+  ScoreRule rule = {};  // its keys are the pivots, and its mask's rows are [batch, head, n, m]
   View out = {};
   View softmax_max = {};  // [batch, head, n, m]
   View softmax_sum = {};
@@ -54,9 +49,5 @@ struct FloydGradProblem : FloydProblem {
 
 FloydProblem make_problem(const FloydAttention& op, Memory memory = Memory::kHost);
 FloydGradProblem make_problem(const FloydAttentionGrad& op, Memory memory = Memory::kHost);
-
-// One phase, whose items are [batch and head][tile of n][tile of m].
-std::shared_ptr<TiledSchedule> make_schedule(const FloydProblem& problem, const Platform& platform);
-std::shared_ptr<GradientSchedule> make_schedule(const FloydGradProblem& problem, const Platform& platform);
 
 }  // namespace attnkit::detail

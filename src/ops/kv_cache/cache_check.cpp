@@ -7,15 +7,18 @@ namespace {
 
 enum class Role { kScale, kZero };
 
-QuantParameter check_parameter(Checker& checker, std::string_view name, Role role, const Tensor& tensor,
-                               const Cache& cache, Axis heads, Axis channels) {
+Grouping grouping_of(const Tensor& parameter) {
+  return parameter.shape.rank() > 2 ? Grouping::kPerToken : Grouping::kPerChannel;
+}
+
+View check_parameter(Checker& checker, std::string_view name, Role role, const Tensor& tensor,
+                     const Cache& cache, Axis heads, Axis channels) {
   constexpr static DTypes kZeroTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16,
                                         DType::kInt8,    DType::kInt32,   DType::kInt64};
   const DTypes dtypes = role == Role::kScale ? kFloatTypes : kZeroTypes;
-  if (tensor.shape.rank() > 2) {
-    return {checker.exact(name, tensor, dtypes,
-                          {{"P", cache.pages}, {"S", cache.slots}, {"Hkv", cache.heads}, {"", 1}}),
-            true};
+  if (grouping_of(tensor) == Grouping::kPerToken) {
+    return checker.exact(name, tensor, dtypes,
+                         {{"P", cache.pages}, {"S", cache.slots}, {"Hkv", cache.heads}, {"", 1}});
   }
   const View values = checker.broadcast(name, tensor, dtypes, {heads, channels});
   const int64_t distinct_heads = values.strides[0] == 0 ? 1 : heads.size;
@@ -30,13 +33,13 @@ QuantParameter check_parameter(Checker& checker, std::string_view name, Role rol
       }
     }
   }
-  return {values, false};
+  return values;
 }
 
 }  // namespace
 
-Cache check_cache(Checker& checker, const CacheNames& names, const Tensor& tensor, DTypes dtypes) {
-  checker.admit(names.cache, tensor, dtypes);
+Cache check_cache(Checker& checker, const CacheNames& names, const Tensor& tensor) {
+  checker.admit(names.cache, tensor, kCacheTypes);
   const int rank = tensor.shape.rank();
   if (rank != 4 && rank != 5) {
     checker.fail(names.cache, " has shape ", tensor.shape, ", but needs [P, S, Hkv, ", names.channels,
@@ -50,6 +53,7 @@ Cache check_cache(Checker& checker, const CacheNames& names, const Tensor& tenso
 
   Cache cache;
   cache.rows = view_of(tensor);
+  cache.format.encoding = encoding_of(tensor.dtype).value();
   cache.pages = tensor.shape[0];
   cache.slots = tensor.shape[1];
   cache.heads = tensor.shape[2];
@@ -72,15 +76,18 @@ void check_same_pages(const Checker& checker, const Cache& keys, const Cache& va
 
 void check_quantization(Checker& checker, const CacheNames& names, Cache& cache, const Tensor* scale,
                         const Tensor* zero, Axis heads) {
-  if (cache.rows.dtype != DType::kInt8) {
+  if (!cache.format.quantized()) {
     if (scale == nullptr && zero == nullptr) return;
-    checker.fail(scale != nullptr ? names.scale : names.zero, " is given, but needs an int8 cache, and ",
-                 names.cache, " has dtype ", cache.rows.dtype);
+    checker.fail(scale != nullptr ? names.scale : names.zero, " is given, but needs an ", kCodeTypes,
+                 " cache, and ", names.cache, " has dtype ", cache.rows.dtype);
   }
-  if (scale == nullptr) checker.fail(names.scale, " is missing, but the int8 ", names.cache, " needs it");
+  if (scale == nullptr)
+    checker.fail(names.scale, " is missing, but the ", cache.rows.dtype, " ", names.cache, " needs it");
   const Axis channels{names.channels, cache.channels};
+  cache.format.scales = grouping_of(*scale);
   cache.scale = check_parameter(checker, names.scale, Role::kScale, *scale, cache, heads, channels);
   if (zero != nullptr) {
+    cache.format.zeros = grouping_of(*zero);
     cache.zero = check_parameter(checker, names.zero, Role::kZero, *zero, cache, heads, channels);
   }
 }

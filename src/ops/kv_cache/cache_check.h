@@ -3,25 +3,42 @@
 // The checks that every operator on a paged cache shares.
 
 #include "ops/common/checker.h"
-#include "ops/common/views.h"
+#include "ops/kv_cache/cache.h"
 
 namespace attnkit::detail {
 
-// The arguments that belong to the keys, or to the values.
+// The dtypes that a cache's tensor may have: all of them, or only those of the quantised encodings.
+constexpr DTypes storage_types(bool only_quantized) {
+  DTypes dtypes;
+  for (const Encoding encoding : kEncodings) {
+    if (traits_of(encoding).quantized || !only_quantized) dtypes.add(traits_of(encoding).storage);
+  }
+  return dtypes;
+}
+inline constexpr DTypes kCacheTypes = storage_types(false);
+inline constexpr DTypes kCodeTypes = storage_types(true);
+
+// Whether a cache of this dtype is quantised.
+constexpr bool holds_codes(DType dtype) {
+  const std::optional<Encoding> encoding = encoding_of(dtype);
+  return encoding && traits_of(*encoding).quantized;
+}
+
+// What the errors call the arguments that belong to the keys, or to the values.
 struct CacheNames {
   std::string_view rows, cache, scale, zero, channels;
 };
 inline constexpr CacheNames kKeyNames{"key", "key_cache", "key_scale", "key_zero", "D"};
 inline constexpr CacheNames kValueNames{"value", "value_cache", "value_scale", "value_zero", "Dv"};
 
-// [P, S, Hkv, D] or [P, S, Hkv, D / c, c].
-Cache check_cache(Checker& checker, const CacheNames& names, const Tensor& cache, DTypes dtypes);
+// Admits a cache of shape [P, S, Hkv, D] or [P, S, Hkv, D / c, c], as yet without scales.
+Cache check_cache(Checker& checker, const CacheNames& names, const Tensor& cache);
 
 // The value cache must be paged as the key cache is.
 void check_same_pages(const Checker& checker, const Cache& keys, const Cache& values);
 
-// Fills in the cache's scale and zero point; either may be null. `heads` is the head axis of per-channel
-// ones.
+// Gives the cache its scale and zero point, either of which may be null, and so completes its format. `heads`
+// is the head axis of per-channel ones.
 void check_quantization(Checker& checker, const CacheNames& names, Cache& cache, const Tensor* scale,
                         const Tensor* zero, Axis heads);
 

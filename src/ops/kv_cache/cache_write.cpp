@@ -9,21 +9,22 @@ void check_scales(Checker& checker, const CacheNames& names, const CacheTarget& 
                   CacheWrite& write) {
   const Tensor* scale =
       target.token_scale ? tensor_or_null(target.token_scale) : tensor_or_null(target.channel_scale);
-  if (write.rows.dtype == DType::kInt8) {
+  if (holds_codes(write.rows.dtype)) {
     if (scale == nullptr && !target.zero) return;
     checker.fail(scale != nullptr ? names.scale : names.zero,
-                 " is given, but needs float rows to quantise, and ", names.rows, " has dtype int8");
+                 " is given, but needs float rows to quantise, and ", names.rows, " has dtype ",
+                 write.rows.dtype);
   }
   if (target.token_scale && target.channel_scale) {
     checker.fail(names.scale, " is given both per token and per channel, but needs to be one of them");
   }
   check_quantization(checker, names, write.cache, scale, tensor_or_null(target.zero), {"Hkv", heads});
-  if (write.cache.scale.per_token() != target.token_scale.has_value()) {
+  if (write.cache.format.scale_per_token() != target.token_scale.has_value()) {
     checker.fail(
         names.scale, " has shape ", scale->shape, ", but needs ",
         target.token_scale ? "[P, S, Hkv, 1] as a token_scale" : "at most 2 axes as a channel_scale");
   }
-  if (write.cache.zero.per_token() || (target.token_scale && target.zero)) {
+  if (write.cache.format.zero_per_token() || (target.token_scale && target.zero)) {
     checker.fail(names.zero,
                  " is given, but a write takes a zero point only per channel, with a per-channel ",
                  names.scale);
@@ -33,11 +34,12 @@ void check_scales(Checker& checker, const CacheNames& names, const CacheTarget& 
 CacheWrite check_rows(Checker& checker, const CacheNames& names, const Tensor& rows, Axis tokens, Axis heads,
                       const CacheTarget& target, CacheHeads cache_heads) {
   CacheWrite write;
-  write.rows = checker.exact(names.rows, rows, kDataTypes, {tokens, heads, {names.channels}});
+  write.rows = checker.exact(names.rows, rows, kCacheTypes, {tokens, heads, {names.channels}});
   checker.check_count(names.rows, "tokens", rows.shape[0], 0, kMaxLength);
   checker.check_count(names.rows, "heads", rows.shape[1], 1, kMaxHeads);
-  write.cache = check_cache(checker, names, target.pages, kDataTypes);
-  if (target.pages.dtype != rows.dtype && target.pages.dtype != DType::kInt8) {
+  write.cache = check_cache(checker, names, target.pages);
+  const bool quantizes = write.cache.format.quantized() && !holds_codes(rows.dtype);
+  if (target.pages.dtype != rows.dtype && !quantizes) {
     checker.fail(names.rows, " has dtype ", rows.dtype, ", but needs ", names.cache, "'s ",
                  target.pages.dtype);
   }

@@ -6,7 +6,7 @@
 
 #include "attnkit/write_kv_cache.h"
 #include "ops/common/checker.h"
-#include "ops/common/views.h"
+#include "ops/kv_cache/cache.h"
 
 namespace attnkit::detail {
 
@@ -23,8 +23,6 @@ struct KvWrite {
   CacheWrite values;
 
   constexpr int64_t slot_count() const { return keys.cache.pages * keys.cache.slots; }
-  // In multiply-adds or their like: an element takes about as long to move as eight take.
-  double cost_per_row() const { return 8.0 * (keys.cache.channels + values.cache.channels); }
 };
 
 // The arguments that all the writing operators have.
@@ -39,11 +37,12 @@ struct KvArguments {
       : key(op.key), value(op.value), key_cache(op.key_cache), value_cache(op.value_cache) {}
 };
 
+// Whether the cache needs as many heads as the rows have, or may also be a pool of pages with one head.
 enum class CacheHeads { kAll, kAllOrOne };
 
 KvWrite check_kv_write(Checker& checker, const KvArguments& arguments, CacheHeads cache_heads);
 
-// Checker::check_output for each tensor that the write changes.
+// Calls Checker::check_output for each tensor that the write changes.
 void check_kv_outputs(const Checker& checker, const KvArguments& arguments);
 
 }  // namespace attnkit::detail

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-namespace attnkit {
-namespace detail {
+namespace attnkit::detail {
 namespace {
 
 void check_head(const Checker& checker, const CompressProblem& p, int64_t sequence, int64_t head,
@@ -26,10 +25,20 @@ void check_head(const Checker& checker, const CompressProblem& p, int64_t sequen
   }
 }
 
-void check_slots_are_apart(const CompressProblem& p, std::vector<CompressItem> items) {
+}  // namespace
+
+std::vector<CompressItem> CompressProblem::items() const {
+  std::vector<CompressItem> all;
+  for_each_head(
+      [&](int64_t sequence, int64_t head, Range rows) { all.push_back(item(sequence, head, rows)); });
+  return all;
+}
+
+void CompressProblem::check_with_allocation() const {
+  std::vector<CompressItem> items = this->items();
   std::erase_if(items, [](const CompressItem& item) { return item.tokens.empty(); });
   const auto place = [&](const CompressItem& item) {
-    return std::pair(p.keys.cache.heads == 1 ? 0 : item.head, item.first_slot);
+    return std::pair(keys.cache.heads == 1 ? 0 : item.head, item.first_slot);
   };
   std::sort(items.begin(), items.end(), [&](const auto& a, const auto& b) { return place(a) < place(b); });
   const auto collision = std::adjacent_find(items.begin(), items.end(), [&](const auto& a, const auto& b) {
@@ -38,12 +47,10 @@ void check_slots_are_apart(const CompressProblem& p, std::vector<CompressItem> i
   if (collision == items.end()) return;
   const CompressItem& a = collision[0];
   const CompressItem& b = collision[1];
-  Checker(CompressProblem::name())
-      .fail("first_slots", Dims{b.sequence, b.head}, " is ", b.first_slot, ", but needs to lie outside the ",
-            a.stored(), " slots from first_slots", Dims{a.sequence, a.head}, " = ", a.first_slot);
+  Checker(name()).fail("first_slots", Dims{b.sequence, b.head}, " is ", b.first_slot,
+                       ", but needs to lie outside the ", a.stored(), " slots from first_slots",
+                       Dims{a.sequence, a.head}, " = ", a.first_slot);
 }
-
-}  // namespace
 
 CompressProblem make_problem(const CompressKvCache& op, Memory memory) {
   Checker checker(CompressProblem::name(), memory);
@@ -69,31 +76,4 @@ CompressProblem make_problem(const CompressKvCache& op, Memory memory) {
   return p;
 }
 
-std::shared_ptr<CompressSchedule> make_schedule(const CompressProblem& p, const Platform& platform) {
-  auto schedule = std::make_shared<CompressSchedule>(CompressProblem::name(), platform);
-  double rows_read = 0;
-  p.for_each_head([&](int64_t sequence, int64_t head, Range rows) {
-    rows_read +=
-        static_cast<double>(schedule->items.emplace_back(p.item(sequence, head, rows)).tokens.size());
-  });
-  check_slots_are_apart(p, schedule->items);
-  schedule->choose_threads(rows_read * p.cost_per_row());
-  const int64_t sides = p.values.rows ? 2 : 1;
-  const int64_t for_threads = ceil_div(2 * schedule->threads, std::max<int64_t>(sides * p.sequences, 1));
-  const int64_t blocks =
-      std::min(std::max(ceil_div(p.heads, CompressSchedule::kMostHeads), for_threads), p.heads);
-  for (int64_t first = 0; first < std::ssize(schedule->items); first += p.heads) {
-    for (int64_t block = 0; block < sides * blocks; ++block) {
-      const Range heads = even_piece(p.heads, blocks, block / sides);
-      schedule->blocks.push_back({{first + heads.begin, first + heads.end}, block % sides == 1});
-    }
-  }
-  schedule->phases = {{"compress", std::ssize(schedule->blocks)}};
-  return schedule;
-}
-
-}  // namespace detail
-
-void check(const CompressKvCache& op) { detail::make_schedule(detail::make_problem(op), Platform{}); }
-
-}  // namespace attnkit
+}  // namespace attnkit::detail

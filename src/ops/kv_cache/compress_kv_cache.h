@@ -1,11 +1,9 @@
 #pragma once
 
-#include <memory>
 #include <vector>
 
 #include "attnkit/compress_kv_cache.h"
 #include "core/arithmetic.h"
-#include "cpu/schedule/schedule.h"
 #include "ops/kv_cache/cache_write.h"
 
 namespace attnkit::detail {
@@ -22,7 +20,6 @@ struct CompressItem {
   constexpr Range slots() const { return {first_slot, first_slot + stored()}; }
 };
 
-// A checked call.
 struct CompressProblem : KvWrite {
   static std::string_view name() { return "compress_kv_cache"; }
 
@@ -33,7 +30,7 @@ struct CompressProblem : KvWrite {
   View merge_starts;
   View context_lens;
 
-  // In both, `rows` are the sequence's own.
+  // Here and in `item`, `rows` are the sequence's rows of the input.
   static constexpr bool merge_fits(int64_t start, int64_t window, Range rows) {
     return start == -1 || (start >= 0 && window <= rows.size() - start);
   }
@@ -60,6 +57,11 @@ struct CompressProblem : KvWrite {
     }
   }
 
+  // What every head stores, as [sequence][head].
+  std::vector<CompressItem> items() const;
+  // Refuses heads whose slots collide, which takes a sort.
+  void check_with_allocation() const;
+
   template <class Visit>
   void for_each_plan_key(Memory memory, Visit visit) const {
     visit(heads);
@@ -69,30 +71,14 @@ struct CompressProblem : KvWrite {
     if (memory == Memory::kDevice) return visit(sequences);
     for_each_head([&](int64_t sequence, int64_t head, Range rows) {
       const CompressItem i = item(sequence, head, rows);
-      for (const int64_t fact : {i.tokens.begin, i.tokens.end, i.merged.begin, i.merged.end, i.first_slot}) {
-        visit(fact);
+      for (const int64_t number :
+           {i.tokens.begin, i.tokens.end, i.merged.begin, i.merged.end, i.first_slot}) {
+        visit(number);
       }
     });
   }
 };
 
-// One phase, of blocks.
-struct CompressSchedule : Schedule {
-  // The keys or the values of neighbouring heads of one sequence.
-  struct Block {
-    Range items;
-    bool of_values;
-  };
-  static constexpr int64_t kMostHeads = 8;
-
-  using Schedule::Schedule;
-
-  std::vector<CompressItem> items;  // [sequence][head]
-  std::vector<Block> blocks;
-};
-
 CompressProblem make_problem(const CompressKvCache& op, Memory memory = Memory::kHost);
-// Also refuses heads whose slots collide, which takes a sort.
-std::shared_ptr<CompressSchedule> make_schedule(const CompressProblem& problem, const Platform& platform);
 
 }  // namespace attnkit::detail

@@ -1,11 +1,6 @@
 #include "ops/kv_cache/write_kv_cache.h"
 
-#include <algorithm>
-#include <functional>
-#include <numeric>
-
-namespace attnkit {
-namespace detail {
+namespace attnkit::detail {
 namespace {
 
 WriteProblem check_write(Checker& checker, std::string_view name, const WriteKvCache& op) {
@@ -45,16 +40,6 @@ Rotation check_rotation(Checker& checker, const RopeQuantKvCache& op, const Writ
   return r;
 }
 
-void drop_overwritten(std::vector<int64_t>& slots) {
-  if (std::adjacent_find(slots.begin(), slots.end(), std::greater_equal()) == slots.end()) return;
-  std::vector<size_t> order(slots.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) { return slots[a] < slots[b]; });
-  for (size_t i = 0; i + 1 < order.size(); ++i) {
-    if (slots[order[i]] == slots[order[i + 1]]) slots[order[i]] = -1;
-  }
-}
-
 }  // namespace
 
 WriteProblem make_problem(const WriteKvCache& op, Memory memory) {
@@ -76,24 +61,4 @@ WriteProblem make_problem(const RopeQuantKvCache& op, Memory memory) {
   return p;
 }
 
-std::shared_ptr<WriteSchedule> make_schedule(const WriteProblem& p, const Platform& platform) {
-  auto schedule = std::make_shared<WriteSchedule>(p.name(), platform);
-  schedule->slots.resize(p.tokens);
-  for (int64_t token = 0; token < p.tokens; ++token) schedule->slots[token] = p.slots.integer(token);
-  drop_overwritten(schedule->slots);
-
-  const int64_t rows = p.tokens * (p.heads + (p.rotation ? p.rotation->query_heads : 0));
-  schedule->choose_threads(static_cast<double>(rows) * p.cost_per_row());
-  // A short write fits the cores' caches, and gains more from one item a thread than from balance.
-  constexpr int64_t kRowsPerItem = 8192;
-  const int64_t items_per_thread = std::clamp<int64_t>(rows / (kRowsPerItem * schedule->threads), 1, 4);
-  schedule->phases = {{"write", std::min(p.tokens, schedule->threads * items_per_thread)}};
-  return schedule;
-}
-
-}  // namespace detail
-
-void check(const WriteKvCache& op) { detail::make_problem(op); }
-void check(const RopeQuantKvCache& op) { detail::make_problem(op); }
-
-}  // namespace attnkit
+}  // namespace attnkit::detail

@@ -4,14 +4,13 @@
 #include <span>
 #include <utility>
 
-namespace attnkit {
-namespace detail {
+namespace attnkit::detail {
 namespace {
 
 using Part = MergeState::Part;
 constexpr int kLastAxis = MergeProblem::kLastAxis;
 
-// `tensor`'s first `row_axes` axes become the last of the view's.
+// Aligns the tensor's first `row_axes` axes with the view's last ones. The axis after them is the inner one.
 Part part_of(const Tensor& tensor, int row_axes) {
   Part part{view_of(tensor), row_axes < tensor.shape.rank() ? byte_stride(tensor, row_axes) : 0};
   part.strides = {};
@@ -148,22 +147,4 @@ MergeProblem make_problem(const RingAttentionUpdate& op, Memory memory) {
   return p;
 }
 
-std::shared_ptr<MergeSchedule> make_schedule(const MergeProblem& p, const Platform& platform) {
-  // Moving a channel through memory takes about as long as this many multiply-adds.
-  constexpr int64_t kCostOfChannel = 8;
-  constexpr int64_t kItemsPerThread = 16;
-  auto schedule = std::make_shared<MergeSchedule>(p.name(), platform);
-  schedule->choose_threads(static_cast<double>(p.rows()) *
-                           static_cast<double>((p.channels + 16) * kCostOfChannel));
-  const int64_t items = schedule->threads > 1 ? schedule->threads * kItemsPerThread : 1;
-  schedule->rows = {p.rows(), std::max<int64_t>(ceil_div(p.rows(), items), 1)};
-  schedule->phases = {{"merge", schedule->rows.count()}};
-  return schedule;
-}
-
-}  // namespace detail
-
-void check(const MergeAttention& op) { detail::make_problem(op); }
-void check(const RingAttentionUpdate& op) { detail::make_problem(op); }
-
-}  // namespace attnkit
+}  // namespace attnkit::detail

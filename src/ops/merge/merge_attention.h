@@ -1,15 +1,13 @@
 #pragma once
 
 #include <array>
-#include <memory>
 
 #include "attnkit/merge_attention.h"
-#include "cpu/schedule/schedule.h"
 #include "ops/common/checker.h"
 
 namespace attnkit::detail {
 
-// The views' axes are those of the rows.
+// An attention result with its softmax statistics. Each view has the axes of the problem's rows.
 struct MergeState {
   struct Part : View {
     int64_t inner_stride = 0;  // between channels, or between a statistic's copies
@@ -20,7 +18,6 @@ struct MergeState {
   Part sum;
 };
 
-// A checked call.
 struct MergeProblem {
   static constexpr int kLastAxis = View::kAxes - 1;
 
@@ -39,7 +36,7 @@ struct MergeProblem {
 
   constexpr int64_t rows() const { return shape[0] * shape[1] * shape[2] * shape[3] * shape[4]; }
 
-  // Where head-major statistics keep a row.
+  // Returns the index under which head-major statistics keep a row.
   constexpr int64_t head_major_row(Range sequence, int64_t token, int64_t head) const {
     return sequence.begin * shape[kLastAxis] + head * sequence.size() + token - sequence.begin;
   }
@@ -62,16 +59,5 @@ struct MergeProblem {
 
 MergeProblem make_problem(const MergeAttention& op, Memory memory = Memory::kHost);
 MergeProblem make_problem(const RingAttentionUpdate& op, Memory memory = Memory::kHost);
-
-struct MergeSchedule : Schedule {
-  using Schedule::Schedule;
-  double cost(int /*phase*/, int64_t item) const override {
-    return static_cast<double>(rows.tile(item).size());
-  }
-
-  Tiling rows;  // a tile is an item
-};
-
-std::shared_ptr<MergeSchedule> make_schedule(const MergeProblem& problem, const Platform& platform);
 
 }  // namespace attnkit::detail

@@ -27,6 +27,8 @@ struct dim3 {
 
 inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
+[[noreturn]] inline void __trap() { __builtin_trap(); }
+
 inline int __syncthreads_or(int flag) { return stand_in::meet_block(flag != 0) ? 1 : 0; }
 inline void __syncthreads() { stand_in::meet_block(false); }
 

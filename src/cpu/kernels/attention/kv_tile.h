@@ -1,18 +1,15 @@
 #pragma once
 
-// Finds a history's keys in their pages, a tile at a time.
+// Finds a KV sequence's keys in their pages, a tile at a time.
 
-#include "cpu/kernels/attention/decode_loops.h"
+#include "cpu/kernels/formats/tile_rows.h"
 #include "cpu/schedule/attention.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-using detail::AttentionItem;
-using detail::AttentionProblem;
-
 // Tiles start at multiples of their width, wherever an item's keys start, so that a row's arithmetic
 // does not depend on how the rows were shared out.
-struct Tile {
+struct KvTile {
   // Consecutive keys in one page.
   struct Run {
     int64_t page;
@@ -22,26 +19,29 @@ struct Tile {
   };
 
   int64_t first_key;  // the position of lane 0
-  int begin;          // the lanes that hold keys; sparse attention's close ranks over each -1
+  int begin;          // lanes [begin, end) hold keys; an index of -1 takes no lane
   int end;
   int run_count;
   Run runs[kTileKeys];
 
-  // The pieces that hold keys, and the lane where each starts.
-  int pieces() const { return static_cast<int>(ceil_div(end, kPieceKeys)) - begin / kPieceKeys; }
-  int piece_lane(int piece) const { return (begin / kPieceKeys + piece) * kPieceKeys; }
+  // The positions that lanes 0 to `end` stand for.
+  Range keys() const { return {first_key, first_key + end}; }
 
-  // The value that each key has in a [page, slot, head] tensor. Other lanes are left undefined.
+  // How many subtiles hold keys, and the lane where each of them starts.
+  int subtiles() const { return static_cast<int>(ceil_div(end, kSubtileKeys)) - begin / kSubtileKeys; }
+  int subtile_lane(int subtile) const { return (begin / kSubtileKeys + subtile) * kSubtileKeys; }
+
+  // Loads each key's element of a [page, slot, head] tensor into its lane. Other lanes are left undefined.
   void load_per_slot(const View& values, int64_t head, float* target) const;
 };
 
-// A tile's rows in one cache.
-class TileSource {
+// Finds a tile's rows in one cache.
+class KvTileReader {
  public:
   // `staging` has room for a tile of padded rows.
-  TileSource(const Cache& cache, std::byte* staging);
+  KvTileReader(const Cache& cache, std::byte* staging);
 
-  void locate(const Tile& tile);
+  void locate(const KvTile& tile);
 
   // Rows that are dense and whole blocks are used where they lie. Other layouts are first gathered in
   // level 1, a head at a time, so the same loops, and the same bits, serve them.
@@ -55,29 +55,30 @@ class TileSource {
   bool in_place_;
   std::byte* staging_;
   int end_ = 0;
-  // For head 0. Lanes without a key repeat one that has, so no slot outside the history is ever read.
+  // The address of head 0 for each lane. A lane without a key repeats one that has a key, so no slot outside
+  // the KV sequence is ever read.
   const std::byte* table_[kTileKeys];
   const std::byte* staged_[kTileKeys];
 };
 
 // Steps through an item's tiles, and knows the one after the current one.
-class TileWalk {
+class KvTileWalk {
  public:
-  TileWalk(const AttentionProblem& problem, const AttentionItem& item);
+  KvTileWalk(const AttentionProblem& problem, const AttentionItem& item);
 
-  // Null after the last.
-  const Tile* next();
-  const Tile& following() const { return tiles_[current_ ^ 1]; }
+  // Returns null after the last tile.
+  const KvTile* next();
+  const KvTile& following() const { return tiles_[current_ ^ 1]; }
 
  private:
-  void locate(int64_t first_key, Tile& tile) const;
+  void locate(int64_t first_key, KvTile& tile) const;
   // Appends up to `most` keys from one page, and returns how many.
-  int add_run(int64_t position, int64_t most, Tile& tile) const;
+  int add_run(int64_t position, int64_t most, KvTile& tile) const;
 
   const AttentionProblem& problem_;
   const AttentionItem& item_;
   int current_ = 0;
-  Tile tiles_[2];
+  KvTile tiles_[2];
 };
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,37 +1,42 @@
 #pragma once
 
-// Finds the tiles to which a mask leaves some rows only weights of exactly 0. Skipping those changes no bit.
+// Finds the tiles in which a mask leaves some rows only weights of exactly 0. Skipping those changes no bit.
 
 #include "cpu/kernels/attention/online_softmax.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-// For one head's tile, whose keys are packed.
-template <class Dot>
-class MaskScreen {
+// It serves one head's tile on the prefill path.
+template <class Gemm>
+class MaskSkipper {
  public:
-  MaskScreen(const AttentionProblem& problem, const Tile& tile, const float* key_panels, int words)
-      : p_(problem), tile_(tile), key_panels_(key_panels), words_(words) {}
+  MaskSkipper(const AttentionProblem& problem, const PackedB& keys)
+      : keys_(keys),
+        has_mask_(problem.rule.has(ScoreEdit::kMask)),
+        // The packed keys' norms say nothing of a quantised cache's scales.
+        norms_bound_scores_(problem.rule.scores_are_bounded_by_dots() && !problem.keys.format.quantized()) {}
 
-  bool silences(const Row* rows, int count) {
+  bool can_skip_tile(const TileRule& tile, const Row* rows, int count) {
+    if (!has_mask_) return false;
     float top = 0;
     for (int r = count - 1; r >= 0; --r) {
       // The heads of a token usually share their mask.
-      if (r == count - 1 || rows[r].mask != rows[r + 1].mask) top = largest_entry(rows[r]);
+      if (r == count - 1 || rows[r].rule.mask != rows[r + 1].rule.mask) top = largest_term(tile, rows[r]);
       if (top != -kInfinity && !underflows(rows[r], top)) return false;
     }
     return true;
   }
 
  private:
-  // As a term to add. Infinite if one is NaN.
-  float largest_entry(const Row& row) const {
-    alignas(kCacheLine) float mask[kTileKeys];
-    load_mask(p_, tile_, row, mask);
+  // The most that the mask adds to any of the row's scores. It is infinite if an entry is NaN.
+  static float largest_term(const TileRule& tile, const Row& row) {
+    alignas(kCacheLine) float entries[kTileKeys];
+    prefetch_next_mask(tile, row);
+    tile.load_mask(row.rule, entries);
     Vec top = splat(-kInfinity);
-    for (int lane = 0; lane < tile_.end; lane += kLanes) {
-      const Vec x = load(mask + lane);
-      const Vec term = p_.mask.dtype == DType::kBool ? (x != 0 ? Vec{} : splat(-kInfinity)) : x;
+    for (int lane = 0; lane < tile.keys.size(); lane += kLanes) {
+      Vec term{};
+      tile.apply_mask<1>(entries + lane, &term);
       top = max(top, term <= kInfinity ? term : splat(kInfinity));
     }
     return reduce_max(top)[0];
@@ -40,18 +45,16 @@ class MaskScreen {
   // A finite mask, such as -10000, hides a key only if no score could make up for it: |q . k| <= |q| |k|.
   bool underflows(const Row& row, float top) {
     constexpr float kUnderflow = -110;
-    if (!(top - row.max < kUnderflow) || p_.keys.scale.values || p_.slot_bias || p_.alibi_slopes)
-      return false;
-    if (key_length_ == 0) key_length_ = longest_column<Dot>(key_panels_, words_, padded(tile_.end) / kLanes);
-    return (top + 1.02F * row.query_length * key_length_ * __builtin_fabsf(row.dot_scale)) - row.max <
+    if (!(top - row.max < kUnderflow) || !norms_bound_scores_) return false;
+    if (key_norm_ == 0) key_norm_ = Gemm::largest_column_norm(keys_);
+    return (top + 1.02F * row.query_norm * key_norm_ * __builtin_fabsf(row.rule.dot_scale)) - row.max <
            kUnderflow;
   }
 
-  const AttentionProblem& p_;
-  const Tile& tile_;
-  const float* key_panels_;
-  int words_;
-  float key_length_ = 0;  // until it is needed
+  PackedB keys_;
+  bool has_mask_;
+  bool norms_bound_scores_;
+  float key_norm_ = 0;  // 0 until it is needed
 };
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

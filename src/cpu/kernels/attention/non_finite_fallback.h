@@ -5,13 +5,14 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 // A hidden key has weight 0, but 0 x NaN is NaN. An item whose result is not finite is therefore run
-// again with this: the product sees zeros for each value that is not finite, and the value itself is
-// added only to the rows that give it weight. The other rows get the bits they would get without it.
-class Quarantine {
+// again with this fallback: the PV product sees zeros for each value that is not finite, and the value itself
+// is added only to the rows that give it weight. The other rows get the bits they would get without it.
+class NonFiniteFallback {
  public:
-  Quarantine(DType dtype, const ChannelOrder& order) : dtype_(dtype), order_(order) {}
+  NonFiniteFallback(const Cache& values, const ChannelOrder& order) : values_(values), order_(order) {}
 
-  // `values` are one head's, of a tile or a piece that is `width` lanes wide.
+  // Returns the values with zeros in place of each row that is not finite. They are one head's, of a tile or
+  // a subtile that is `width` lanes wide.
   TileRows set_aside(TileRows values, int width) {
     alignas(kCacheLine) static constexpr float kZeros[detail::kMaxHeadSize] = {};
     count_ = 0;
@@ -27,13 +28,14 @@ class Quarantine {
     return values;
   }
 
-  template <class Dot>
+  // Adds the values that were last set aside to the rows whose packed weights for them are not 0.
+  template <class Gemm>
   void add_back(Matrix weights, int rows, Matrix outputs) {
     for (const Held* held = held_; held != held_ + count_; ++held) {
       float* value = convert(held->row);
       order_.apply(value, channels_);
       for (int r = 0; r < rows; ++r) {
-        const float weight = Dot::operand(weights.row(r), held->lane);
+        const float weight = Gemm::a_value(weights.row(r), held->lane);
         for (int c = 0; weight != 0 && c < channels_; c += kLanes) {
           store(outputs.row(r) + c, fma(splat(weight), load(value + c), load(outputs.row(r) + c)));
         }
@@ -48,7 +50,9 @@ class Quarantine {
   };
 
   float* convert(const std::byte* row) {
-    load_row(row, dtype_, size_of(dtype_), channels_, buffer_.values);
+    with_codec(values_.format.encoding, [&](auto codec) {
+      codec.decode(row, size_of(values_.rows.dtype), channels_, buffer_.values);
+    });
     return buffer_.values;
   }
 
@@ -57,7 +61,7 @@ class Quarantine {
   Held held_[kTileKeys];
   int count_ = 0;
   int channels_ = 0;
-  DType dtype_;
+  const Cache& values_;
   ChannelOrder order_;
 };
 

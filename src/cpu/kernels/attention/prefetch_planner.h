@@ -1,33 +1,34 @@
 #pragma once
 
-// Decides what an attention item's products prefetch while they run.
+// Decides what an attention item's GEMMs prefetch while they run.
 
 #include "cpu/kernels/attention/kv_tile.h"
+#include "cpu/kernels/gemm/micro_kernel.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-class Lookahead {
+class PrefetchPlanner {
  public:
-  Lookahead(const AttentionProblem& problem, const AttentionItem& item, int operands_a_word);
+  PrefetchPlanner(const AttentionProblem& problem, const AttentionItem& item, TileShape gemm_tile);
 
   Prefetcher& prefetcher() { return prefetcher_; }
 
-  // Each comes before the work that it names. `following` may hold no keys.
-  void before_tile(const Tile& following);
-  // `step` counts the tile's pieces of keys and then its pieces of values.
-  void before_piece(const Tile& tile, int step, const Tile& following);
+  // Each is called before the work that it names. The `following` tile may hold no keys.
+  void before_tile(const KvTile& following);
+  // `step` counts the tile's subtiles of keys and then its subtiles of values.
+  void before_subtile(const KvTile& tile, int step, const KvTile& following);
 
  private:
   static constexpr int kMaxBundles = 256;
   static constexpr int kMaxTerms = 5;
 
-  void list(Footprint& footprint, const Tile& tile, Range lanes);
+  void list(Footprint& footprint, const KvTile& tile, Range lanes);
 
-  // As in MLA, where the values are the keys' leading channels.
+  // True where the values are the keys' leading channels, as in MLA.
   bool values_lie_in_keys_;
-  // Streamed rows use memory as fast as it comes, so they look just one piece ahead, which still fits the
+  // The decode path uses memory as fast as it comes, so it looks just one subtile ahead, which still fits the
   // cache with any number of heads. Otherwise the whole of the following tile is fetched.
-  bool by_piece_;
+  bool by_subtile_;
   int rate_;
   Footprint keys_;
   Footprint values_;

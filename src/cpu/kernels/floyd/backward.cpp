@@ -1,15 +1,13 @@
-// Floyd attention's backward: an item recomputes one tile's scores, and adds to all five gradients.
+// Floyd attention's backward pass: an item recomputes one tile's scores, and adds to all five gradients.
 
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/floyd/tile.h"
-#include "cpu/kernels/sum_blocks.h"
+#include "cpu/kernels/gemm/sum_blocks.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
 
 using detail::FloydGradProblem;
-using detail::GradientSchedule;
-using detail::Turn;
 
 class FloydBackward {
  public:
@@ -19,23 +17,23 @@ class FloydBackward {
         schedule_(s),
         width_(padded(p.channels)),
         tile_keys_(p.pivots < kTileKeys ? p.pivots : kTileKeys),
-        products_(p.out.dtype, p.channels, scratch),
+        gemm_(p.out.dtype, p.channels, scratch),
         scores_(take_scores(scratch)),
         gradients_(take_scores(scratch)),
         query_sums_(s.keys.count() > 1, s.heads_at_once * s.n.count() * s.m.count(),
                     Cube::floats(s.n.length, s.m.length, width_), shared, scratch),
         terms_(s.keys.count() > 1, s.heads_at_once * s.n.count() * s.m.count(), s.n.length * s.m.length,
                shared, scratch),
-        first_sums_(s.m.count() > 1, s.heads_at_once * s.slab_tiles * p.n, 2 * tile_keys_ * width_, shared,
+        first_sums_(s.m.count() > 1, s.heads_at_once * s.stripe_tiles * p.n, 2 * tile_keys_ * width_, shared,
                     scratch),
-        second_sums_(s.n.count() > 1, s.heads_at_once * s.slab_tiles * p.m, 2 * tile_keys_ * width_, shared,
+        second_sums_(s.n.count() > 1, s.heads_at_once * s.stripe_tiles * p.m, 2 * tile_keys_ * width_, shared,
                      scratch) {}
 
   void run(const GradientSchedule::Item& item) {
     const GradientSchedule& s = schedule_;
     const FloydTile tile{p_, item.head, item.n, item.m, item.keys};
     const int64_t pairs = (item.member * s.n.count() + item.block[0]) * s.m.count() + item.block[1];
-    const int64_t pivots = item.member * s.slab_tiles + item.block[2];
+    const int64_t pivots = item.member * s.stripe_tiles + item.block[2];
     const Sums sums{.query = {query_sums_[pairs], s.m.length, width_},
                     .terms = terms_[pairs],
                     .first_slice = pivots * p_.n + tile.n.begin,
@@ -43,9 +41,11 @@ class FloydBackward {
                     .query_turn = item.along_keys,
                     .first_turn = item.along_m,
                     .second_turn = item.along_n};
-    score_first_pair(tile, sums);
-    differentiate_second_pair(tile, sums);
-    differentiate_first_pair(tile, sums);
+    gemm_.set_up_and_run([&] {
+      score_first_pair(tile, sums);
+      differentiate_second_pair(tile, sums);
+      differentiate_first_pair(tile, sums);
+    });
   }
 
  private:
@@ -62,7 +62,7 @@ class FloydBackward {
 
   // One slice of one pair.
   struct Pair {
-    Slice query, grad_out, key, value, grad_key, grad_value;
+    TileView query, grad_out, key, value, grad_key, grad_value;
     Matrix scores, gradients, query_sums, key_sums;
     Turn turn;
 
@@ -103,48 +103,47 @@ class FloydBackward {
   }
 
   void will_use(const Pair& pair) {
-    for (const Slice* slice : {&pair.key, &pair.query, &pair.grad_out}) products_.will_read(*slice);
-    products_.will_read(pair.scores, pair.query.rows, pair.key.rows);
-    products_.will_read(pair.gradients, pair.query.rows, pair.key.rows);
+    for (const TileView* slice : {&pair.key, &pair.query, &pair.grad_out}) gemm_.will_read(*slice);
+    gemm_.will_read(pair.scores, pair.query.rows, pair.key.rows);
+    gemm_.will_read(pair.gradients, pair.query.rows, pair.key.rows);
   }
 
   void will_add_to(const Pair& pair) {
-    products_.will_read(pair.query_sums, pair.query.rows, p_.channels);
-    products_.will_read(pair.key_sums, 2 * pair.key.rows, p_.channels);
+    gemm_.will_read(pair.query_sums, pair.query.rows, p_.channels);
+    gemm_.will_read(pair.key_sums, 2 * pair.key.rows, p_.channels);
     if (!pair.turn.last) return;
-    products_.will_read(pair.grad_key);
-    products_.will_read(pair.grad_value);
+    gemm_.will_read(pair.grad_key);
+    gemm_.will_read(pair.grad_value);
   }
 
   void score(const Pair& pair, bool accumulate) {
-    products_.score(pair.query, products_.pack_transposed(pair.key), {pair.scores, accumulate});
-    products_.score(pair.grad_out, products_.pack_transposed(pair.value), {pair.gradients, accumulate});
+    gemm_.qk(pair.query, gemm_.pack_transposed(pair.key), {pair.scores, accumulate});
+    gemm_.qk(pair.grad_out, gemm_.pack_transposed(pair.value), {pair.gradients, accumulate});
   }
 
   void add_gradients(const Pair& pair, bool query_has_sum) {
     const int keys = pair.key.rows;
-    products_.weigh_transposed(pair.scores, keys, pair.grad_out, {pair.value_sums(), !pair.turn.first});
-    if (pair.turn.last) products_.write(pair.value_sums(), pair.grad_value);
-    products_.weigh_transposed(pair.gradients, keys, pair.query, {pair.key_sums, !pair.turn.first});
-    if (pair.turn.last) products_.write(pair.key_sums, pair.grad_key);
-    products_.weigh(pair.gradients, pair.query.rows, products_.pack(pair.key),
-                    {pair.query_sums, query_has_sum});
+    gemm_.pv_transposed(pair.scores, keys, pair.grad_out, {pair.value_sums(), !pair.turn.first});
+    if (pair.turn.last) gemm_.write_sums(pair.value_sums(), pair.grad_value);
+    gemm_.pv_transposed(pair.gradients, keys, pair.query, {pair.key_sums, !pair.turn.first});
+    if (pair.turn.last) gemm_.write_sums(pair.key_sums, pair.grad_key);
+    gemm_.pv(pair.gradients, pair.query.rows, gemm_.pack(pair.key), {pair.query_sums, query_has_sum});
   }
 
   void score_first_pair(const FloydTile& t, const Sums& sums) {
     const auto reads = [&](int i) {
       const Pair pair = first_pair(t, sums, i);
       will_use(pair);
-      products_.will_read(pair.value);
-      if (sums.query_turn.first) products_.will_read(t.by_n(p_.out, i));
+      gemm_.will_read(pair.value);
+      if (sums.query_turn.first) gemm_.will_read(t.by_n(p_.out, i));
     };
-    cross(products_, t.ns(), reads, [&](int i) {
+    cross(gemm_, t.ns(), reads, [&](int i) {
       const Pair pair = first_pair(t, sums, i);
       score(pair, false);
       if (!sums.query_turn.first) return;
-      const Slice out = t.by_n(p_.out, i);
-      const Slice maxima = t.by_n(p_.softmax_max, i);
-      const Slice totals = t.by_n(p_.softmax_sum, i);
+      const TileView out = t.by_n(p_.out, i);
+      const TileView maxima = t.by_n(p_.softmax_max, i);
+      const TileView totals = t.by_n(p_.softmax_sum, i);
       for (int j = 0; j < t.ms(); ++j) {
         sums.terms[j * t.ns() + i] = {load<float>(maxima.row(j)), load<float>(totals.row(j)),
                                       dot_rows(pair.grad_out, out, j)};
@@ -156,11 +155,11 @@ class FloydBackward {
     const auto reads = [&](int j) {
       const Pair pair = second_pair(t, sums, j);
       will_use(pair);
-      products_.will_read(pair.value);
-      if (p_.mask.strides[3] != 0) products_.will_read(t.mask_rows(j));
+      gemm_.will_read(pair.value);
+      if (t.mask_varies_with_m()) gemm_.will_read(t.scores(j).mask_entries());
       will_add_to(pair);
     };
-    cross(products_, t.ms(), reads, [&](int j) {
+    cross(gemm_, t.ms(), reads, [&](int j) {
       const Pair pair = second_pair(t, sums, j);
       score(pair, true);
       scores_to_gradients(t.scores(j), sums.terms + j * t.ns(), pair.scores, pair.gradients);
@@ -174,10 +173,10 @@ class FloydBackward {
       will_use(pair);
       will_add_to(pair);
     };
-    cross(products_, t.ns(), reads, [&](int i) {
+    cross(gemm_, t.ns(), reads, [&](int i) {
       const Pair pair = first_pair(t, sums, i);
       add_gradients(pair, true);
-      if (sums.query_turn.last) products_.write(pair.query_sums, t.by_n(p_.gradients.query, i));
+      if (sums.query_turn.last) gemm_.write_sums(pair.query_sums, t.by_n(p_.gradients.query, i));
     });
   }
 
@@ -186,7 +185,7 @@ class FloydBackward {
   const GradientSchedule& schedule_;
   int width_;
   int64_t tile_keys_;
-  SliceProducts products_;
+  TileGemm gemm_;
   Cube scores_;
   Cube gradients_;
   SumBlocks<float> query_sums_;
@@ -197,7 +196,8 @@ class FloydBackward {
 
 }  // namespace
 
-void reserve_floyd_grad(const FloydGradProblem& problem, GradientSchedule& schedule) {
+template <>
+void reserve_workspace(const FloydGradProblem& problem, GradientSchedule& schedule) {
   Arena shared;
   Arena scratch;
   const FloydBackward counted(problem, schedule, shared, scratch);
@@ -205,7 +205,8 @@ void reserve_floyd_grad(const FloydGradProblem& problem, GradientSchedule& sched
   schedule.scratch_bytes = scratch.used();
 }
 
-void run_floyd_grad(const FloydGradProblem& problem, const GradientSchedule& schedule, const Task& task) {
+template <>
+void run_task(const FloydGradProblem& problem, const GradientSchedule& schedule, const Task& task) {
   Arena shared(task.shared);
   Arena scratch(task.scratch);
   FloydBackward(problem, schedule, shared, scratch).run(schedule.item(task.phase, task.item));

@@ -1,4 +1,4 @@
-// Floyd attention's forward: an item is a tile of pairs, over all the pivots.
+// Floyd attention's forward pass: an item is a tile of pairs, over all the pivots.
 
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/floyd/tile.h"
@@ -8,7 +8,6 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
 
 using detail::FloydProblem;
-using detail::TiledSchedule;
 
 class FloydForward {
  public:
@@ -16,7 +15,7 @@ class FloydForward {
       : p_(p),
         in_(p.inputs),
         schedule_(schedule),
-        products_(p.out.dtype, p.channels, arena),
+        gemm_(p.out.dtype, p.channels, arena),
         scores_(take_cube(arena, score_width(p))),
         outputs_(take_cube(arena, padded(p.channels))),
         states_(arena.take<RunningSoftmax>(schedule.m.length)) {}
@@ -35,12 +34,14 @@ class FloydForward {
         store(states_[j].sum + i, Vec{});
       }
     }
-    for (int64_t index = 0; index < schedule_.keys.count(); ++index) {
-      tile.pivots = schedule_.keys.tile(index);
-      score_first_pair(tile);
-      attend_second_pair(tile);
-      weigh_first_pair(tile);
-    }
+    gemm_.set_up_and_run([&] {
+      for (int64_t index = 0; index < schedule_.keys.count(); ++index) {
+        tile.pivots = schedule_.keys.tile(index);
+        score_first_pair(tile);
+        attend_second_pair(tile);
+        add_first_pair_values(tile);
+      }
+    });
   }
 
  private:
@@ -51,67 +52,64 @@ class FloydForward {
 
   void score_first_pair(const FloydTile& t) {
     const auto reads = [&](int i) {
-      products_.will_read(t.first_pair(in_.key1, i));
-      products_.will_read(t.by_n(in_.query, i));
-      products_.will_read(scores_.of_n(i), t.ms(), t.keys());
+      gemm_.will_read(t.first_pair(in_.key1, i));
+      gemm_.will_read(t.by_n(in_.query, i));
+      gemm_.will_read(scores_.of_n(i), t.ms(), t.keys());
     };
-    cross(products_, t.ns(), reads, [&](int i) {
-      products_.score(t.by_n(in_.query, i), products_.pack_transposed(t.first_pair(in_.key1, i)),
-                      {scores_.of_n(i)});
+    cross(gemm_, t.ns(), reads, [&](int i) {
+      gemm_.qk(t.by_n(in_.query, i), gemm_.pack_transposed(t.first_pair(in_.key1, i)), {scores_.of_n(i)});
     });
   }
 
   void attend_second_pair(const FloydTile& t) {
     const auto reads = [&](int j) {
-      products_.will_read(t.second_pair(in_.key2, j));
-      products_.will_read(t.by_m(in_.query, j));
-      products_.will_read(scores_.of_m(j), t.ns(), t.keys());
-      products_.will_read(t.second_pair(in_.value2, j));
-      products_.will_read(outputs_.of_m(j), t.ns(), p_.channels);
-      if (p_.mask.strides[3] != 0) products_.will_read(t.mask_rows(j));
+      gemm_.will_read(t.second_pair(in_.key2, j));
+      gemm_.will_read(t.by_m(in_.query, j));
+      gemm_.will_read(scores_.of_m(j), t.ns(), t.keys());
+      gemm_.will_read(t.second_pair(in_.value2, j));
+      gemm_.will_read(outputs_.of_m(j), t.ns(), p_.channels);
+      if (t.mask_varies_with_m()) gemm_.will_read(t.scores(j).mask_entries());
     };
-    cross(products_, t.ms(), reads, [&](int j) {
+    cross(gemm_, t.ms(), reads, [&](int j) {
       const Matrix scores = scores_.of_m(j);
       alignas(kCacheLine) float decays[kTileKeys];
-      products_.score(t.by_m(in_.query, j), products_.pack_transposed(t.second_pair(in_.key2, j)),
-                      {scores, true});
+      gemm_.qk(t.by_m(in_.query, j), gemm_.pack_transposed(t.second_pair(in_.key2, j)), {scores, true});
       scores_to_weights(t.scores(j), scores, states_[j], decays);
-      products_.weigh(scores, t.ns(), products_.pack(t.second_pair(in_.value2, j)),
-                      {.matrix = outputs_.of_m(j), .accumulate = t.pivots.begin > 0, .row_decays = decays});
+      gemm_.pv(scores, t.ns(), gemm_.pack(t.second_pair(in_.value2, j)),
+               {.matrix = outputs_.of_m(j), .accumulate = t.pivots.begin > 0, .row_decays = decays});
     });
   }
 
-  void weigh_first_pair(const FloydTile& t) {
+  void add_first_pair_values(const FloydTile& t) {
     const bool last = t.pivots.end == p_.pivots;
     const auto reads = [&](int i) {
-      products_.will_read(t.first_pair(in_.value1, i));
-      products_.will_read(scores_.of_n(i), t.ms(), t.keys());
-      products_.will_read(outputs_.of_n(i), t.ms(), p_.channels);
-      if (last) products_.will_read(t.by_n(p_.out, i));
+      gemm_.will_read(t.first_pair(in_.value1, i));
+      gemm_.will_read(scores_.of_n(i), t.ms(), t.keys());
+      gemm_.will_read(outputs_.of_n(i), t.ms(), p_.channels);
+      if (last) gemm_.will_read(t.by_n(p_.out, i));
     };
-    cross(products_, t.ns(), reads, [&](int i) {
-      products_.weigh(scores_.of_n(i), t.ms(), products_.pack(t.first_pair(in_.value1, i)),
-                      {outputs_.of_n(i), true});
+    cross(gemm_, t.ns(), reads, [&](int i) {
+      gemm_.pv(scores_.of_n(i), t.ms(), gemm_.pack(t.first_pair(in_.value1, i)), {outputs_.of_n(i), true});
       if (last) finish(t, i);
     });
   }
 
   void finish(const FloydTile& t, int i) {
-    const Slice maxima = t.by_n(p_.softmax_max, i);
-    const Slice sums = t.by_n(p_.softmax_sum, i);
+    const TileView maxima = t.by_n(p_.softmax_max, i);
+    const TileView sums = t.by_n(p_.softmax_sum, i);
     for (int j = 0; j < t.ms(); ++j) {
       const SoftmaxState state{outputs_.of_n(i).row(j), states_[j].max[i], states_[j].sum[i]};
       state.normalize(padded(p_.channels));
       if (p_.softmax_max) store(maxima.row(j), state.public_max());
       if (p_.softmax_sum) store(sums.row(j), state.sum);
     }
-    products_.write(outputs_.of_n(i), t.by_n(p_.out, i));
+    gemm_.write_sums(outputs_.of_n(i), t.by_n(p_.out, i));
   }
 
   const FloydProblem& p_;
   const detail::FloydOperands& in_;
   const TiledSchedule& schedule_;
-  SliceProducts products_;
+  TileGemm gemm_;
   Cube scores_;
   Cube outputs_;
   RunningSoftmax* states_;  // for each m
@@ -119,13 +117,15 @@ class FloydForward {
 
 }  // namespace
 
-void reserve_floyd(const FloydProblem& problem, TiledSchedule& schedule) {
+template <>
+void reserve_workspace(const FloydProblem& problem, TiledSchedule& schedule) {
   Arena counter;
   const FloydForward counted(problem, schedule, counter);
   schedule.scratch_bytes = counter.used();
 }
 
-void run_floyd(const FloydProblem& problem, const TiledSchedule& schedule, const Task& task) {
+template <>
+void run_task(const FloydProblem& problem, const TiledSchedule& schedule, const Task& task) {
   Arena arena(task.scratch);
   FloydForward(problem, schedule, arena).run(task.item);
 }

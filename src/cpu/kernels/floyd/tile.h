@@ -1,12 +1,13 @@
 #pragma once
 
-// The first pair's products are matrix products for each n, and the second pair's for each m. So a tile is
+// The first pair's GEMMs are matrix products for each n, and the second pair's for each m. So a tile is
 // crossed three times, and keeps its scores in between:
 //
 //   by n   the first pair's scores
 //   by m   the second pair's scores, the softmax, and all that the second pair does with the weights
 //   by n   all that the first pair does with the weights
 
+#include "cpu/kernels/gemm/tile_gemm.h"
 #include "cpu/kernels/softmax/tile_softmax.h"
 #include "ops/floyd/floyd_attention.h"
 
@@ -17,12 +18,10 @@ class Cube {
  public:
   // A stride that is an odd number of lines spreads the rows of one m over all the cache's sets.
   Cube(float* data, int64_t m, int width)
-      : data_(data),
-        width_(width),
-        n_stride_(round_up(m, SliceProducts::kRowStep) * width + kCacheLine / 4) {}
+      : data_(data), width_(width), n_stride_(round_up(m, TileGemm::kRowStep) * width + kCacheLine / 4) {}
 
   static int64_t floats(int64_t n, int64_t m, int width) {
-    return round_up(n, SliceProducts::kRowStep) * Cube(nullptr, m, width).n_stride_;
+    return round_up(n, TileGemm::kRowStep) * Cube(nullptr, m, width).n_stride_;
   }
 
   Matrix of_n(int64_t n) const { return {data_ + n * n_stride_, width_}; }
@@ -34,10 +33,10 @@ class Cube {
   int64_t n_stride_;
 };
 
-// Slices are numbered within the tile.
+// A *slice* is the part of a tile with one n, or with one m. Slices are numbered within the tile.
 struct FloydTile {
   const detail::FloydProblem& p;
-  int64_t head;  // of batch x head
+  int64_t head;  // an index into batch x heads
   Range n;
   Range m;
   Range pivots;
@@ -46,32 +45,34 @@ struct FloydTile {
   int ms() const { return static_cast<int>(m.size()); }
   int keys() const { return static_cast<int>(pivots.size()); }
 
-  View face(const View& tensor) const { return tensor.below(head / p.heads, head % p.heads); }
-  // Of a tensor like the query.
-  Slice by_n(const View& tensor, int i) const { return {face(tensor), n.begin + i, m, p.channels}; }
-  Slice by_m(const View& tensor, int j) const {
-    return {face(tensor).swapped(0, 1), m.begin + j, n, p.channels};
+  // The three axes of a tensor that remain for this batch and head.
+  View of_head(const View& tensor) const { return tensor.below(head / p.heads, head % p.heads); }
+  // These two take a slice of a tensor that is shaped like the query.
+  TileView by_n(const View& tensor, int i) const {
+    return tile_of(of_head(tensor), n.begin + i, m, p.channels);
   }
-  // Of a tensor like a key.
-  Slice first_pair(const View& tensor, int i) const {
-    return {face(tensor), n.begin + i, pivots, p.channels};
+  TileView by_m(const View& tensor, int j) const {
+    return tile_of(of_head(tensor).swapped(0, 1), m.begin + j, n, p.channels);
   }
-  Slice second_pair(const View& tensor, int j) const {
-    return {face(tensor), m.begin + j, pivots, p.channels};
+  // These two take a slice of a tensor that is shaped like a key.
+  TileView first_pair(const View& tensor, int i) const {
+    return tile_of(of_head(tensor), n.begin + i, pivots, p.channels);
+  }
+  TileView second_pair(const View& tensor, int j) const {
+    return tile_of(of_head(tensor), m.begin + j, pivots, p.channels);
   }
 
-  Slice mask_rows(int j) const { return by_m(p.mask, j).columns(pivots); }
-
+  // The scores of every n against the pivots, for one m.
   ScoreBlock scores(int j) const {
-    return {.rule = p.rule,
-            .rows = ns(),
-            .keys = keys(),
-            .has_mask = p.mask.given,
-            .mask = mask_rows(j),
-            .first_row = (head * p.n + n.begin) * p.m + m.begin + j,
-            .row_step = p.m,
-            .first_key = pivots.begin};
+    const View mask = of_head(p.rule.mask.rows);
+    const RowRule first{p.rule.scale, p.rule.scale, 0, 0, {0, p.pivots}, mask.at(n.begin, m.begin + j)};
+    ScoreBlock block(p.rule, first, mask.strides[0], ns(), pivots, p.pivots);
+    block.first_row_number = (head * p.n + n.begin) * p.m + m.begin + j;
+    block.row_number_step = p.m;
+    return block;
   }
+
+  bool mask_varies_with_m() const { return p.rule.mask.rows.strides[3] != 0; }
 };
 
 // The width of a cube of scores.
@@ -81,10 +82,10 @@ inline int score_width(const detail::FloydProblem& p) {
 
 // Runs work(slice) for each slice, while the memory that reads(slice + 1) lists is on its way.
 template <class Reads, class Work>
-void cross(SliceProducts& products, int slices, Reads reads, Work work) {
+void cross(TileGemm& gemm, int slices, Reads reads, Work work) {
   for (int slice = 0; slice < slices; ++slice) {
     if (slice + 1 < slices) reads(slice + 1);
-    products.start_fetching();
+    gemm.start_fetching();
     work(slice);
   }
 }

@@ -66,8 +66,12 @@ void store_row(const float* source, int count, std::byte* target, DType dtype, i
     case DType::kFloat32: return store_typed<DType::kFloat32>(source, count, target, stride);
     case DType::kFloat16: return store_typed<DType::kFloat16>(source, count, target, stride);
     case DType::kBFloat16: return store_typed<DType::kBFloat16>(source, count, target, stride);
-    default: return store_typed<DType::kInt8>(source, count, target, stride);
+    case DType::kInt8: return store_typed<DType::kInt8>(source, count, target, stride);
+    case DType::kInt32:
+    case DType::kInt64:
+    case DType::kBool: break;
   }
+  __builtin_trap();  // no operator stores floats in those dtypes
 }
 
 void copy_strided(const std::byte* source, int64_t source_stride, std::byte* target, int64_t target_stride,

@@ -7,21 +7,45 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-// kLanes dense elements.
-template <DType Type>
-inline Vec load_as_float(const std::byte* source) {
-  if constexpr (Type == DType::kFloat32) return load(source);
-  if constexpr (Type == DType::kFloat16) return load_f16(source);
-  if constexpr (Type == DType::kBFloat16) return as<Vec>(load_u16(source) << 16);
-  if constexpr (Type == DType::kInt8 || Type == DType::kBool) return to_float(load_i8(source));
-  if constexpr (Type == DType::kInt32) return to_float(load<Ints>(source));
-  Vec values{};
-  for (int lane = 0; lane < kLanes; ++lane)
-    values[lane] = static_cast<float>(load<int64_t>(source + 8 * lane));
-  return values;
+// Returns body(the dtype as a Constant), for a dtype that the checks have limited to the three float ones.
+template <class Body>
+[[gnu::always_inline]] inline decltype(auto) with_float_type(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::kFloat32: return body(Constant<DType::kFloat32>{});
+    case DType::kFloat16: return body(Constant<DType::kFloat16>{});
+    case DType::kBFloat16: return body(Constant<DType::kBFloat16>{});
+    case DType::kInt8:
+    case DType::kInt32:
+    case DType::kInt64:
+    case DType::kBool: break;
+  }
+  __builtin_trap();
 }
 
-// Two vectors, to two places that may be apart. Rounds half to even; int8 saturates, and takes NaN as 0.
+// Loads kLanes dense elements.
+template <DType Type>
+inline Vec load_as_float(const std::byte* source) {
+  if constexpr (Type == DType::kFloat32) {
+    return load(source);
+  } else if constexpr (Type == DType::kFloat16) {
+    return load_f16(source);
+  } else if constexpr (Type == DType::kBFloat16) {
+    return as<Vec>(load_u16(source) << 16);
+  } else if constexpr (Type == DType::kInt8) {
+    return to_float(load_i8(source));
+  } else if constexpr (Type == DType::kInt32) {
+    return to_float(load<Ints>(source));
+  } else {
+    static_assert(Type == DType::kInt64);
+    Vec values{};
+    for (int lane = 0; lane < kLanes; ++lane)
+      values[lane] = static_cast<float>(load<int64_t>(source + 8 * lane));
+    return values;
+  }
+}
+
+// Stores two vectors, at two places that may be apart. It rounds half to even; int8 saturates, and takes NaN
+// as 0.
 template <DType Type>
 inline void store_from_float(VecPair values, std::byte* first, std::byte* second) {
   const auto store_each = [&](auto store_one) {
@@ -31,6 +55,8 @@ inline void store_from_float(VecPair values, std::byte* first, std::byte* second
   if constexpr (Type == DType::kFloat32) store_each(store<Vec>);
   if constexpr (Type == DType::kFloat16) store_each(store_f16);
   if constexpr (Type == DType::kBFloat16) store_halves(first, second, pack_bf16(values.first, values.second));
+  static_assert(Type == DType::kFloat32 || Type == DType::kFloat16 || Type == DType::kBFloat16 ||
+                Type == DType::kInt8);
   if constexpr (Type == DType::kInt8) {
     store_each([](std::byte* target, Vec x) {
       const Vec clamped = min(splat(127), max(splat(-128), x));
@@ -44,7 +70,8 @@ struct alignas(kCacheLine) FloatRow {
   float values[detail::kMaxHeadSize + kBlock];
 };
 
-// Fills `target` with zeros up to a whole number of vectors. `stride` is in bytes.
+// Loads `count` elements that lie `stride` bytes apart, and pads `target` with zeros to a whole number of
+// vectors.
 void load_row(const std::byte* source, DType dtype, int64_t stride, int count, float* target);
 
 void store_row(const float* source, int count, std::byte* target, DType dtype, int64_t stride);
@@ -53,17 +80,17 @@ void store_row(const float* source, int count, std::byte* target, DType dtype, i
 void copy_strided(const std::byte* source, int64_t source_stride, std::byte* target, int64_t target_stride,
                   int size, int count);
 
-// For short runs, where calling memcpy would take longer than the copy.
+// Copies a short run, where calling memcpy would take longer than the copy.
 [[gnu::always_inline]] inline void copy_bytes(const std::byte* source, std::byte* target, int64_t bytes) {
   for (; bytes >= kVectorBytes; bytes -= kVectorBytes, source += kVectorBytes, target += kVectorBytes) {
     store(target, load(source));
   }
   unroll<kLevels + 2>([&](auto step) __attribute__((always_inline)) {
-    constexpr int kPiece = kVectorBytes / 2 >> step;
-    if ((bytes & kPiece) == 0) return;
-    __builtin_memcpy(target, source, kPiece);
-    source += kPiece;
-    target += kPiece;
+    constexpr int kBytes = kVectorBytes / 2 >> step;
+    if ((bytes & kBytes) == 0) return;
+    __builtin_memcpy(target, source, kBytes);
+    source += kBytes;
+    target += kBytes;
   });
 }
 
@@ -76,7 +103,7 @@ inline void copy_elements(const std::byte* source, int64_t source_stride, std::b
   }
 }
 
-// A per-channel parameter of one head, as floats: in place where it can be, and otherwise in `buffer`.
+// Returns one head of a per-channel parameter as floats: in place where it can be, and otherwise in `buffer`.
 inline const float* channel_values(const View& parameter, int64_t head, int channels, FloatRow& buffer) {
   if (parameter.dtype == DType::kFloat32 && parameter.strides[1] == 4 && channels % kLanes == 0) {
     return reinterpret_cast<const float*>(parameter.at(head));
@@ -85,7 +112,7 @@ inline const float* channel_values(const View& parameter, int64_t head, int chan
   return buffer.values;
 }
 
-// NaN if the row holds one.
+// Returns NaN if the row holds one.
 float largest_magnitude(const float* row, int channels);
 
 bool all_finite(const float* values, int64_t count);

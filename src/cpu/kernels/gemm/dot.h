@@ -1,20 +1,21 @@
 #pragma once
 
-// The multiply-add instructions that products are made of. Each works on 32-bit words that hold kDepth
-// operands, so one matrix product serves them all. Words travel as floats, whatever they hold.
+// The vector multiply-add instructions. Each works on 32-bit words that hold kDepth operands, so one register
+// tile serves them all. Words travel as floats, whatever they hold.
 
-#include "cpu/kernels/base.h"
+#include "cpu/kernels/formats/codec.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 struct FloatDot {
+  static constexpr Operands kOperands = Operands::kFloat32;
   static constexpr int kDepth = 1;
   static constexpr bool kIsInteger = false;
   using Sum = Vec;
 
   static Sum multiply_add(auto a, Vec b, Sum sums) { return fma(a, b, sums); }
   static Vec as_float(Sum sums) { return sums; }
-  // The value that an operand has once stored.
+  // Returns the values that these operands have once they are stored.
   static Vec rounded(Vec operands) { return operands; }
   // Stores a block of operands as kBlock / kDepth words.
   static void store_block(float* words, Vec first, Vec second) {
@@ -24,15 +25,12 @@ struct FloatDot {
   static float operand(const float* words, int index) { return words[index]; }
 };
 
-// int8 codes, widened, times whole numbers of at most kMaxOperand. Up to 512 products sum without overflow.
+// Multiplies widened int8 codes by 16-bit integers. Up to 512 products sum without overflow.
 struct IntegerDot {
+  static constexpr Operands kOperands = Operands::kInt16;
   static constexpr int kDepth = 2;
   static constexpr bool kIsInteger = true;
-  static constexpr float kMaxOperand = 32767;
   using Sum = Ints;
-
-  // Takes `top` to `levels`, and numbers too small for that to 0.
-  static float factor_to(float levels, float top) { return top > 0x1p-110F ? levels / top : 0; }
 
   static Sum multiply_add(auto a, Vec b, Sum sums) { return dot_i16(a, b, sums); }
   static Vec as_float(Sum sums) { return to_float(sums); }
@@ -46,8 +44,10 @@ struct IntegerDot {
 };
 
 #ifdef ATTNKIT_BYTE_DOT
-// The same for a left-hand side of int8 values. Their upper bytes are stored as 0, which cancels the codes'.
+// The same where A holds int8 values. Their upper bytes are stored as 0, which cancels the codes'.
 struct ByteDot : IntegerDot {
+  static constexpr Operands kOperands = Operands::kInt8;
+
   static Sum multiply_add(auto a, Vec b, Sum sums) { return dot_i8(a, b, sums); }
   static void store_block(float* words, Vec first, Vec second) {
     store(words, as<Bits>(pack_i16(round_to_ints(first), round_to_ints(second))) & 0x00ff00ff);
@@ -56,12 +56,11 @@ struct ByteDot : IntegerDot {
     return reinterpret_cast<const int8_t*>(words)[2 * index];
   }
 };
-#else
-using ByteDot = IntegerDot;
 #endif
 
 #ifdef ATTNKIT_BF16_DOT
 struct Bf16Dot {
+  static constexpr Operands kOperands = Operands::kBFloat16;
   static constexpr int kDepth = 2;
   static constexpr bool kIsInteger = false;
   using Sum = Vec;

@@ -1,4 +1,4 @@
-#include "cpu/kernels/gemm/register_tile.h"
+#include "cpu/kernels/gemm/vector_micro_kernel.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
@@ -19,48 +19,58 @@ struct Panel {
 // The stretch of a panel that stays in level 1 while the rows pass over it: 16 KiB.
 constexpr int kResidentWords = 16 * 1024 / (kPanelVectors * kVectorBytes);
 
-// `tiles` tiles, one below the other.
-template <class Dot, int Rows, int Vectors, Left Layout>
-[[gnu::flatten, gnu::noinline]] void multiply_panel(Matrix left, int tiles, Panel panel, int depth,
+// Multiplies `tiles` register tiles, one below the other, by one panel.
+template <class Dot, int Rows, int Vectors, ALayout Layout>
+[[gnu::flatten, gnu::noinline]] void multiply_panel(Matrix a, int tiles, Panel panel, int depth,
                                                     const Target& first_target, Prefetcher& prefetcher) {
   Prefetcher ahead = prefetcher;
   for (Target target = first_target; tiles > 0;
-       --tiles, left = left_at<Layout>(left, Rows, 0), target = target.at(Rows, 0)) {
-    multiply_tile<Dot, Rows, Vectors, Layout>(left, panel, depth, target, ahead);
+       --tiles, a = a_at<Layout>(a, Rows, 0), target = target.at(Rows, 0)) {
+    multiply_tile<Dot, Rows, Vectors, Layout>(a, panel, depth, target, ahead);
   }
   prefetcher = ahead;
 }
 
 }  // namespace
 
-template <class Dot, Left Layout>
-void multiply_packed(Matrix left, int rows, const float* packed, int words, int depth, int vectors,
-                     const Target& target, Prefetcher& prefetcher) {
+template <class Dot>
+template <ALayout Layout>
+void VectorMicroKernel<Dot>::multiply_as(Matrix a, int rows, const PackedB& b, const Target& c,
+                                         Prefetcher& prefetcher) {
+  const float* packed = b.words;
+  const int words = a_words(b.packed_depth);
+  const int depth = a_words(b.depth);
+  const int vectors = padded(b.columns) / kLanes;
   for (int vector = 0; vector < vectors; vector += kPanelVectors) {
     for (int word = 0; word < depth; word += kResidentWords) {
-      const Panel panel{packed + packed_offset(vector, word, words)};
+      const Panel panel{packed + b_offset(vector, word, words)};
       const int stretch = std::min(+kResidentWords, depth - word);
       for_row_tiles<kTileRows>(rows, [&](int row, auto length, int tiles) {
-        Target part = target.at(row, int64_t{vector} * kLanes);
+        Target part = c.at(row, int64_t{vector} * kLanes);
         if (word > 0) part = {part.matrix, true, part.row_gains};
-        const auto multiply = vectors - vector >= kPanelVectors
-                                  ? multiply_panel<Dot, length, kPanelVectors, Layout>
-                                  : multiply_panel<Dot, length, 2, Layout>;
-        multiply(left_at<Layout>(left, row, word), tiles, panel, stretch, part, prefetcher);
+        const auto loop = vectors - vector >= kPanelVectors
+                              ? multiply_panel<Dot, length, kPanelVectors, Layout>
+                              : multiply_panel<Dot, length, 2, Layout>;
+        loop(a_at<Layout>(a, row, word), tiles, panel, stretch, part, prefetcher);
       });
     }
   }
 }
 
-template decltype(multiply_packed<FloatDot>) multiply_packed<FloatDot>;
-template decltype(multiply_packed<FloatDot>) multiply_packed<FloatDot, Left::kTransposed>;
-template decltype(multiply_packed<IntegerDot>) multiply_packed<IntegerDot>;
+// NOLINTNEXTLINE(bugprone-macro-parentheses): template arguments
+#define ATTNKIT_INSTANTIATE(Dot, layout)                                                          \
+  template void VectorMicroKernel<Dot>::multiply_as<ALayout::layout>(Matrix, int, const PackedB&, \
+                                                                     const Target&, Prefetcher&)
+
+ATTNKIT_INSTANTIATE(FloatDot, kPlain);
+ATTNKIT_INSTANTIATE(FloatDot, kTransposed);
+ATTNKIT_INSTANTIATE(IntegerDot, kPlain);
 #ifdef ATTNKIT_BYTE_DOT
-template decltype(multiply_packed<ByteDot>) multiply_packed<ByteDot>;
+ATTNKIT_INSTANTIATE(ByteDot, kPlain);
 #endif
 #ifdef ATTNKIT_BF16_DOT
-template decltype(multiply_packed<Bf16Dot>) multiply_packed<Bf16Dot>;
-template decltype(multiply_packed<Bf16Dot>) multiply_packed<Bf16Dot, Left::kTransposed>;
+ATTNKIT_INSTANTIATE(Bf16Dot, kPlain);
+ATTNKIT_INSTANTIATE(Bf16Dot, kTransposed);
 #endif
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

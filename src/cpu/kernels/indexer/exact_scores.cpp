@@ -1,6 +1,6 @@
 #include "cpu/kernels/indexer/exact_scores.h"
 
-#include "cpu/kernels/formats/rows.h"
+#include "cpu/kernels/formats/codec.h"
 #include "cpu/kernels/prefetch.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
@@ -43,8 +43,7 @@ int64_t ExactScores::doubles_needed(const detail::IndexerProblem& p) {
   return padded_heads(p) * (p.keys.channels + 1) + int64_t{kKeys} * padded(p.keys.channels);
 }
 
-ExactScores::ExactScores(const detail::IndexerProblem& problem, const detail::AttentionItem& item,
-                         double* memory)
+ExactScores::ExactScores(const detail::IndexerProblem& problem, const AttentionItem& item, double* memory)
     : p_(problem),
       item_(item),
       weights_(memory),
@@ -63,14 +62,15 @@ void ExactScores::load_query() {
   const int channels = p_.keys.channels;
   FloatRow row;
   FloatRow buffer;
-  const float* scales = p_.keys.scale.per_channel()
-                            ? channel_values(p_.keys.scale.values, item_.kv_heads.begin, channels, buffer)
+  const float* scales = p_.keys.format.scale_per_channel()
+                            ? channel_values(p_.keys.scale, item_.kv_heads.begin, channels, buffer)
                             : nullptr;
   __builtin_memset(weights_, 0, (keys_ - weights_) * sizeof(double));
   for (int64_t member = 0; member < p_.group; ++member) {
     const int64_t head = item_.kv_heads.begin * p_.group + member;
     weights_[member] = p_.weights.number(token_, head);
-    load_row(p_.query.at(token_, head), p_.query.dtype, p_.query.strides[2], channels, row.values);
+    load_row(p_.query.at(item_.kv.sequence, token_, head), p_.query.dtype, p_.query.strides[3], channels,
+             row.values);
     double* lane = queries_ + member / kPanelHeads * kPanelHeads * channels + member % kPanelHeads;
     for (int64_t c = 0; c < channels; ++c) {
       lane[c * kPanelHeads] = double{row.values[c]} * (scales != nullptr ? scales[c] : 1);
@@ -79,20 +79,17 @@ void ExactScores::load_query() {
   loaded_token_ = token_;
 }
 
-PagedView::Place ExactScores::place_of(int64_t position) const {
-  return p_.place_of(item_.history.sequence, item_.kv_heads.begin, position);
+detail::Place ExactScores::place_of(int64_t position) const {
+  return p_.addressing.place_of(item_.kv.sequence, item_.kv_heads.begin, position);
 }
 
 void ExactScores::load_key(int64_t position, double* target) const {
   const Cache& keys = p_.keys;
   const auto [page, slot] = place_of(position);
-  const std::byte* start = keys.rows.at(page, slot, item_.kv_heads.begin);
   FloatRow row;
-  for (int c = 0; c < keys.channels; c += keys.group, start += keys.group_stride) {
-    load_row(start, keys.rows.dtype, keys.channel_stride, keys.group, row.values + c);
-  }
+  decode_row(keys, keys.rows.at(page, slot, item_.kv_heads.begin), row.values);
   double scale = 1;
-  if (keys.scale.per_token()) scale = keys.scale.values.number(page, slot, item_.kv_heads.begin);
+  if (keys.format.scale_per_token()) scale = keys.scale.number(page, slot, item_.kv_heads.begin);
   using HalfVec = float __attribute__((vector_size(kVectorBytes / 2)));
   for (int c = 0; c < keys.channels; c += kLanes / 2) {
     store(target + c, __builtin_convertvector(load<HalfVec>(row.values + c), Doubles) * scale);
@@ -109,7 +106,7 @@ void ExactScores::rescore(Candidate* candidates, int64_t count) {
       if (first + key + kKeys >= count) continue;
       const auto [page, slot] = place_of(candidates[first + key + kKeys].position);
       prefetch_bytes(p_.keys.rows.at(page, slot, item_.kv_heads.begin),
-                     channels * size_of(p_.keys.rows.dtype));
+                     static_cast<int>(p_.keys.format.bytes(channels)));
     }
     Doubles totals[kKeys] = {};
     for (int64_t head = 0; head < p_.group; head += kPanelHeads) {

@@ -11,19 +11,19 @@ class ExactScores {
  public:
   static int64_t doubles_needed(const detail::IndexerProblem& problem);
 
-  ExactScores(const detail::IndexerProblem& problem, const detail::AttentionItem& item, double* memory);
+  ExactScores(const detail::IndexerProblem& problem, const AttentionItem& item, double* memory);
 
-  // Valid until the next call.
+  // The rescorer is valid until the next call.
   Rescorer for_token(int64_t token);
 
  private:
   void rescore(Candidate* candidates, int64_t count);
   void load_query();
   void load_key(int64_t position, double* target) const;
-  PagedView::Place place_of(int64_t position) const;
+  detail::Place place_of(int64_t position) const;
 
   const detail::IndexerProblem& p_;
-  const detail::AttentionItem& item_;
+  const AttentionItem& item_;
   double* weights_;
   double* queries_;  // [panel of heads][channel][head]
   double* keys_;

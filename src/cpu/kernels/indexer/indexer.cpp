@@ -1,4 +1,4 @@
-// The indexer's loop over one item. It scores each tile on attention's matrix product, bounds the rounding
+// The indexer's loop over one item. It scores each tile on attention's GEMM, bounds the rounding
 // error of those scores, and offers them to each token's shortlist.
 
 #include <new>
@@ -6,13 +6,13 @@
 #include "cpu/kernels/attention/prefetch_planner.h"
 #include "cpu/kernels/attention/rows.h"
 #include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/gemm/registry.h"
 #include "cpu/kernels/indexer/exact_scores.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
 
 using detail::IndexerProblem;
-using detail::IndexerSchedule;
 
 constexpr int kTileVectors = kTileKeys / kLanes;
 
@@ -23,15 +23,16 @@ struct ErrorBound {
 };
 
 struct Scratch {
-  Scratch(const IndexerProblem& p, const IndexerSchedule& schedule, Arena& arena) {
+  template <class Gemm>
+  Scratch(Gemm /*gemm*/, const IndexerProblem& p, const IndexerSchedule& schedule, Arena& arena) {
     const int64_t max_rows = schedule.max_tokens * p.group;
-    const int64_t channels = padded(p.keys.channels);
+    const int channels = padded(p.keys.channels);
     rows = arena.take<Row>(max_rows);
-    queries = arena.take<float>(max_rows * channels);
+    queries = arena.take<float>(max_rows * Gemm::a_words(channels));
     weights = arena.take<float>(max_rows);
-    dots = arena.take<float>(int64_t{kBlockRows} * kTileKeys);
-    panels = arena.take<float>(kTileKeys * channels);
-    staging = arena.take<std::byte>(kTileKeys * channels * size_of(p.keys.rows.dtype));
+    dots = arena.take<float>(int64_t{kBlockRows<Gemm>} * kTileKeys);
+    packed_keys = arena.take<float>(Gemm::b_words(channels, kTileKeys));
+    staging = arena.take<std::byte>(kTileKeys * p.keys.format.bytes(channels));
     bounds = arena.take<ErrorBound>(schedule.max_tokens);
     shortlists = arena.take<Shortlist>(schedule.max_tokens);
     lists = arena.take<std::byte>(schedule.max_tokens * schedule.list_bytes());
@@ -43,7 +44,7 @@ struct Scratch {
   float* queries;
   float* weights;
   float* dots;
-  float* panels;
+  float* packed_keys;
   std::byte* staging;
   ErrorBound* bounds;
   Shortlist* shortlists;
@@ -53,41 +54,42 @@ struct Scratch {
 };
 
 int64_t first_token(const IndexerProblem& p, const AttentionItem& item) {
-  return item.history.tokens.begin + item.rows.begin / p.group;
+  return item.kv.tokens.begin + item.rows.begin / p.group;
 }
 
-template <class Dot>
+template <class Gemm>
 class IndexerRun {
  public:
   IndexerRun(const IndexerProblem& problem, const AttentionItem& item, const Scratch& scratch)
       : p_(problem),
         item_(item),
         scratch_(scratch),
-        format_(cache_format<Dot>(problem.keys.rows.dtype)),
-        queries_{scratch.queries, padded(problem.keys.channels) / Dot::kDepth},
+        packers_(packers_for(Gemm::kOperands, problem.keys.format.encoding)),
+        queries_{scratch.queries, Gemm::a_words(padded(problem.keys.channels))},
         first_token_(first_token(problem, item)),
         exact_(problem, item, scratch.exact) {}
 
   void run(const IndexerSchedule& schedule, std::byte* shared) {
     const int64_t tokens = item_.rows.size() / p_.group;
-    load_queries<Dot>(p_, item_, format_.key_order, {scratch_.rows, queries_, {}});
+    [[maybe_unused]] const typename Gemm::ThreadSetup setup;
+    load_queries(p_, item_, QueryPacking::of<Gemm>(packers_.depth_order), {scratch_.rows, queries_, {}});
     for (int64_t t = 0; t < tokens; ++t) {
-      std::byte* list = item_.parts == 1 ? scratch_.lists + t * schedule.list_bytes()
-                                         : shared + (item_.first_state + t * item_.parts + item_.part) *
-                                                        schedule.list_bytes();
+      std::byte* list = item_.splits == 1 ? scratch_.lists + t * schedule.list_bytes()
+                                          : shared + (item_.first_state + t * item_.splits + item_.split) *
+                                                         schedule.list_bytes();
       new (scratch_.shortlists + t) Shortlist(list, scratch_.spare, schedule.list_capacity, p_.top_k);
       load_weights_and_bound(t);
     }
-    TileSource keys(p_.keys, scratch_.staging);
-    Lookahead lookahead(p_, item_, Dot::kDepth);
-    TileWalk walk(p_, item_);
-    while (const Tile* tile = walk.next()) {
+    KvTileReader keys(p_.keys, scratch_.staging);
+    PrefetchPlanner planner(p_, item_, Gemm::kTile);
+    KvTileWalk walk(p_, item_);
+    while (const KvTile* tile = walk.next()) {
       keys.locate(*tile);
-      lookahead.before_tile(walk.following());
-      format_.pack_keys(keys.rows(item_.kv_heads, 0, kTileKeys), scratch_.panels);
-      score_tile(*tile, lookahead.prefetcher());
+      planner.before_tile(walk.following());
+      score_tile(*tile, packers_.b_columns(keys.rows(item_.kv_heads, 0, kTileKeys), scratch_.packed_keys),
+                 planner.prefetcher());
     }
-    for (int64_t t = 0; item_.parts == 1 && t < tokens; ++t) {
+    for (int64_t t = 0; item_.splits == 1 && t < tokens; ++t) {
       const int64_t token = first_token_ + t;
       scratch_.shortlists[t].finish(p_, token, item_.kv_heads.begin, exact_.for_token(token));
     }
@@ -101,7 +103,7 @@ class IndexerRun {
     constexpr double kFlushed = 0x1p-100;
     const int channels = p_.keys.channels;
     const double rounding = static_cast<double>(channels + p_.group + 8) * 0x1p-23;
-    const double fixed_point = Dot::kIsInteger ? 0.6 * __builtin_sqrt(channels) : 0;
+    const double fixed_point = Gemm::kIsInteger ? 0.6 * __builtin_sqrt(channels) : 0;
     double relative = 0;
     double absolute = kFlushed;
     for (int64_t member = 0; member < p_.group; ++member) {
@@ -109,68 +111,70 @@ class IndexerRun {
       scratch_.weights[row] = p_.weights.number(first_token_ + t, item_.kv_heads.begin * p_.group + member);
       double squares = 0;
       for (int c = 0; c < padded(channels); ++c) {
-        const double operand = Dot::operand(queries_.row(row), c);
+        const double operand = Gemm::a_value(queries_.row(row), c);
         squares += operand * operand;
       }
       // So large a query could overflow a product to -inf, which the relu would then hide.
       const double length = squares < 1e36 ? __builtin_sqrt(squares) : __builtin_inf();
       const double weight = __builtin_fabs(scratch_.weights[row]);
-      relative += weight * (__builtin_fabs(scratch_.rows[row].dot_scale) * (rounding * length + fixed_point) +
-                            kFlushed);
+      relative +=
+          weight *
+          (__builtin_fabs(scratch_.rows[row].rule.dot_scale) * (rounding * length + fixed_point) + kFlushed);
       absolute += weight * kFlushed;
     }
     scratch_.bounds[t] = {static_cast<float>(relative + kFlushed), static_cast<float>(absolute)};
   }
 
-  [[gnu::flatten]] void score_tile(const Tile& tile, Prefetcher& prefetcher) {
-    const int vectors = padded(tile.end) / kLanes;
-    const auto words = static_cast<int>(queries_.stride);
-    const bool scaled = p_.keys.scale.per_token();
-    float key_length = longest_column<Dot>(scratch_.panels, words, vectors);
+  [[gnu::flatten]] void score_tile(const KvTile& tile, const PackedB& keys, Prefetcher& prefetcher) {
+    const bool scaled = p_.keys.format.scale_per_token();
+    float key_norm = Gemm::largest_column_norm(keys);
     if (scaled) {
-      tile.load_per_slot(p_.keys.scale.values, item_.kv_heads.begin, key_scales_);
-      key_length *= largest_magnitude(key_scales_, tile.end);
+      tile.load_per_slot(p_.keys.scale, item_.kv_heads.begin, key_scales_);
+      key_norm *= largest_magnitude(key_scales_, tile.end);
     }
     const Matrix dots{scratch_.dots, kTileKeys};
     alignas(kCacheLine) float totals[kTileKeys] = {};
-    for (int64_t first = 0, token = 0; first < item_.rows.size(); first += kBlockRows) {
-      const int64_t end = std::min(first + kBlockRows, item_.rows.size());
-      multiply_packed<Dot>(queries_.at(first, 0), static_cast<int>(end - first), scratch_.panels, words,
-                           words, vectors, {dots}, prefetcher);
+    for (int64_t first = 0, token = 0; first < item_.rows.size(); first += kBlockRows<Gemm>) {
+      const int64_t end = std::min(first + kBlockRows<Gemm>, item_.rows.size());
+      Gemm::multiply(queries_.at(first, 0), static_cast<int>(end - first), keys, {dots}, prefetcher);
       for (int64_t row = first; row < end;) {
         const int64_t token_end = (token + 1) * p_.group;
         const Range heads{row, std::min(+end, +token_end)};
-        add_heads(heads, dots.at(row - first, 0), scaled, totals);
+        if (p_.keys.format.quantized()) {
+          add_heads<true>(heads, dots.at(row - first, 0), scaled, totals);
+        } else {
+          add_heads<false>(heads, dots.at(row - first, 0), scaled, totals);
+        }
         row = heads.end;
         if (row < token_end) break;
-        offer(token++, tile, totals, key_length);
+        offer(token++, tile, totals, key_norm);
         __builtin_memset(totals, 0, sizeof totals);
       }
     }
   }
 
+  template <bool Quantized>
   void add_heads(Range rows, Matrix dots, bool scaled, float* totals) const {
     Vec sums[kTileVectors];
     unroll<kTileVectors>([&](auto v) { sums[v] = load(totals + v * kLanes); });
     for (int64_t row = rows.begin; row < rows.end; ++row, dots = dots.at(1, 0)) {
       const Vec weight = splat(scratch_.weights[row]);
-      const Vec dot_scale = splat(scratch_.rows[row].dot_scale);
+      const Vec dot_scale = splat(scratch_.rows[row].rule.dot_scale);
       unroll<kTileVectors>([&](auto v) {
         Vec dot = load(dots.data + v * kLanes);
-        if (Dot::kIsInteger) dot *= dot_scale;
-        if (Dot::kIsInteger && scaled) dot *= load(key_scales_ + v * kLanes);
-        // An overflow must stay in sight, which dot * 0 sees to.
-        sums[v] = fma(weight, max(Dot::kIsInteger ? dot * 0.0F : Vec{}, dot), sums[v]);
+        if (Quantized) dot *= dot_scale;
+        if (Quantized && scaled) dot *= load(key_scales_ + v * kLanes);
+        // The relu must not hide an overflow, so its floor is dot * 0, which is NaN then.
+        sums[v] = fma(weight, max(Quantized ? dot * 0.0F : Vec{}, dot), sums[v]);
       });
     }
     unroll<kTileVectors>([&](auto v) { store(totals + v * kLanes, sums[v]); });
   }
 
-  void offer(int64_t t, const Tile& tile, const float* scores, float key_length) {
-    const Range keys =
-        scratch_.rows[t * p_.group].keys.intersect({tile.first_key, tile.first_key + tile.end});
+  void offer(int64_t t, const KvTile& tile, const float* scores, float key_norm) {
+    const Range keys = scratch_.rows[t * p_.group].rule.keys.intersect(tile.keys());
     if (keys.empty()) return;
-    const float error = scratch_.bounds[t].relative * key_length + scratch_.bounds[t].absolute;
+    const float error = scratch_.bounds[t].relative * key_norm + scratch_.bounds[t].absolute;
     scratch_.shortlists[t].offer(scores + (keys.begin - tile.first_key), keys, error,
                                  exact_.for_token(first_token_ + t));
   }
@@ -178,7 +182,7 @@ class IndexerRun {
   const IndexerProblem& p_;
   const AttentionItem& item_;
   const Scratch& scratch_;
-  const CacheFormat& format_;
+  const Packers& packers_;
   Matrix queries_;
   int64_t first_token_;
   ExactScores exact_;
@@ -190,32 +194,39 @@ void merge_lists(const IndexerProblem& p, const IndexerSchedule& schedule, const
   ExactScores exact(p, item, scratch.exact);
   const Rescorer rescorer = exact.for_token(first_token(p, item));
   Shortlist shortlist(scratch.lists, scratch.spare, schedule.list_capacity, p.top_k);
-  for (int64_t part = 0; part < item.parts; ++part) {
-    shortlist.merge(shared + (item.first_state + part) * schedule.list_bytes(), rescorer);
+  for (int64_t split = 0; split < item.splits; ++split) {
+    shortlist.merge(shared + (item.first_state + split) * schedule.list_bytes(), rescorer);
   }
   shortlist.finish(p, first_token(p, item), item.kv_heads.begin, rescorer);
 }
 
+// The error bound covers any rounding of the query, so codes take fixed point with every dtype of query.
+Operands operands_for(const IndexerProblem& p) {
+  if (loads_as<Operands::kInt16>(p.keys.format)) return Operands::kInt16;
+  const bool both_are_bf16 =
+      p.query.dtype == DType::kBFloat16 && loads_as<Operands::kBFloat16>(p.keys.format);
+  return both_are_bf16 ? Operands::kBFloat16 : Operands::kFloat32;
+}
+
 }  // namespace
 
-void reserve_indexer(const IndexerProblem& problem, IndexerSchedule& schedule) {
+template <>
+void reserve_workspace(const IndexerProblem& problem, IndexerSchedule& schedule) {
   Arena counter;
-  const Scratch counted(problem, schedule, counter);
+  with_micro_kernel(operands_for(problem),
+                    [&](auto gemm) { const Scratch counted(gemm, problem, schedule, counter); });
   schedule.scratch_bytes = counter.used();
 }
 
-void run_indexer(const IndexerProblem& problem, const IndexerSchedule& schedule, const Task& task) {
-  Arena arena(task.scratch);
-  const Scratch scratch(problem, schedule, arena);
-  if (task.phase == 1) return merge_lists(problem, schedule, schedule.merge[task.item], scratch, task.shared);
-  const AttentionItem& item = schedule.score[task.item];
-  const DType dtype = problem.keys.rows.dtype;
-  if (dtype == DType::kInt8) return IndexerRun<IntegerDot>(problem, item, scratch).run(schedule, task.shared);
-#ifdef ATTNKIT_BF16_DOT
-  if (dtype == DType::kBFloat16)
-    return IndexerRun<Bf16Dot>(problem, item, scratch).run(schedule, task.shared);
-#endif
-  IndexerRun<FloatDot>(problem, item, scratch).run(schedule, task.shared);
+template <>
+void run_task(const IndexerProblem& problem, const IndexerSchedule& schedule, const Task& task) {
+  with_micro_kernel(operands_for(problem), [&]<class Gemm>(Gemm gemm) {
+    Arena arena(task.scratch);
+    const Scratch scratch(gemm, problem, schedule, arena);
+    if (task.phase == 1)
+      return merge_lists(problem, schedule, schedule.merge[task.item], scratch, task.shared);
+    IndexerRun<Gemm>(problem, schedule.score[task.item], scratch).run(schedule, task.shared);
+  });
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -94,19 +94,20 @@ int64_t floats_a_head(const detail::CompressProblem& p) {
 }
 
 float* take_means(const detail::CompressProblem& p, Arena& arena) {
-  return arena.take<float>(detail::CompressSchedule::kMostHeads * floats_a_head(p));
+  return arena.take<float>(CompressSchedule::kMostHeads * floats_a_head(p));
 }
 
 }  // namespace
 
-void reserve_compress(const detail::CompressProblem& p, detail::CompressSchedule& schedule) {
+template <>
+void reserve_workspace(const detail::CompressProblem& p, CompressSchedule& schedule) {
   Arena counter;
   take_means(p, counter);
   schedule.scratch_bytes = counter.used();
 }
 
-void run_compress(const detail::CompressProblem& p, const detail::CompressSchedule& schedule,
-                  const Task& task) {
+template <>
+void run_task(const detail::CompressProblem& p, const CompressSchedule& schedule, const Task& task) {
   const auto [heads, of_values] = schedule.blocks[task.item];
   const detail::CacheWrite& write = of_values ? p.values : p.keys;
   const CompressItem* items = &schedule.items[heads.begin];

@@ -36,12 +36,8 @@ class Rotor {
         rotate<DType::kFloat32>(reinterpret_cast<std::byte*>(row.values),
                                 reinterpret_cast<std::byte*>(turned.values));
         store_row(turned.values, rotated_, target, to.dtype, to.strides[2]);
-      } else if (to.dtype == DType::kBFloat16) {
-        rotate<DType::kBFloat16>(source, target);
-      } else if (to.dtype == DType::kFloat16) {
-        rotate<DType::kFloat16>(source, target);
       } else {
-        rotate<DType::kFloat32>(source, target);
+        with_float_type(to.dtype, [&](auto type) { rotate<type>(source, target); });
       }
       if (rotated_ == channels_ || from.data == to.data) continue;
       copy_elements(from.at(token_, head, rotated_), from.strides[2], to.at(token_, head, rotated_),
@@ -88,8 +84,12 @@ class Rotor {
 
 }  // namespace
 
-void run_write(const detail::WriteProblem& p, const detail::WriteSchedule& schedule, const Task& task) {
-  const Range tokens = even_piece(p.tokens, schedule.phases[0].items, task.item);
+template <>
+void reserve_workspace(const detail::WriteProblem& /*problem*/, WriteSchedule& /*schedule*/) {}
+
+template <>
+void run_task(const detail::WriteProblem& p, const WriteSchedule& schedule, const Task& task) {
+  const Range tokens = even_share(p.tokens, schedule.phases[0].items, task.item);
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
     if (p.rotation) {
       const Rotor rotor(*p.rotation, token, p.keys.cache.channels);

@@ -22,7 +22,7 @@ struct Rows {
   bool dense() const { return inner_stride == size_of(dtype); }
 };
 
-// Finds the rows that follow one along the last axis.
+// Finds a row in each tensor, and the rows that follow it along the last axis.
 class Place {
  public:
   Place(const MergeProblem& p, int64_t row) : p_(p) {
@@ -77,7 +77,7 @@ template <DType First, DType Second>
   constexpr int kFirstBytes = kLanes * size_of(First);
   constexpr int kSecondBytes = kLanes * size_of(Second);
   const Blend blend(first_weight, second_weight);
-  // One vector or two. A lone one is stored twice over.
+  // A step blends one vector or two. A lone one is stored twice over.
   const auto step = [&](int count) {
     prefetch_bytes(first + kDistance, count * kFirstBytes);
     prefetch_bytes(second + kDistance, count * kSecondBytes);
@@ -95,14 +95,14 @@ template <DType First, DType Second>
   if (vectors > 0) step(1);
 }
 
-template <DType First>
-constexpr decltype(&blend_vectors<First, First>) kBlendsInto[] = {blend_vectors<First, DType::kFloat32>,
-                                                                  blend_vectors<First, DType::kFloat16>,
-                                                                  blend_vectors<First, DType::kBFloat16>};
-constexpr const auto* kFloatBlends = kBlendsInto<DType::kFloat32>;
-// By the two dtypes.
-constexpr decltype(kFloatBlends) kBlends[] = {kFloatBlends, kBlendsInto<DType::kFloat16>,
-                                              kBlendsInto<DType::kBFloat16>};
+using BlendLoop = decltype(&blend_vectors<DType::kFloat32, DType::kFloat32>);
+
+BlendLoop blend_loop_for(DType first, DType second) {
+  return with_float_type(first, [&]<DType First>(Constant<First>) {
+    return with_float_type(
+        second, []<DType Second>(Constant<Second>) -> BlendLoop { return blend_vectors<First, Second>; });
+  });
+}
 
 class RunMerge {
  public:
@@ -112,6 +112,7 @@ class RunMerge {
         first_(place.outputs(p.first.out)),
         second_(place.outputs(p.second.out)),
         result_(place.outputs(p.result.out)),
+        blend_loop_(blend_loop_for(first_.dtype, second_.dtype)),
         dense_vectors_(first_.dense() && second_.dense() && result_.dense() ? p.channels / kLanes : 0) {}
 
   void merge(int64_t row, int count) const {
@@ -143,8 +144,8 @@ class RunMerge {
 
  private:
   void blend_row(int64_t row, float first_weight, float second_weight) const {
-    kBlends[static_cast<int>(first_.dtype)][static_cast<int>(second_.dtype)](
-        first_.at(row), second_.at(row), result_.at(row), dense_vectors_, first_weight, second_weight);
+    blend_loop_(first_.at(row), second_.at(row), result_.at(row), dense_vectors_, first_weight,
+                second_weight);
     for (int64_t done = dense_vectors_ * kLanes; done < p_.channels; done += detail::kMaxHeadSize) {
       const auto count =
           static_cast<int>(Range{done, done + detail::kMaxHeadSize}.intersect({0, p_.channels}).size());
@@ -164,12 +165,17 @@ class RunMerge {
   Rows first_;
   Rows second_;
   Rows result_;
+  BlendLoop blend_loop_;
   int64_t dense_vectors_;
 };
 
 }  // namespace
 
-void run_merge(const MergeProblem& problem, const detail::MergeSchedule& schedule, const Task& task) {
+template <>
+void reserve_workspace(const MergeProblem& /*problem*/, MergeSchedule& /*schedule*/) {}
+
+template <>
+void run_task(const MergeProblem& problem, const MergeSchedule& schedule, const Task& task) {
   for (Range rows = schedule.rows.tile(task.item); !rows.empty();) {
     const Place place(problem, rows.begin);
     const RunMerge run(problem, place);

@@ -18,10 +18,10 @@ struct MergeShares {
   Vec second;
 };
 
-// Attention of one row over some keys: with w = exp(score - max), `sum` adds up w and `output` adds up
-// w * value. They stay apart because a log-sum-exp would lose the sum beside a huge finite mask.
+// One row's online-softmax state after some keys: with w = exp(score - max), `sum` adds up w and `output`
+// adds up w * value. They stay apart because a log-sum-exp would lose the sum beside a huge finite mask.
 struct SoftmaxState {
-  float* output;  // a whole number of vectors
+  float* output;  // padded to whole vectors
   float max;
   float sum;  // 0 if no key was visible
 
@@ -42,6 +42,7 @@ struct SoftmaxState {
     for (int c = 0; c < channels; c += kLanes) store(output + c, sum == 0 ? Vec{} : load(output + c) / sum);
   }
 
+  // The maximum as callers get it, which is -inf for a row that saw no key.
   float public_max() const { return sum == 0 ? -kInfinity : max; }
   float log_sum_exp() const { return max + __builtin_logf(sum); }
 };

@@ -15,86 +15,35 @@ template <class Body>
   if (key < keys) body(key, std::integral_constant<int, 2>{});
 }
 
-// One row's edits.
-class RowScores {
- public:
-  RowScores(const ScoreBlock& block, int row)
-      : block_(block),
-        rule_(block.rule),
-        visible_(Range{block.band.begin + row, block.band.end + row}.intersect({0, block.keys})) {
-    if (!block.has_mask || block.keys == 0) return;
-    store(mask_ + padded(block.keys) - kLanes, Vec{});
-    load_row(block.mask.row(row), block.mask.dtype, block.mask.channel_stride, block.keys, mask_);
-  }
-
-  // From dot products to scores. `slopes` get the derivatives.
-  template <int Count>
-  void edit(int first_key, Vec (&x)[Count], Vec (&slopes)[Count]) const {
-    const auto each = [](auto body) { unroll<Count>(body); };
-    const Vec scale = splat(rule_.scale);
-    each([&](int v) { x[v] *= scale; });
-    each([&](int v) { slopes[v] = scale; });
-    if (rule_.softcap != 0) {
-      const float inverse = 1 / rule_.softcap;
-      each([&](int v) { x[v] *= inverse; });
-      tanh_each<Count>(x);
-      each([&](int v) { slopes[v] *= fma(-x[v], x[v], splat(1)); });
-      each([&](int v) { x[v] *= rule_.softcap; });
-    }
-    if (block_.has_mask) {
-      const auto mask = [&](int v) { return load(mask_ + first_key + v * kLanes); };
-      if (block_.mask.dtype != DType::kBool) {
-        each([&](int v) { x[v] = mask(v) != -kInfinity ? x[v] + mask(v) : splat(-kInfinity); });
-      } else if (rule_.mask_excludes) {
-        each([&](int v) { x[v] = mask(v) != 0 ? splat(rule_.excluded_score) : x[v]; });
-        each([&](int v) { slopes[v] = mask(v) != 0 ? Vec{} : slopes[v]; });
-      } else {
-        each([&](int v) { x[v] = mask(v) != 0 ? x[v] : splat(-kInfinity); });
-      }
-    }
-    if (visible_.begin > first_key || visible_.end < first_key + Count * kLanes) {
-      each([&](int v) {
-        const Vec keys = lane_numbers() + static_cast<float>(first_key + v * kLanes);
-        x[v] = keys >= static_cast<float>(visible_.begin) ? x[v] : splat(-kInfinity);
-        x[v] = keys < static_cast<float>(visible_.end) ? x[v] : splat(-kInfinity);
-      });
-    }
-  }
-
- private:
-  alignas(kCacheLine) float mask_[kTileKeys];
-  const ScoreBlock& block_;
-  const detail::ScoreRule& rule_;
-  Range visible_;
-};
-
 class RowDropout {
  public:
   RowDropout(const ScoreBlock& block, int row)
-      : block_(block), key_(detail::dropout_key(block.rule.seed, block.first_row + row * block.row_step)) {}
+      : dropout_(block.tile.rule.dropout),
+        first_key_(block.tile.keys.begin),
+        row_key_(dropout_.row_key(block.first_row_number + row * block.row_number_step)) {}
 
-  // 0 for a weight that is dropped.
-  Vec gains(int first_key) const {
+  // What a vector of weights is multiplied by: 0 for those that are dropped.
+  Vec gains(int first_lane) const {
     const Bits keys =
-        as<Bits>(round_to_ints(lane_numbers())) + static_cast<uint32_t>(block_.first_key + first_key);
-    const Bits bits = detail::dropout_bits(key_, keys);
-    return bits >= block_.rule.drop_threshold ? splat(block_.rule.kept_gain) : Vec{};
+        as<Bits>(round_to_ints(lane_numbers())) + static_cast<uint32_t>(first_key_ + first_lane);
+    return dropout_.keeps(row_key_, keys) ? splat(dropout_.kept_gain) : Vec{};
   }
 
  private:
-  const ScoreBlock& block_;
-  uint64_t key_;
+  const detail::Dropout& dropout_;
+  int64_t first_key_;
+  uint64_t row_key_;
 };
 
 // Edits a row's scores in place, and returns their largest lane by lane.
 Vec edit_row(const ScoreBlock& block, int row, float* scores) {
-  const RowScores edits(block, row);
+  const RowRule rule = block.row(row);
+  const RowEdits edits(block.tile, rule);
   Vec top = splat(kNoMaximum);
   for_key_groups(block.keys, [&](int key, auto count) {
     Vec x[count];
-    Vec slopes[count];
     unroll<count>([&](auto v) { x[v] = load(scores + key + v * kLanes); });
-    edits.edit(key, x, slopes);
+    edits.apply(key, x);
     unroll<count>([&](auto v) {
       store(scores + key + v * kLanes, x[v]);
       top = max(x[v], top);
@@ -111,7 +60,7 @@ Vec exponentiate_row(const ScoreBlock& block, int row, float top, float* scores)
     unroll<count>([&](auto v) { x[v] = load(scores + key + v * kLanes) - top; });
     exp_each<count>(x);
     unroll<count / 2>([&](auto pair) { sum += x[2 * pair] + x[2 * pair + 1]; });
-    if (block.rule.drops()) {
+    if (block.tile.rule.dropout) {
       const RowDropout dropout(block, row);
       unroll<count>([&](auto v) { x[v] *= dropout.gains(key + v * kLanes); });
     }
@@ -122,7 +71,8 @@ Vec exponentiate_row(const ScoreBlock& block, int row, float top, float* scores)
 
 }  // namespace
 
-// kLanes rows at a time, so that their maxima and sums fold into one vector each, with no branch on the data.
+// It takes kLanes rows at a time, so that their maxima and sums fold into one vector each, with no branch on
+// the data.
 [[gnu::flatten]] void scores_to_weights(const ScoreBlock& block, Matrix scores, RunningSoftmax& state,
                                         float* decays) {
   for (int first = 0; first < block.rows; first += kLanes) {
@@ -145,7 +95,7 @@ Vec exponentiate_row(const ScoreBlock& block, int row, float top, float* scores)
 RowTerms::RowTerms(float max, float sum, float delta)
     : max(max < kNoMaximum ? kNoMaximum : max), inverse_sum(sum == 0 ? 0 : 1 / sum), delta(delta) {}
 
-float dot_rows(const Slice& a, const Slice& b, int row) {
+float dot_rows(const TileView& a, const TileView& b, int row) {
   FloatRow x;
   FloatRow y;
   load_row(a.row(row), a.dtype, a.channel_stride, a.channels, x.values);
@@ -158,14 +108,15 @@ float dot_rows(const Slice& a, const Slice& b, int row) {
 [[gnu::flatten]] void scores_to_gradients(const ScoreBlock& block, const RowTerms* terms, Matrix scores,
                                           Matrix gradients) {
   for (int r = 0; r < block.rows; ++r) {
-    const RowScores edits(block, r);
+    const RowRule rule = block.row(r);
+    const RowEdits edits(block.tile, rule);
     const RowTerms row = terms[r];
     for_key_groups(block.keys, [&](int key, auto count) {
       Vec x[count];
       Vec slopes[count];
       unroll<count>([&](auto v) { x[v] = load(scores.row(r) + key + v * kLanes); });
-      edits.edit(key, x, slopes);
-      // A forward on other kernels may have rounded the largest score down.
+      edits.apply(key, x, slopes);
+      // A forward pass on other kernels may have rounded the largest score down.
       unroll<count>([&](auto v) { x[v] = min(Vec{}, x[v] - row.max); });
       exp_each<count>(x);
       const auto finish = [&](int v, Vec gain) {
@@ -174,7 +125,7 @@ float dot_rows(const Slice& a, const Slice& b, int row) {
         store(gradient, probability * slopes[v] * fma(load(gradient), gain, splat(-row.delta)));
         store(scores.row(r) + key + v * kLanes, probability * gain);
       };
-      if (block.rule.drops()) {
+      if (block.tile.rule.dropout) {
         const RowDropout dropout(block, r);
         unroll<count>([&](auto v) { finish(v, dropout.gains(key + v * kLanes)); });
       } else {

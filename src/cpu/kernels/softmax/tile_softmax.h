@@ -1,38 +1,70 @@
 #pragma once
 
-// The steps between a slice's products. The forward and the backward edit scores with the same code.
+// The steps between the GEMMs of a training operator's tile: the online softmax, and its gradient.
 
-#include "cpu/kernels/gemm/tile_gemm.h"
-#include "ops/common/score_rule.h"
+#include "cpu/kernels/gemm/micro_kernel.h"
+#include "cpu/kernels/gemm/tile_view.h"
+#include "cpu/kernels/softmax/score_edits.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-// A slice's scores: `rows` rows against `keys` keys.
+// The scores of some rows at neighbouring positions against a tile of keys.
 struct ScoreBlock {
-  const detail::ScoreRule& rule;
+  // `first` is for row 0 in a KV sequence of this length, and the rows' masks lie `mask_stride` bytes apart.
+  ScoreBlock(const ScoreRule& rule, const RowRule& first, int64_t mask_stride, int rows, Range keys,
+             int64_t length)
+      : rows(rows),
+        keys(static_cast<int>(keys.size())),
+        tile(rule, rule.visibility(length, {first.position, first.position + rows}), keys,
+             padded(this->keys)),
+        first_(first),
+        mask_stride_(mask_stride),
+        length_(length) {}
+
+  RowRule row(int64_t index) const {
+    RowRule own = first_;
+    if (tile.kind == TileKind::kPlain) return own;
+    own.position += index;
+    own.keys = tile.rule.visible_keys(length_, own.position);
+    own.mask += index * mask_stride_;
+    return own;
+  }
+
+  // The block's entries of the mask, for prefetching.
+  TileView mask_entries() const {
+    const detail::Mask& mask = tile.rule.mask;
+    return {const_cast<std::byte*>(first_.mask) + tile.keys.begin * mask.key_stride,
+            mask_stride_,
+            mask.key_stride,
+            mask.rows.dtype,
+            rows,
+            keys};
+  }
+
   int rows;
   int keys;
-  bool has_mask;
-  Slice mask;  // whose channels are the keys
-  // Row r sees key k only if k - r lies in this.
-  Range band = {-kTileKeys, kTileKeys};
-  // The counters of dropout: each row's and each key's number in the whole call.
-  int64_t first_row = 0;
-  int64_t row_step = 0;
-  int64_t first_key = 0;
+  TileRule tile;
+  // Dropout numbers row r as first_row_number + r * row_number_step within the whole call.
+  int64_t first_row_number = 0;
+  int64_t row_number_step = 0;
+
+ private:
+  RowRule first_;
+  int64_t mask_stride_;
+  int64_t length_;
 };
 
-// One online-softmax state for each row of a slice.
+// One online-softmax state for each row of a tile.
 struct RunningSoftmax {
   alignas(kCacheLine) float max[kTileKeys];
   float sum[kTileKeys];
 };
 
-// Replaces dot products with weights, relative to each row's new maximum. What a row has added up so far
+// Replaces dot GEMMs with weights, relative to each row's new maximum. What a row has added up so far
 // has to be multiplied by its decay.
 void scores_to_weights(const ScoreBlock& block, Matrix scores, RunningSoftmax& state, float* decays);
 
-// What the backward needs of a row.
+// What the backward pass needs of a row.
 struct RowTerms {
   RowTerms(float max, float sum, float delta);
 
@@ -41,7 +73,7 @@ struct RowTerms {
   float delta;  // grad_out . out, less the gradient of lse
 };
 
-float dot_rows(const Slice& a, const Slice& b, int row);
+float dot_rows(const TileView& a, const TileView& b, int row);
 
 // Replaces query . key with the probability, and grad_out . value with the gradient of query . key.
 void scores_to_gradients(const ScoreBlock& block, const RowTerms* terms, Matrix scores, Matrix gradients);

@@ -1,0 +1,84 @@
+#pragma once
+
+// Which micro-kernel this instruction set has for each kind of operands. Every GEMM is chosen here.
+
+#include "cpu/kernels/gemm/vector_micro_kernel.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+// Where the instruction set lacks a narrow instruction, a wider one that holds the same values takes its
+// place.
+template <Operands Kind>
+constexpr auto vector_kernel_for() {
+  if constexpr (Kind == Operands::kFloat32) {
+    return VectorMicroKernel<FloatDot>{};
+  } else if constexpr (Kind == Operands::kBFloat16) {
+#ifdef ATTNKIT_BF16_DOT
+    return VectorMicroKernel<Bf16Dot>{};
+#else
+    return VectorMicroKernel<FloatDot>{};
+#endif
+  } else if constexpr (Kind == Operands::kInt16) {
+    return VectorMicroKernel<IntegerDot>{};
+  } else {
+    static_assert(Kind == Operands::kInt8);
+#ifdef ATTNKIT_BYTE_DOT
+    return VectorMicroKernel<ByteDot>{};
+#else
+    return VectorMicroKernel<IntegerDot>{};
+#endif
+  }
+}
+
+// The kernel for a few rows, which read B straight from a cache.
+template <Operands Kind>
+using VectorKernelFor = decltype(vector_kernel_for<Kind>());
+
+// The kernel for a packed B. A micro-kernel on matrix instructions is registered by specialising this.
+template <Operands Kind>
+struct Registered {
+  using Gemm = VectorKernelFor<Kind>;
+};
+
+template <Operands Kind>
+using MicroKernelFor = typename Registered<Kind>::Gemm;
+
+// Returns body(the micro-kernel for these operands).
+template <class Body>
+decltype(auto) with_micro_kernel(Operands operands, Body body) {
+  return detail::with_constant(operands, [&](auto kind) -> decltype(auto) {
+    using Gemm = MicroKernelFor<kind>;
+    static_assert(MicroKernel<Gemm>);
+    static_assert(std::is_same_v<Gemm, MicroKernelFor<Gemm::kOperands>>,
+                  "a kernel finds its packers by its own operands");
+    return body(Gemm{});
+  });
+}
+
+// Returns choose(the operands as a Constant, the codec), for a codec that loads them. It compiles `choose`
+// for each such pair.
+template <class Result, class Choose>
+Result with_operands_and_codec(Operands operands, Encoding encoding, Choose choose) {
+  return detail::with_constant(operands, [&]<Operands Kind>(Constant<Kind> kind) -> Result {
+    return with_codec(encoding, [&]<class AnyCodec>(AnyCodec codec) -> Result {
+      if constexpr (kLoads<AnyCodec, Kind>) {
+        return choose(kind, codec);
+      } else {
+        __builtin_trap();
+      }
+    });
+  });
+}
+
+// A micro-kernel's packing loops for one encoding. The PacksFrom concept describes them.
+struct Packers {
+  PackedB (*b_columns)(const TileRows& rows, float* memory);
+  PackedB (*b_rows)(const TileRows& rows, float* memory);
+  Matrix (*a_rows)(const TileRows& rows, float* memory);
+  ChannelOrder depth_order;
+  ChannelOrder column_order;
+};
+
+const Packers& packers_for(Operands operands, Encoding encoding);
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA
