@@ -5,11 +5,11 @@ import os
 from types import ModuleType
 
 # First, so that PyTorch, where it is installed, loads the OpenMP runtime that the kernels then share.
-from attnkit import _dispatch  # noqa: F401
+from attnkit._ops import dispatch  # noqa: F401
 
 # isort: split
 from attnkit import _core
-from attnkit._serving import (
+from attnkit._ops.serving import (
     compress_kv_cache,
     lightning_indexer,
     paged_attention,
@@ -17,7 +17,7 @@ from attnkit._serving import (
     sparse_attention,
     write_kv_cache,
 )
-from attnkit._training import attention, floyd_attention, merge_attention
+from attnkit._ops.training import attention, floyd_attention, merge_attention
 
 __all__ = [
     "attention",

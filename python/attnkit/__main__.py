@@ -1,3 +1,3 @@
-from attnkit._cli import main
+from attnkit._tools.cli import main
 
 raise SystemExit(main())

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from attnkit._arrays import AnyArray, DType, is_list, lasting_empty, library_of_dtype, with_values_in_keys
+from attnkit._ops.serving import paged_attention, write_kv_cache
 from attnkit._page_table import History, OutOfPagesError, PageTable, whole_number
-from attnkit._serving import paged_attention, write_kv_cache
 
 __all__ = ["OutOfPagesError", "PagedKVCache", "Step"]
 

@@ -4,8 +4,8 @@ import numbers
 
 import torch
 
-from attnkit import _training_operators
 from attnkit._arrays import autocast
+from attnkit._ops import training_operators
 
 __all__ = ["pivotal_attention"]
 
@@ -45,7 +45,7 @@ def pivotal_attention(
         and not attn_mask.is_complex()
     ):
         attn_mask = attn_mask.float()
-    out: torch.Tensor = _training_operators.floyd_attention(
+    out: torch.Tensor = training_operators.floyd_attention(
         *autocast(q_ik, k_ij, v_ij, k_jk, v_jk),
         attn_mask,
         scale,

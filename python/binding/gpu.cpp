@@ -15,7 +15,7 @@ void launch_on_gpu(AnyOperator op, int device) {
   static nb::handle function;
   const size_t bytes = std::visit([&](const auto* call) { return cuda::workspace_bytes(*call, device); }, op);
   // The allocator gives the workspace's memory only to later work on this stream, so it may go at once.
-  const nb::object resources = lookup(function, "attnkit._cuda", "stream_and_workspace")(device, bytes);
+  const nb::object resources = lookup(function, "attnkit._ops.cuda", "stream_and_workspace")(device, bytes);
   // NOLINTBEGIN(performance-no-int-to-ptr): PyTorch gives both as integers.
   const cuda::Stream stream{device, reinterpret_cast<void*>(nb::cast<uintptr_t>(resources[0]))};
   auto* workspace = reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(resources[1].attr("data_ptr")()));

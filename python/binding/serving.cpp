@@ -1,4 +1,4 @@
-// Each takes its outputs as arguments, in the order of its schema in _operators.py.
+// Each takes its outputs as arguments, in the order of its schema in serving_operators.py.
 
 #include "module.h"
 #include "ops/kv_cache/cache_check.h"

@@ -1,4 +1,4 @@
-// Each takes its outputs as arguments, in the order of its schema in _training_operators.py.
+// Each takes its outputs as arguments, in the order of its schema in training_operators.py.
 
 #include "module.h"
 

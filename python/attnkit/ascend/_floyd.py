@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from attnkit import _training_operators
 from attnkit._arrays import AnyArray, cast, dense_copy, library_of
+from attnkit._ops import training_operators
 from attnkit.ascend._contracts import check_cann, with_ascend_errors
 
 _OPERANDS = ("query", "key1", "value1", "key2", "value2")
@@ -40,7 +40,7 @@ def npu_fused_floyd_attention(
     """Returns softmax_max, softmax_sum and then the output, which alone is differentiable."""
     operands = (query_ik, key_ij, value_ij, key_jk, value_jk)
     check_cann("fused_floyd_attention", dict(zip(_OPERANDS, operands, strict=True), atten_mask=atten_mask))
-    out, largest, total = _training_operators.floyd_attention(*operands, *_options(atten_mask, scale_value))
+    out, largest, total = training_operators.floyd_attention(*operands, *_options(atten_mask, scale_value))
     return _widened(largest), _widened(total), out
 
 
@@ -66,4 +66,4 @@ def npu_fused_floyd_attention_backward(
     check_cann("fused_floyd_attention_grad", inputs)
     saved = (attention_out, softmax_max[..., 0], softmax_sum[..., 0])
     options = _options(atten_mask, scale_value)
-    return tuple(_training_operators.floyd_attention_grad(*operands, *options, *saved, grad_output))
+    return tuple(training_operators.floyd_attention_grad(*operands, *options, *saved, grad_output))

@@ -1,7 +1,7 @@
 """CANN's RingAttentionUpdate."""
 
-from attnkit import _training_operators
 from attnkit._arrays import AnyArray
+from attnkit._ops import training_operators
 from attnkit.ascend._contracts import check_cann, with_ascend_errors
 
 _STATES = [
@@ -40,5 +40,5 @@ def npu_ring_attention_update(
     )
     packed = input_layout == "TND"
     starts = actual_seq_qlen if packed and input_softmax_layout != "TND" else None
-    out, largest, total = _training_operators.ring_attention_update(*states, packed, starts)
+    out, largest, total = training_operators.ring_attention_update(*states, packed, starts)
     return out, largest, total

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 import attnkit
 from attnkit._arrays import dense_copy
-from attnkit._torch_library import without_gradient
+from attnkit._ops.torch_library import without_gradient
 from attnkit.distributed._ranks import Group, Ranks, describe, value_of
 
 _SHARED_OPTIONS = ("scale", "causal", "window", "softcap", "alibi_slopes", "sequence_scale")

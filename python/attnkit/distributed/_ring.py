@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnkit import _training_operators as operators
 from attnkit._arrays import autocast
-from attnkit._torch_library import without_gradient
+from attnkit._ops import training_operators as operators
+from attnkit._ops.torch_library import without_gradient
 from attnkit.distributed._ranks import Group, Ranks, describe, value_of
 
 _KEYS_TAG, _GRADIENTS_TAG = 1, 2

@@ -7,7 +7,7 @@ import torch
 
 import attnkit
 from attnkit._arrays import with_values_in_keys
-from attnkit._torch_library import without_gradient
+from attnkit._ops.torch_library import without_gradient
 from attnkit.hf._masks import PAST_ANY_HISTORY, Visibility
 
 

@@ -9,7 +9,8 @@ from drawing import same_bits
 from training_cases import results_and_gradients
 
 import attnkit
-from attnkit import _training_operators, reference
+from attnkit import reference
+from attnkit._ops import training_operators
 
 CONSUMER_SHARED_BYTES, A100_SHARED_BYTES = 99 << 10, 163 << 10
 HUGE = 2**31 - 1
@@ -73,7 +74,7 @@ def ring_call():
 
 
 def ring_attention_update(**call):
-    return _training_operators.ring_attention_update(*call.values())
+    return training_operators.ring_attention_update(*call.values())
 
 
 def int8_query_call():

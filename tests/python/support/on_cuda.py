@@ -35,9 +35,9 @@ class CoreOnCuda:
 
     def _call(self, operator, *arguments):
         if self.device == "cpu":
-            import attnkit._cuda
+            import attnkit._ops.cuda
 
-            attnkit._cuda.stream_and_workspace = lambda device, size: (
+            attnkit._ops.cuda.stream_and_workspace = lambda device, size: (
                 0,
                 torch.full((size,), -1, dtype=torch.int8),
             )

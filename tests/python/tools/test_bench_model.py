@@ -3,8 +3,8 @@ import json
 import pytest
 from tiny_models import tiny_pair
 
-from attnkit._bench import model as benchmark
-from attnkit._cli import main
+from attnkit._tools.bench import model as benchmark
+from attnkit._tools.cli import main
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import time
 import pytest
 
 import attnkit
-from attnkit._bench.catalog import WORKLOADS
-from attnkit._cli import main
+from attnkit._tools.bench.catalog import WORKLOADS
+from attnkit._tools.cli import main
 
 SMALL = ["--quick", "--batch", "2", "--length", "70", "--page-size", "5"]
 
@@ -62,7 +62,7 @@ def test_other_libraries_compute_the_same(capsys, workload, queries):
 
 
 def test_a_library_with_a_wrong_result_is_not_timed(capsys, monkeypatch):
-    from attnkit._bench.rivals import onnx_runtime
+    from attnkit._tools.bench.baselines import onnx_runtime
 
     monkeypatch.setattr(onnx_runtime, "FORMS", {"echo": lambda s, call: (lambda: call["query"], lambda x: x)})
     assert main(["bench", *SMALL, "--peers", "onnxruntime"]) == 0

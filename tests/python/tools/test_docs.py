@@ -11,7 +11,8 @@ import floydnet.transformer
 import pytest
 
 import attnkit
-from attnkit import _cli, distributed
+from attnkit import distributed
+from attnkit._tools import cli
 
 ROOT = pathlib.Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -73,7 +74,7 @@ def test_the_cmake_sample_is_the_examples_own():
 def test_commands_exist():
     lines = [shlex.split(line, comments=True) for block in blocks("sh") for line in block.splitlines()]
     commands = [words[1:] for words in lines if words[:1] == ["attnkit"]]
-    assert all(_cli._parser().parse_args(words).run for words in commands)
+    assert all(cli._parser().parse_args(words).run for words in commands)
     named = {
         target for page in PAGES for target in re.findall(r"(?m)(?:^|`)make ([a-z-]+)", page.read_text())
     }

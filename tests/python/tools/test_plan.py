@@ -8,8 +8,8 @@ from argparse import Namespace
 import pytest
 
 from attnkit import ascend
-from attnkit._cli import main
-from attnkit._plan.operators import OPERATORS
+from attnkit._tools.cli import main
+from attnkit._tools.plan.operators import OPERATORS
 
 RING, FLOYD = "ring_attention_update", "fused_floyd_attention_grad"
 ROPE, INDEXER = "rope_quant_kvcache", "lightning_indexer"

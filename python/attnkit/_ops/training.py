@@ -1,0 +1,87 @@
+"""The differentiable operators. docs/training.md is their full reference."""
+
+from typing import Any
+
+from attnkit._arrays import Array, autocast, empty, is_array, library_of
+from attnkit._ops import training_operators
+
+
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    mask: Array | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Dense attention, with :func:`paged_attention`'s options. Query i stands at position ``Lk - Lq + i``.
+
+    Args:
+        query: [B, Lq, Hq, D].
+        key: [B, Lk, Hkv, D], where Hkv divides Hq.
+        value: [B, Lk, Hkv, Dv].
+        mask: broadcasts to [B, Hq, Lq, Lk]. True attends; a float is added to the score.
+        sinks: [Hq]. One more logit, with no value.
+
+    Returns:
+        out [B, Lq, Hq, Dv], or with ``return_lse`` that and the fp32 log-sum-exp [B, Lq, Hq].
+    """
+    options = (sinks, mask, causal, scale, window, softcap)
+    out, _, _, lse = training_operators.attention(*autocast(query, key, value), *options, False)
+    return (out, lse) if return_lse else out
+
+
+def merge_attention(
+    out_a: Array, lse_a: Array, out_b: Array, lse_b: Array, *, out: Array | None = None
+) -> tuple[Array, Array]:
+    """Merges two results [..., D] for the same queries over different keys, given their fp32 lse [...].
+
+    ``out`` may be ``out_a`` itself.
+
+    Returns:
+        The result over all those keys, in ``out_a``'s dtype, and its lse.
+    """
+    if out is None:
+        merged, merged_lse = training_operators.merge_attention(out_a, lse_a, out_b, lse_b)
+        return merged, merged_lse
+    operator = training_operators.merge_attention_out
+    operator.refuse_tracked(out_a, lse_a, out_b, lse_b, out)
+    lse: Any = empty(out_a, out_a.shape[:-1], library_of(out_a).float32) if is_array(out_a) else None
+    operator(out_a, lse_a, out_b, lse_b, out, lse)
+    return out, lse
+
+
+def floyd_attention(
+    query: Array,
+    key1: Array,
+    value1: Array,
+    key2: Array,
+    value2: Array,
+    *,
+    mask: Array | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+) -> Array:
+    """Attention over pairs: pair (n, m) attends over the pivots k, by way of the edges (n, k) and (k, m).
+
+    Pivot k has the key ``key1[n, k] + key2[k, m]`` and the value ``value1[n, k] + value2[k, m]``.
+
+    Args:
+        query: [B, H, N, M, D].
+        key1, value1: [B, H, N, K, D].
+        key2, value2: [B, H, K, M, D].
+        mask: broadcasts to [B, H, N, M, K]. True attends; a float is added to the score.
+        scale: 1 / sqrt(2 D) by default.
+        softcap: scores become ``softcap * tanh(s / softcap)``, before the mask.
+
+    Returns:
+        [B, H, N, M, D], with its axes in the query's order in memory. A pair that sees no pivot gives 0.
+    """
+    operands = autocast(query, key1, value1, key2, value2)
+    out: Array = training_operators.floyd_attention(*operands, mask, scale, softcap, None, 0.0, None)[0]
+    return out

@@ -1,0 +1,1 @@
+"""The `attnkit` command and its subcommands."""

@@ -1,0 +1,79 @@
+"""The benchmark's tables. Their cells are text, as a library's message may look like markup."""
+
+from collections.abc import Iterator
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from attnkit._tools.bench.measure import Result
+
+_CLIFF = 2 / 3  # of the share of the floor's speed that the workload itself reaches
+
+LEGEND = """\
+ratio: the peer's time over ours. target: for that ratio or our time, set for two idle cores.
+of floor: our share of the speed that memory and arithmetic allow. error: relative, against fp64.
+docs/performance.md has the shapes and the method."""
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
+
+
+def _ratio(ratio: float | None) -> str:
+    return f"{ratio:.2f}x" if ratio else ""
+
+
+def _table(*headings: str) -> Table:
+    """A heading that starts with > is that of a column of numbers."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(heading.lstrip(">"), justify="right" if heading.startswith(">") else "left")
+    return table
+
+
+def _times(results: list[Result]) -> Table:
+    table = _table("workload", ">ours", ">of floor", "peer", ">its time", ">ratio", ">target", ">error")
+    shares = {r.name: r.floor_share for r in results if not r.change}
+    for r in results:
+        share = f"{r.floor_share:.0%}" if r.floor_share else ""
+        if r.floor_share and r.floor_share < _CLIFF * (shares.get(r.name) or 0):
+            share = f"[red]cliff[/] {share}"
+        target = f"{r.target_ratio:g}x" if r.target_ratio else _duration(r.target_seconds)
+        target += {True: " [green]met", False: " [red]missed", None: ""}[r.meets_target]
+        error = f"{r.error:.0e}" + ("" if r.correct else " [red]WRONG")
+        peer = (r.peer, _duration(r.peer_seconds), _ratio(r.ratio))
+        table.add_row(
+            f"  {r.change}" if r.change else r.name, _duration(r.seconds), share, *peer, target, error
+        )
+    return table
+
+
+def _rivals(results: list[Result]) -> Table:
+    table = _table("workload", "other peer", "its fastest form", ">its time", ">ratio")
+    for r in results:
+        for index, rival in enumerate(r.rivals):
+            form = Text(rival.form or f"did not run: {rival.failure}")
+            ratio = Text(_ratio(rival.ratio), "red" if rival.ratio and rival.ratio < 1 else "")
+            table.add_row("" if index else r.label, rival.library, form, _duration(rival.seconds), ratio)
+    return table
+
+
+def _memory(results: list[Result]) -> Table:
+    table = _table("peak memory, with the inputs", ">ours", ">peer")
+    for r in results:
+        if r.peak_bytes:
+            sizes = (r.peak_bytes, r.peer_peak_bytes)
+            table.add_row(r.label, *(f"{size >> 20} MiB" if size else "" for size in sizes))
+    return table
+
+
+def verdict(results: list[Result]) -> str:
+    wrong = [result.label for result in results if not result.correct]
+    return f"Wrong results: {'; '.join(wrong)}." if wrong else "Every result is correct."
+
+
+def tables(results: list[Result]) -> Iterator[Table]:
+    return (table for make in (_times, _rivals, _memory) if (table := make(results)).row_count)
