@@ -4,11 +4,13 @@ import importlib
 import os
 from types import ModuleType
 
-# First, so that PyTorch, where it is installed, loads the OpenMP runtime that the kernels then share.
-from attnkit._ops import dispatch  # noqa: F401
+# First, as it loads PyTorch and the kernels in the right order.
+from attnkit import _arrays  # noqa: F401
 
 # isort: split
 from attnkit import _core
+from attnkit._ops.planning import plan
+from attnkit._ops.plans import Plan
 from attnkit._ops.serving import (
     compress_kv_cache,
     lightning_indexer,
@@ -20,6 +22,7 @@ from attnkit._ops.serving import (
 from attnkit._ops.training import attention, floyd_attention, merge_attention
 
 __all__ = [
+    "Plan",
     "attention",
     "check_errors",
     "compress_kv_cache",
@@ -28,13 +31,14 @@ __all__ = [
     "lightning_indexer",
     "merge_attention",
     "paged_attention",
+    "plan",
     "rope_quant_kvcache",
     "sparse_attention",
     "write_kv_cache",
 ]
 __version__ = _core.version()
 
-# A forked child has none of its parent's OpenMP threads. With the pool ended first, it can start its own.
+# A forked child has none of its parent's OpenMP threads. Ending the pool before a fork lets it start its own.
 os.register_at_fork(before=_core.release_threads)
 
 

@@ -7,14 +7,15 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from attnkit import _core
-
+# PyTorch is imported before the kernels, so that they share the OpenMP runtime that it loads.
 try:
     import torch as torch
 except ModuleNotFoundError:
     HAVE_TORCH = False
 else:
     HAVE_TORCH = True
+
+from attnkit import _core
 
 Array = TypeVar("Array", "torch.Tensor", "np.ndarray[Any, Any]")
 AnyArray: TypeAlias = Any
@@ -36,20 +37,20 @@ def is_array(x: Any) -> bool:
 
 
 def is_list(x: Any) -> bool:
-    """An array with no axes claims to be iterable, and is not."""
+    """Whether ``x`` can be iterated over. An array with no axes is an ``Iterable``, but cannot."""
     return isinstance(x, Iterable) and getattr(x, "ndim", None) != 0
 
 
 def raise_if_out_of_memory(error: RuntimeError) -> None:
-    """PyTorch's CPU allocator raises a plain ``RuntimeError`` where NumPy and the kernels raise this."""
+    """Raises ``MemoryError``, as NumPy and the kernels do, if ``error`` is from PyTorch's CPU allocator."""
     if "DefaultCPUAllocator" in str(error) or "size calculation overflowed" in str(error):
         raise MemoryError(str(error)) from None
 
 
 def in_huge_pages(array: AnyArray) -> AnyArray:
-    """For a new array of ours. Faulting in a large one's small pages can take a third of a call.
+    """Asks for huge pages for a new, large array, as faulting in small pages can take a third of a call.
 
-    NumPy asks for huge pages itself, from the same size on.
+    NumPy asks for them itself, from the same size on.
     """
     if array.nbytes >= 4 << 20 and getattr(array, "is_cpu", False):
         _core.ask_for_huge_pages(array.data_ptr(), array.nbytes)
@@ -107,18 +108,26 @@ def as_array(like: AnyArray, value: Any) -> AnyArray:
     number: Any = value
     if not isinstance(number, (int, float)):
         number = float(number)
-    if abs(number) > 1 << 62:  # PyTorch would raise its own error; the kernels name an infinite argument
+    if abs(number) > 1 << 62:  # PyTorch would refuse it. As infinity, the kernel refuses it by name.
         number = float(number) if abs(number) <= _LARGEST_FLOAT32 else math.inf if number > 0 else -math.inf
     if isinstance(like, np.ndarray) or not HAVE_TORCH:
         return np.full((), number, np.float32)
     return torch.scalar_tensor(number, dtype=torch.float32, device=getattr(like, "device", "cpu"))
 
 
-def dtype_named(like: AnyArray, name: str) -> DType:
-    """NumPy knows bfloat16 only once ``ml_dtypes`` is imported."""
-    if not isinstance(like, np.ndarray):
+def dtype_in(library: Any, name: str) -> DType:
+    """The dtype of this name in NumPy or PyTorch. NumPy has bfloat16 only through ``ml_dtypes``."""
+    if library is not np:
         return getattr(torch, name)
-    return importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else np.dtype(name)
+    return np.dtype(importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
+
+
+def dtype_named(like: AnyArray, name: str) -> DType:
+    return dtype_in(library_of(like), name)
+
+
+def name_of_dtype(dtype: DType) -> str:
+    return np.dtype(dtype).name if library_of_dtype(dtype) is np else str(dtype).removeprefix("torch.")
 
 
 def cast(array: AnyArray, dtype: DType) -> AnyArray:

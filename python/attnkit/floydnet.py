@@ -45,13 +45,18 @@ def pivotal_attention(
         and not attn_mask.is_complex()
     ):
         attn_mask = attn_mask.float()
+    q_ik, k_ij, v_ij, k_jk, v_jk = autocast(q_ik, k_ij, v_ij, k_jk, v_jk)
     out: torch.Tensor = training_operators.floyd_attention(
-        *autocast(q_ik, k_ij, v_ij, k_jk, v_jk),
-        attn_mask,
-        scale,
-        softmax_cap if softmax_cap > 0 else None,
-        -inf if excludes else None,
-        max(dropout, 0.0),
-        torch.randint(1 << 62, (), device=q_ik.device) if dropout > 0 else None,
-    )[0]
+        query=q_ik,
+        key1=k_ij,
+        value1=v_ij,
+        key2=k_jk,
+        value2=v_jk,
+        mask=attn_mask,
+        scale=scale,
+        softcap=softmax_cap if softmax_cap > 0 else None,
+        excluded_score=-inf if excludes else None,
+        dropout=max(dropout, 0.0),
+        seed=torch.randint(1 << 62, (), device=q_ik.device) if dropout > 0 else None,
+    ).out
     return out

@@ -1,7 +1,10 @@
 #include "arguments.h"
 
+#include <nanobind/stl/string_view.h>
+
 #include <string>
 
+#include "dtypes.h"
 #include "gpu.h"
 
 namespace attnkit::python {
@@ -16,34 +19,10 @@ std::string attribute_text(nb::handle object, const char* name) {
   return nb::str(nb::handle(nb::object(object.attr(name)))).c_str();
 }
 
-std::optional<DType> from_numpy(nb::handle dtype) {
-  if (!nb::cast<bool>(dtype.attr("isnative"))) return std::nullopt;
-  switch (nb::cast<char>(dtype.attr("char"))) {
-    case 'f': return DType::kFloat32;
-    case 'e': return DType::kFloat16;
-    case 'E': return DType::kBFloat16;  // of the package ml_dtypes
-    case 'b': return DType::kInt8;
-    case 'i': return DType::kInt32;
-    case 'l': return sizeof(long) == 8 ? DType::kInt64 : DType::kInt32;
-    case 'q': return DType::kInt64;
-    case '?': return DType::kBool;
-    default: return std::nullopt;
-  }
-}
-
-std::optional<DType> from_dlpack(nb::dlpack::dtype dtype) {
-  using Code = nb::dlpack::dtype_code;
-  const auto is = [&](Code code, int bits) {
-    return dtype.code == static_cast<uint8_t>(code) && dtype.bits == bits && dtype.lanes == 1;
-  };
-  if (is(Code::Float, 32)) return DType::kFloat32;
-  if (is(Code::Float, 16)) return DType::kFloat16;
-  if (is(Code::Bfloat, 16)) return DType::kBFloat16;
-  if (is(Code::Int, 8)) return DType::kInt8;
-  if (is(Code::Int, 32)) return DType::kInt32;
-  if (is(Code::Int, 64)) return DType::kInt64;
-  if (is(Code::Bool, 8)) return DType::kBool;
-  return std::nullopt;
+std::optional<DType> dtype_of_numpy(nb::handle array) {
+  const nb::object dtype = array.attr("dtype");
+  return nb::cast<bool>(dtype.attr("isnative")) ? from_numpy(nb::cast<char>(dtype.attr("char")))
+                                                : std::nullopt;
 }
 
 }  // namespace
@@ -53,40 +32,46 @@ nb::handle lookup(nb::handle& cached, const char* module, const char* name) {
   return cached;
 }
 
-Arguments::Arguments(std::string_view op, const nb::args& objects)
-    : checker_(op), objects_(objects), numpy_(is_numpy(objects[0])) {}
+ArgumentReader::ArgumentReader(std::string_view op, const nb::tuple& objects)
+    : checker_(op), objects_(objects), numpy_(objects.size() > 0 && is_numpy(objects[0])) {}
 
-Arguments::~Arguments() {
+ArgumentReader::~ArgumentReader() {
   for (int i = 0; numpy_ && i < held_; ++i) PyBuffer_Release(&buffers_[i]);
 }
 
-nb::handle Arguments::take() { return taken_ < objects_.size() ? objects_[taken_++] : nb::handle(Py_None); }
-
-bool Arguments::flag(bool default_value) {
-  if (taken_ == objects_.size()) return default_value;
-  const nb::handle object = take();
-  if (!object.is_none() && PyNumber_Check(object.ptr()) == 0) throw nb::type_error();
-  return static_cast<bool>(nb::bool_(object));
+nb::handle ArgumentReader::take() {
+  if (remaining() == 0) throw nb::type_error("the call has fewer arguments than its table");
+  return PyTuple_GET_ITEM(objects_.ptr(), taken_++);
 }
 
-int Arguments::threads() const {
+void ArgumentReader::operator()(const Argument& /*argument*/, bool& member) {
+  const nb::handle object = take();
+  if (!object.is_none() && PyNumber_Check(object.ptr()) == 0) throw nb::type_error();
+  member = static_cast<bool>(nb::bool_(object));
+}
+
+void ArgumentReader::operator()(const Argument& argument, RingLayout& member) {
+  const auto name = nb::cast<std::string_view>(take());
+  for (int number = 0; !python_name_of(static_cast<RingLayout>(number)).empty(); ++number) {
+    member = static_cast<RingLayout>(number);
+    if (python_name_of(member) == name) return;
+  }
+  checker_.fail(argument.name, " is ", name, ", but needs to be the name of a layout");
+}
+
+int ArgumentReader::threads() const {
   static nb::handle get_num_threads;
   return numpy_ ? 0 : nb::cast<int>(lookup(get_num_threads, "torch", "get_num_threads")());
 }
 
-std::optional<MutableTensor> Arguments::optional_view(std::string_view name, bool written) {
-  const nb::handle object = take();
-  return object.is_none() ? std::nullopt : std::optional(view(name, object, written));
+MutableTensor ArgumentReader::view(const Argument& argument, nb::handle array, bool written) {
+  return numpy_ ? numpy_view(argument.given_as, array, written) : torch_view(argument.given_as, array);
 }
 
-MutableTensor Arguments::view(std::string_view name, nb::handle array, bool written) {
-  return numpy_ ? numpy_view(name, array, written) : torch_view(name, array);
-}
-
-// Through the buffer protocol without a format, which unlike DLPack also serves bf16 arrays.
-MutableTensor Arguments::numpy_view(std::string_view name, nb::handle array, bool written) {
+// This uses the buffer protocol and asks for no format, because NumPy cannot export bf16 through DLPack.
+MutableTensor ArgumentReader::numpy_view(std::string_view name, nb::handle array, bool written) {
   if (!is_numpy(array)) throw nb::type_error();
-  const std::optional<DType> dtype = from_numpy(nb::object(array.attr("dtype")));
+  const std::optional<DType> dtype = dtype_of_numpy(array);
   if (!dtype) refuse_dtype(name, array);
   Py_buffer& buffer = buffers_.at(held_);
   if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
@@ -106,7 +91,7 @@ MutableTensor Arguments::numpy_view(std::string_view name, nb::handle array, boo
 }
 
 // to_dlpack takes a fraction of the time of the __dlpack__ method.
-MutableTensor Arguments::torch_view(std::string_view name, nb::handle tensor) {
+MutableTensor ArgumentReader::torch_view(std::string_view name, nb::handle tensor) {
   static nb::handle to_dlpack;
   nb::ndarray<>& array = tensors_.at(held_++);
   array = nb::cast<nb::ndarray<>>(lookup(to_dlpack, "torch.utils.dlpack", "to_dlpack")(tensor), false);
@@ -122,7 +107,7 @@ MutableTensor Arguments::torch_view(std::string_view name, nb::handle tensor) {
   return {array.data(), *dtype, shape, strides};
 }
 
-void Arguments::check_device(std::string_view name, nb::handle tensor, const nb::ndarray<>& array) {
+void ArgumentReader::check_device(std::string_view name, nb::handle tensor, const nb::ndarray<>& array) {
   const auto refuse = [&](const auto&... need) {
     checker_.fail(name, " is on ", attribute_text(tensor, "device"), ", but ", need...);
   };
@@ -140,13 +125,13 @@ void Arguments::check_device(std::string_view name, nb::handle tensor, const nb:
   if (gpu != gpu_) refuse("needs to be on ", attribute_text(objects_[0], "device"), " with the others");
 }
 
-void Arguments::refuse_dtype(std::string_view name, nb::handle array) const {
+void ArgumentReader::refuse_dtype(std::string_view name, nb::handle array) const {
   checker_.fail(name, " has dtype ", attribute_text(array, "dtype"),
                 ", but needs float32, float16, bfloat16 or int8 for data, int32 or int64 for indices, ",
                 "or bool for a mask");
 }
 
-Dims Arguments::blank_dims(std::string_view name, size_t rank) const {
+Dims ArgumentReader::blank_dims(std::string_view name, size_t rank) const {
   static constexpr std::array<int64_t, Dims::kMaxRank> kZeros{};
   checker_.check_count(name, "axes", static_cast<int64_t>(rank), 0, Dims::kMaxRank);
   return Dims(std::span(kZeros).first(rank));

@@ -9,54 +9,64 @@
 
 #include "attnkit/tensor.h"
 #include "ops/common/checker.h"
+#include "tables.h"
 
 namespace attnkit::python {
 
 namespace nb = nanobind;
 
-// Looked up once and never released. Importing can let go of the GIL, so no C++ static may be under
-// construction meanwhile: a second thread would wait for it while holding the GIL.
+// Returns `module.name`, which it looks up once and keeps in `cached` for ever. A function-local static with
+// an initialiser would deadlock: importing can release the GIL, and a second thread would then wait for the
+// static while holding the GIL.
 nb::handle lookup(nb::handle& cached, const char* module, const char* name);
 
-// Reads one call's arguments in order, and keeps their memory alive. The arrays are all NumPy's or all
-// PyTorch's, as the first one is. PyTorch leaves out trailing arguments that have their default value.
+// Reads one call's arguments, which come in the order of the operator's table, and keeps their memory alive.
+// The arrays are all NumPy's or all PyTorch's, as the first one is.
 //
-// An object of the wrong kind only raises a bare TypeError here: the package words that error.
-class Arguments {
+// An object of the wrong kind raises a bare TypeError. The package then finds the argument and words the
+// error.
+class ArgumentReader {
  public:
-  Arguments(std::string_view op, const nb::args& objects);
-  Arguments(const Arguments&) = delete;
-  Arguments& operator=(const Arguments&) = delete;
-  ~Arguments();
+  ArgumentReader(std::string_view op, const nb::tuple& objects);
+  ArgumentReader(const ArgumentReader&) = delete;
+  ArgumentReader& operator=(const ArgumentReader&) = delete;
+  ~ArgumentReader();
 
-  Tensor input(std::string_view name) { return view(name, take(), false); }
-  MutableTensor output(std::string_view name, bool written = true) { return view(name, take(), written); }
-  std::optional<Tensor> optional_input(std::string_view name) { return optional_view(name, false); }
-  std::optional<MutableTensor> optional_output(std::string_view name, bool written = true) {
-    return optional_view(name, written);
+  // The next object, unread.
+  nb::handle take();
+  size_t remaining() const { return objects_.size() - taken_; }
+
+  // Each reads the next object into `member`.
+  void operator()(const Argument& argument, Tensor& member) { member = view(argument, take(), false); }
+  void operator()(const Argument& argument, MutableTensor& member) {
+    member = view(argument, take(), !argument.read_only);
   }
-  bool flag(bool default_value);
-
-  template <class Number>
-  std::optional<Number> optional_number() {
-    const nb::handle object = take();
-    return object.is_none() ? std::nullopt : std::optional(nb::cast<Number>(object));
+  void operator()(const Argument& /*argument*/, double& member) { member = nb::cast<double>(take()); }
+  void operator()(const Argument& /*argument*/, int64_t& member) { member = nb::cast<int64_t>(take()); }
+  void operator()(const Argument& argument, bool& member);
+  void operator()(const Argument& argument, RingLayout& member);
+  template <class Member>
+  void operator()(const Argument& argument, std::optional<Member>& member) {
+    if (!take().is_none()) {
+      --taken_;
+      (*this)(argument, member.emplace());
+    }
   }
 
-  // PyTorch's setting for its tensors, and otherwise 0 for OpenMP's.
+  [[noreturn]] void refuse_without(const Argument& given, const Argument& missing) const {
+    checker_.fail(given.name, " is given, but needs a ", missing.name);
+  }
+
+  // torch.get_num_threads() for tensors. For NumPy arrays it is 0, which stands for OpenMP's default.
   int threads() const;
 
   // The tensors' device, unless that is the CPU.
   std::optional<int> gpu() const { return gpu_; }
 
-  const detail::Checker& checker() const { return checker_; }
-
  private:
   static constexpr int kMaxArrays = 24;
 
-  nb::handle take();
-  std::optional<MutableTensor> optional_view(std::string_view name, bool written);
-  MutableTensor view(std::string_view name, nb::handle array, bool written);
+  MutableTensor view(const Argument& argument, nb::handle array, bool written);
   MutableTensor numpy_view(std::string_view name, nb::handle array, bool written);
   MutableTensor torch_view(std::string_view name, nb::handle tensor);
   void check_device(std::string_view name, nb::handle tensor, const nb::ndarray<>& array);
@@ -64,7 +74,7 @@ class Arguments {
   Dims blank_dims(std::string_view name, size_t rank) const;
 
   detail::Checker checker_;
-  const nb::args& objects_;
+  const nb::tuple& objects_;
   size_t taken_ = 0;
   bool numpy_;
   std::optional<int> gpu_;

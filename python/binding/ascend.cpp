@@ -1,4 +1,5 @@
-// The Ascend contracts. attnkit.ascend wraps these, and translates the calls that they pass.
+// Binds Ascend's rules and tiling. attnkit.ascend checks a call with these, and then runs it on our
+// operators.
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>

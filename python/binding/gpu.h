@@ -2,23 +2,21 @@
 
 // All that the binding knows of GPUs. A build without CUDA has the same functions.
 
-#include <variant>
-
-#include "attnkit/attnkit.h"
+#include "plans.h"
 
 namespace attnkit::python {
-
-using AnyOperator =
-    std::variant<const PagedAttention*, const SparseAttention*, const LightningIndexer*, const WriteKvCache*,
-                 const RopeQuantKvCache*, const CompressKvCache*, const Attention*, const AttentionGrad*,
-                 const FloydAttention*, const FloydAttentionGrad*, const MergeAttention*,
-                 const RingAttentionUpdate*>;
 
 bool has_cuda();
 // Whether the CUDA kernels take a tensor with this DLPack device type.
 bool is_gpu(int device_type);
-// On PyTorch's current stream of that device, in a workspace from its allocator.
-void launch_on_gpu(AnyOperator op, int device);
+
+// Both queue their kernels on PyTorch's current stream of `device`, and take memory from its allocator.
+template <class Op>
+OwnedPlan plan_on_gpu(const Op& op, int device);
+// `plan` may be null.
+template <class Op>
+void run_on_gpu(const Op& op, const Plan* plan, int device);
+
 void check_gpu_errors();
 
 }  // namespace attnkit::python

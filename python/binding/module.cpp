@@ -1,4 +1,4 @@
-// attnkit._core.
+// Defines attnkit._core, and those of its functions that are about the machine and the build.
 
 #include "module.h"
 
@@ -9,9 +9,12 @@
 #include <algorithm>
 #include <iterator>
 
+#include "arguments.h"
 #include "cpu/runtime/executor.h"
 #include "cpu/runtime/machine_limits.h"
 #include "cpu/runtime/workspace.h"
+#include "gpu.h"
+#include "ops/kv_cache/kv_format.h"
 
 namespace attnkit::python {
 namespace {
@@ -32,17 +35,34 @@ void force_isa(std::optional<std::string_view> name) {
   if (name && !forced_isa) throw nb::value_error("this CPU does not have that instruction set");
 }
 
+nb::list kv_formats() {
+  nb::list formats;
+  for (const detail::Encoding encoding : detail::kEncodings) {
+    const detail::EncodingTraits traits = detail::traits_of(encoding);
+    nb::dict format;
+    format["name"] = traits.name;
+    format["storage"] = name_of(traits.storage);
+    format["bits"] = traits.bits;
+    format["quantized"] = traits.quantized;
+    formats.append(format);
+  }
+  return formats;
+}
+
 double bytes_per_second(const nb::args& objects) {
-  Arguments a("bytes_per_second", objects);
-  const Tensor bytes = a.input("bytes");
+  ArgumentReader reader("bytes_per_second", objects);
+  Tensor bytes;
+  reader({"bytes"}, bytes);
   return cpu::measure_bytes_per_second(
       {static_cast<const std::byte*>(bytes.data), static_cast<size_t>(bytes.shape[0])},
-      platform_with(a.threads()));
+      platform_with(reader.threads()));
 }
 
 double operations_per_second(const nb::args& objects) {
-  Arguments a("operations_per_second", objects);
-  return cpu::measure_operations_per_second(a.input("operand").dtype, platform_with(a.threads()));
+  ArgumentReader reader("operations_per_second", objects);
+  Tensor operand;
+  reader({"operand"}, operand);
+  return cpu::measure_operations_per_second(operand.dtype, platform_with(reader.threads()));
 }
 
 }  // namespace
@@ -55,12 +75,12 @@ Platform platform_with(int threads) {
 
 NB_MODULE(_core, m) {
   add_ascend_contracts(m);
-  add_planning(m);
-  add_serving_operators(m);
-  add_training_operators(m);
+  add_operators(m);
+  add_plans(m);
 
   m.def("version", version);
   m.def("isa", [] { return name_of(platform_with(1).isa); });
+  m.def("kv_formats", kv_formats);
   m.def("has_cuda", has_cuda);
   m.def("check_errors", check_gpu_errors);
   m.def("supported_isas", supported_isa_names);

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from attnkit._ops.plans import PLAN
+from attnkit._ops.tables import Argument
+
 _LIBRARY = torch.library.Library("attnkit", "DEF")
 
 
@@ -22,10 +25,24 @@ def _fix_offset(written: torch.Tensor | None) -> None:
             node.shape_env.evaluate_expr(size)
 
 
+def _schema(parameters: Sequence[Argument], result_count: int) -> str:
+    declarations = [
+        f"{p.kind}{f'(a{index}!)' * p.written}{'?' * p.optional} {p.name}"
+        for index, p in enumerate(parameters)
+    ]
+    returns = "Tensor" if result_count == 1 else f"({', '.join(['Tensor'] * result_count)})"
+    return f"({', '.join(declarations)}) -> {returns}"
+
+
 def register(
-    name: str, signature: str, written: list[int], run: Callable[..., Any], allocate: Callable[..., Any]
+    name: str,
+    parameters: Sequence[Argument],
+    result_count: int,
+    run: Callable[..., Any],
+    allocate: Callable[..., Any],
 ) -> Any:
-    """Defines ``torch.ops.attnkit.<name>``, which changes the arguments at the indices ``written``."""
+    """Defines ``torch.ops.attnkit.<name>``. ``allocate`` makes ``run``'s results without computing them."""
+    written = [index for index, parameter in enumerate(parameters) if parameter.written]
 
     def run_and_mark(*arguments: Any) -> Any:
         results = run(*arguments)
@@ -34,7 +51,8 @@ def register(
         return results
 
     def trace(*arguments: Any) -> Any:
-        devices = {str(argument.device) for argument in arguments if isinstance(argument, torch.Tensor)}
+        operands = [x for parameter, x in zip(parameters, arguments, strict=True) if parameter is not PLAN]
+        devices = {str(x.device) for x in operands if isinstance(x, torch.Tensor)}
         if len(devices) > 1:
             raise ValueError(
                 f"attnkit::{name}: the tensors are on {sorted(devices)}, but need to be on one device"
@@ -43,7 +61,7 @@ def register(
             _fix_offset(arguments[index])
         return allocate(*arguments)
 
-    _LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.define(name + _schema(parameters, result_count), tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, run_and_mark if written else run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnkit::{name}", trace, lib=_LIBRARY)
     packet, _, overload = name.partition(".")
@@ -55,29 +73,44 @@ def refuse_tracked_option(name: str, parameter: str, x: Any) -> None:
         raise ValueError(f"{name}: {parameter} requires grad, but gets no gradient and needs to be detached")
 
 
+def refuse_tracked_out(name: str, arguments: Sequence[Any]) -> None:
+    """Autograd cannot follow a result that is written to ``out``."""
+    if torch.is_grad_enabled():
+        for x in arguments:
+            if x is not None and getattr(x, "requires_grad", False):
+                raise ValueError(f"{name}: out is given, but needs torch.no_grad() as a tensor requires grad")
+
+
 def register_gradient(
     name: str,
-    parameters: list[str],
-    backward: Callable[[Any, Any, Any], Any],
-    operands: int,
-    statistics: tuple[int, ...],
+    parameters: Sequence[Argument],
+    results: Sequence[str],
+    *,
+    backward: Callable[[Any, Any, Any], dict[str, Any]],
+    operands: Sequence[str],
+    statistics: Sequence[str],
     needs_results: bool,
 ) -> None:
-    """Takes the fields of a ``Gradient``."""
+    """The keywords are the fields of a ``Gradient``. Autograd's positions become names here."""
+    names = [parameter.name for parameter in parameters]
 
     def save(ctx: Any, inputs: Any, output: Any) -> None:
-        for parameter, x in zip(parameters[operands:], inputs[operands:], strict=True):
-            refuse_tracked_option(name, parameter, x)
-        ctx.mark_non_differentiable(*(output[index] for index in statistics))
-        tensors = [x if isinstance(x, torch.Tensor) else None for x in inputs]
-        ctx.save_for_backward(*tensors, *(output if needs_results else ()))
-        ctx.others = [None if isinstance(x, torch.Tensor) else x for x in inputs]
+        arguments, outputs = dict(zip(names, inputs, strict=True)), dict(zip(results, output, strict=True))
+        for parameter, x in arguments.items():
+            if parameter not in operands:
+                refuse_tracked_option(name, parameter, x)
+        ctx.mark_non_differentiable(*(outputs[result] for result in statistics))
+        tensors = {key: x for key, x in arguments.items() if isinstance(x, torch.Tensor)}
+        ctx.options = {key: x for key, x in arguments.items() if key not in tensors}
+        tensors |= outputs if needs_results else {}
+        ctx.saved_names = list(tensors)
+        ctx.save_for_backward(*tensors.values())
 
     def differentiate(ctx: Any, *gradients: Any) -> Any:
-        saved = ctx.saved_tensors
-        arguments = [other if x is None else x for x, other in zip(saved, ctx.others, strict=False)]
-        results = backward(arguments, saved[len(arguments) :], gradients)
-        return *results, *[None] * (len(arguments) - len(results))
+        saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+        outputs = {result: saved.pop(result) for result in results if needs_results}
+        found = backward(saved | ctx.options, outputs, dict(zip(results, gradients, strict=True)))
+        return tuple(found[f"grad_{parameter}"] if parameter in operands else None for parameter in names)
 
     torch.library.register_autograd(f"attnkit::{name}", differentiate, setup_context=save, lib=_LIBRARY)
 
@@ -90,11 +123,14 @@ def _refuse(gradient: torch.Tensor, like: torch.Tensor, name: str) -> torch.Tens
     raise RuntimeError(f"{name} has no gradient")
 
 
-# An operator, so that a compiled graph raises when its backward pass runs and not when it is traced.
+# This is an operator so that a compiled graph raises when its backward pass runs, not when it is traced.
 _refuse_gradient = register(
     "_refuse_gradient",
-    "(Tensor gradient, Tensor like, str name) -> Tensor",
-    [],
+    [
+        Argument(name, name, kind)
+        for name, kind in (("gradient", "Tensor"), ("like", "Tensor"), ("name", "str"))
+    ],
+    1,
     _refuse,
     lambda gradient, like, name: torch.empty_like(like),
 )

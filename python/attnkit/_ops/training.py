@@ -1,9 +1,10 @@
-"""The differentiable operators. docs/training.md is their full reference."""
+"""The differentiable operators' public functions. docs/training.md is their full reference."""
 
 from typing import Any
 
-from attnkit._arrays import Array, autocast, empty, is_array, library_of
+from attnkit._arrays import Array, autocast
 from attnkit._ops import training_operators
+from attnkit._ops.functions import implemented_by
 
 
 def attention(
@@ -31,12 +32,23 @@ def attention(
     Returns:
         out [B, Lq, Hq, Dv], or with ``return_lse`` that and the fp32 log-sum-exp [B, Lq, Hq].
     """
-    options = (sinks, mask, causal, scale, window, softcap)
-    out, _, _, lse = training_operators.attention(*autocast(query, key, value), *options, False)
-    return (out, lse) if return_lse else out
+    query, key, value = autocast(query, key, value)
+    results = training_operators.attention(
+        query=query,
+        key=key,
+        value=value,
+        causal=causal,
+        scale=scale,
+        mask=mask,
+        window=window,
+        softcap=softcap,
+        sinks=sinks,
+    )
+    return (results.out, results.lse) if return_lse else results.out
 
 
-def merge_attention(
+@implemented_by(*training_operators.MERGE_ATTENTION)
+def merge_attention(  # type: ignore[empty-body]
     out_a: Array, lse_a: Array, out_b: Array, lse_b: Array, *, out: Array | None = None
 ) -> tuple[Array, Array]:
     """Merges two results [..., D] for the same queries over different keys, given their fp32 lse [...].
@@ -46,14 +58,6 @@ def merge_attention(
     Returns:
         The result over all those keys, in ``out_a``'s dtype, and its lse.
     """
-    if out is None:
-        merged, merged_lse = training_operators.merge_attention(out_a, lse_a, out_b, lse_b)
-        return merged, merged_lse
-    operator = training_operators.merge_attention_out
-    operator.refuse_tracked(out_a, lse_a, out_b, lse_b, out)
-    lse: Any = empty(out_a, out_a.shape[:-1], library_of(out_a).float32) if is_array(out_a) else None
-    operator(out_a, lse_a, out_b, lse_b, out, lse)
-    return out, lse
 
 
 def floyd_attention(
@@ -82,6 +86,15 @@ def floyd_attention(
     Returns:
         [B, H, N, M, D], with its axes in the query's order in memory. A pair that sees no pivot gives 0.
     """
-    operands = autocast(query, key1, value1, key2, value2)
-    out: Array = training_operators.floyd_attention(*operands, mask, scale, softcap, None, 0.0, None)[0]
+    query, key1, value1, key2, value2 = autocast(query, key1, value1, key2, value2)
+    out: Array = training_operators.floyd_attention(
+        query=query,
+        key1=key1,
+        value1=value1,
+        key2=key2,
+        value2=value2,
+        mask=mask,
+        scale=scale,
+        softcap=softcap,
+    ).out
     return out

@@ -1,118 +1,126 @@
-"""The training operators' schemas and gradients. The binding reads arguments in this order."""
+"""The training operators' forms and gradients. The functions here take keywords and return named tuples."""
 
-from typing import Any
-
-from attnkit import _core
 from attnkit._arrays import AnyArray, empty, empty_like, library_of
-from attnkit._ops.dispatch import Gradient, Operator, filled_by, no_results
+from attnkit._ops.forms import Form, Gradient, Named
+from attnkit._ops.functions import keyword_function
+from attnkit._ops.tables import flag
 
-_FLOYD = """Tensor query, Tensor key1, Tensor value1, Tensor key2, Tensor value2, Tensor? mask,
-    float? scale, float? softcap, float? excluded_score, float dropout, Tensor? seed"""
-_DENSE = """Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor? mask,
-    bool causal, float? scale, SymInt? window, float? softcap"""
-_SAVED = "Tensor out, Tensor softmax_max, Tensor softmax_sum"
-_STATES = "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b"
+# Asks for dense attention's output or gradients in fp32, so that ring attention can add up its parts.
+_IN_FLOAT32 = flag("in_float32")
 
 
-def _statistics(query: AnyArray, count: int) -> list[AnyArray]:
-    return [empty(query, query.shape[:-1], library_of(query).float32) for _ in range(count)]
+def _for_each_row(query: AnyArray) -> AnyArray:
+    return empty(query, query.shape[:-1], library_of(query).float32)
 
 
-def _floyd_results(query: AnyArray, *others: Any) -> tuple[AnyArray, ...]:
-    return empty_like(query), *_statistics(query, 2)
+def _dense_out(query: AnyArray, value: AnyArray, in_float32: bool) -> AnyArray:
+    dtype = library_of(query).float32 if in_float32 else None
+    return empty(query, (*query.shape[:-1], *value.shape[-1:]), dtype)
 
 
-def _floyd_gradients(*arguments: Any) -> tuple[AnyArray, ...]:
-    return tuple(empty_like(operand) for operand in arguments[:5])
+def _dense_gradient(operand: AnyArray, in_float32: bool) -> AnyArray:
+    return empty_like(operand, library_of(operand).float32 if in_float32 else None)
 
 
-def _dense_results(query: AnyArray, key: AnyArray, value: AnyArray, *others: Any) -> tuple[AnyArray, ...]:
-    """The last argument asks for the output in fp32."""
-    dtype = library_of(query).float32 if others[-1] else None
-    return empty(query, (*query.shape[:-1], *value.shape[-1:]), dtype), *_statistics(query, 3)
+def _merged_lse(out_a: AnyArray) -> AnyArray:
+    return _for_each_row(out_a)
 
 
-def _dense_gradients(*arguments: Any) -> list[AnyArray]:
-    dtype = library_of(arguments[0]).float32 if arguments[-1] else None
-    return [empty_like(operand, dtype) for operand in arguments[:4] if operand is not None]
+def _floyd_backward(arguments: Named, results: Named, gradients: Named) -> Named:
+    return dict(floyd_attention_grad(**arguments, **results, grad_out=gradients["out"])._asdict())
 
 
-def _merge_results(out_a: AnyArray, *others: Any) -> tuple[AnyArray, ...]:
-    return empty_like(out_a), *_statistics(out_a, 1)
+def _dense_backward(arguments: Named, results: Named, gradients: Named) -> Named:
+    found = attention_grad(
+        **arguments | {"in_float32": False},
+        out=results["out"],
+        softmax_max=results["softmax_max"],
+        softmax_sum=results["softmax_sum"],
+        grad_out=gradients["out"].to(arguments["query"].dtype),
+        grad_lse=gradients["lse"],
+    )
+    return dict(found._asdict())
 
 
-def _floyd_backward(arguments: Any, results: Any, gradients: Any) -> Any:
-    return floyd_attention_grad(*arguments, *results, gradients[0])
-
-
-def _dense_backward(arguments: Any, results: Any, gradients: Any) -> Any:
-    grad_out = gradients[0].to(arguments[0].dtype)
-    return attention_grad(*arguments[:-1], *results[:3], grad_out, gradients[3], False)
-
-
-def _merge_backward(arguments: Any, results: Any, gradients: Any) -> Any:
-    out_a, lse_a, out_b, lse_b = arguments
-    grad_out, grad_lse = gradients[0].float(), gradients[1]
+def _merge_backward(arguments: Named, results: Named, gradients: Named) -> Named:
+    out_a, lse_a, out_b, lse_b = (arguments[name] for name in ("out_a", "lse_a", "out_b", "lse_b"))
+    grad_out, grad_lse = gradients["out"].float(), gradients["lse"]
     empty_a, empty_b = lse_a.isneginf(), lse_b.isneginf()
     difference = (lse_a - lse_b).masked_fill(empty_a & empty_b, 0)
     share_a = difference.sigmoid().masked_fill(empty_a, 0)
     share_b = (-difference).sigmoid().masked_fill(empty_b, 0)
-    # A side without weight may hold anything.
+    # A side whose share is 0 may hold NaN, which must not reach the gradient.
     apart = (out_a.float() - out_b).masked_fill((share_a * share_b == 0)[..., None], 0)
     pull = share_a * share_b * (grad_out * apart).sum(-1)
-    return (
-        (grad_out * share_a[..., None]).to(out_a.dtype),
-        share_a * grad_lse + pull,
-        (grad_out * share_b[..., None]).to(out_b.dtype),
-        share_b * grad_lse - pull,
+    return {
+        "grad_out_a": (grad_out * share_a[..., None]).to(out_a.dtype),
+        "grad_lse_a": share_a * grad_lse + pull,
+        "grad_out_b": (grad_out * share_b[..., None]).to(out_b.dtype),
+        "grad_lse_b": share_b * grad_lse - pull,
+    }
+
+
+_STATISTICS = {"softmax_max": _for_each_row, "softmax_sum": _for_each_row}
+
+floyd_attention = keyword_function(
+    Form(
+        "floyd_attention",
+        {"out": lambda query: empty_like(query), **_STATISTICS},
+        gradient=Gradient(_floyd_backward, ("query", "key1", "value1", "key2", "value2"), tuple(_STATISTICS)),
     )
+)
+floyd_attention_grad = keyword_function(
+    Form(
+        "floyd_attention_grad",
+        {
+            "grad_query": lambda query: empty_like(query),
+            "grad_key1": lambda key1: empty_like(key1),
+            "grad_value1": lambda value1: empty_like(value1),
+            "grad_key2": lambda key2: empty_like(key2),
+            "grad_value2": lambda value2: empty_like(value2),
+        },
+    )
+)
 
+attention = keyword_function(
+    Form(
+        "attention",
+        {"out": _dense_out, "lse": _for_each_row, **_STATISTICS},
+        extra=[_IN_FLOAT32],
+        gradient=Gradient(_dense_backward, ("query", "key", "value", "sinks"), tuple(_STATISTICS)),
+    )
+)
+_DENSE_GRADIENTS = {
+    "grad_query": lambda query, in_float32: _dense_gradient(query, in_float32),
+    "grad_key": lambda key, in_float32: _dense_gradient(key, in_float32),
+    "grad_value": lambda value, in_float32: _dense_gradient(value, in_float32),
+}
+# The gradient uses the forward's two statistics, and not its lse.
+attention_grad = keyword_function(
+    Form("attention_grad", _DENSE_GRADIENTS, without=["lse", "sinks", "grad_sinks"], extra=[_IN_FLOAT32]),
+    Form(
+        "attention_grad.with_sinks",
+        {**_DENSE_GRADIENTS, "grad_sinks": lambda sinks, in_float32: _dense_gradient(sinks, in_float32)},
+        without=["lse"],
+        extra=[_IN_FLOAT32],
+    ),
+)
 
-floyd_attention = Operator(
-    "floyd_attention",
-    _FLOYD,
-    "(Tensor, Tensor, Tensor)",
-    *filled_by(_core.floyd_attention, _floyd_results),
-    Gradient(_floyd_backward, operands=5, statistics=(1, 2)),
-)
-floyd_attention_grad = Operator(
-    "floyd_attention_grad",
-    f"{_FLOYD}, {_SAVED}, Tensor grad_out",
-    "(Tensor, Tensor, Tensor, Tensor, Tensor)",
-    *filled_by(_core.floyd_attention_grad, _floyd_gradients),
-)
-attention = Operator(
-    "attention",
-    f"{_DENSE}, bool in_float32",
-    "(Tensor, Tensor, Tensor, Tensor)",
-    *filled_by(_core.attention, _dense_results, 1),
-    Gradient(_dense_backward, operands=4, statistics=(1, 2)),
-)
-attention_grad = Operator(
-    "attention_grad",
-    f"{_DENSE}, {_SAVED}, Tensor grad_out, Tensor? grad_lse, bool in_float32",
-    "Tensor[]",
-    *filled_by(_core.attention_grad, _dense_gradients, 1),
-)
-merge_attention = Operator(
-    "merge_attention",
-    _STATES,
-    "(Tensor, Tensor)",
-    *filled_by(_core.merge_attention, _merge_results),
-    Gradient(_merge_backward, operands=4, needs_results=False),
-)
-merge_attention_out = Operator(
-    "merge_attention_out",
-    f"{_STATES}, Tensor(a!) out, Tensor(b!) lse",
-    "()",
-    _core.merge_attention,
-    no_results,
-)
-# TND if `packed`, whose statistics are head-major if there are `sequence_starts`.
-ring_attention_update = Operator(
-    "ring_attention_update",
-    """Tensor prev_out, Tensor prev_max, Tensor prev_sum, Tensor cur_out, Tensor cur_max, Tensor cur_sum,
-    bool packed, Tensor? sequence_starts""",
-    "(Tensor, Tensor, Tensor)",
-    *filled_by(_core.ring_attention_update, lambda *arguments: tuple(map(empty_like, arguments[:3]))),
+MERGE_ATTENTION = [
+    Form(
+        "merge_attention",
+        {"out": lambda out_a: empty_like(out_a), "lse": _merged_lse},
+        gradient=Gradient(_merge_backward, ("out_a", "lse_a", "out_b", "lse_b"), needs_results=False),
+    ),
+    Form("merge_attention_out", {"lse": _merged_lse}),
+]
+ring_attention_update = keyword_function(
+    Form(
+        "ring_attention_update",
+        {
+            "out": lambda prev_out: empty_like(prev_out),
+            "softmax_max": lambda prev_max: empty_like(prev_max),
+            "softmax_sum": lambda prev_sum: empty_like(prev_sum),
+        },
+    )
 )

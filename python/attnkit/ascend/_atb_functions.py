@@ -1,4 +1,4 @@
-"""torch_npu's functions over ATB's two operations. KV heads come before query heads."""
+"""torch_npu's functions over ATB's two operations. Their arguments give KV heads before query heads."""
 
 import atexit
 import functools
@@ -22,7 +22,7 @@ def _operation(kv_heads: int, heads: int, scale: float, **param: Any) -> PagedAt
     try:
         return _paged(get_profile(), headNum=heads, qkScale=scale, kvHeadNum=kv_heads, **param)
     except TypeError:
-        pass  # perhaps only of the cache, which cannot hash a list: the operation says what it needs
+        pass  # lru_cache may have failed to hash an argument, so let the operation word any error
     return PagedAttentionOperation(get_profile(), headNum=heads, qkScale=scale, kvHeadNum=kv_heads, **param)
 
 

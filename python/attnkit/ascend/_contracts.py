@@ -45,7 +45,7 @@ def set_profile(profile: str) -> None:
 
 
 def with_ascend_errors(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """The kernels check what only the data shows, such as block ids."""
+    """Turns the kernels' errors, such as for a bad block id, into ``AscendError``."""
 
     @functools.wraps(function)
     def wrapped(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
@@ -90,7 +90,7 @@ def _describe_mapping(name: str, x: Mapping[str, Any]) -> _core.Description:
 
 
 def describe(name: str, x: Any, is_nz: bool = False, with_values: bool = False) -> _core.Description:
-    """`x` is a tensor, or already a description."""
+    """What the rules read of ``x``, which is a tensor, an array or a mapping that describes one."""
     if not hasattr(x, "dtype"):
         if isinstance(x, Mapping):
             return _describe_mapping(name, x)
@@ -122,7 +122,7 @@ def _attribute(name: str, value: Any) -> object:
 
 
 def cann_call(op: str, inputs: Mapping[str, Any], attributes: Mapping[str, Any]) -> _core.CannCall:
-    """Inputs that are None are absent."""
+    """Describes a call for CANN's rules. An input that is None counts as not given."""
     described = {n: describe(n, x, False, n in _HOST_INPUTS) for n, x in inputs.items() if x is not None}
     return _core.CannCall(op, described, {name: _attribute(name, x) for name, x in attributes.items()})
 

@@ -23,7 +23,13 @@ def _spans(tensor: AnyArray, lengths: AnyArray, layout: str) -> list[range]:
 
 
 def _select_in_pages(
-    select: Callable[..., Any], query: AnyArray, weights: AnyArray, queries: list[range], *history: AnyArray
+    select: Callable[..., Any],
+    query: AnyArray,
+    weights: AnyArray,
+    queries: list[range],
+    key: AnyArray,
+    block_tables: AnyArray,
+    context_lens: AnyArray,
 ) -> tuple[Any, Any]:
     """Gives the query rows in use, and their results."""
     counts = [len(span) for span in queries]
@@ -31,7 +37,7 @@ def _select_in_pages(
     if sum(counts) < query.shape[0]:
         rows = indices(query, list(itertools.chain(*queries)))
         query, weights = query[rows], weights[rows]
-    return rows, select(query, history[0], weights, *history[1:], query_lens=indices(query, counts))
+    return rows, select(query, key, weights, block_tables, context_lens, query_lens=indices(query, counts))
 
 
 def _select_in_packed_keys(
@@ -42,7 +48,7 @@ def _select_in_packed_keys(
     key: AnyArray,
     keys: list[range],
 ) -> list[tuple[Any, Any]]:
-    """A sequence at a time, as one page."""
+    """Makes a call for each sequence, whose keys are one page. Gives each call's query rows and results."""
     table = indices(query, [[0]])
     parts = []
     for own, seen in zip(queries, keys, strict=True):

@@ -1,4 +1,4 @@
-"""ATB's masks as ours, which are additive and broadcast to [query rows, heads, keys]."""
+"""Turns ATB's masks into paged_attention's, which are additive and broadcast to [query rows, heads, keys]."""
 
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ def from_nz(mask: AnyArray, mask_type: int, batch: Batch) -> AnyArray:
 
 
 def _with_all_axes(mask: AnyArray, mask_type: int) -> AnyArray:
-    """As [sequence, head, token, key]."""
+    """Views the mask as [sequence, head, token, key]."""
     if mask.ndim == 2:
         return mask[None, None]
     if mask.ndim == 4:

@@ -29,7 +29,7 @@ Described = list[_core.Description]
 
 @dataclasses.dataclass(frozen=True)
 class _Param:
-    """In the order of the struct."""
+    """The fields of ATB's PagedAttentionParam, in the order of the struct in C++."""
 
     headNum: int = 0
     qkScale: float = 1.0
@@ -78,7 +78,7 @@ def _dequantisation(tensors: dict[str, AnyArray], kv_heads: int) -> dict[str, An
 def _all_int8(tensors: dict[str, AnyArray]) -> dict[str, Any]:
     value_scale, factor = tensors["vDescale"], tensors.get("pScale")
     if factor is not None:
-        # Any factor up to a half rounds every probability to 0, as 0 does, and can be divided by.
+        # The kernel divides by the factor, so 0.25 replaces smaller ones. All round every probability to 0.
         factor = library_of(factor).where((factor >= 0) & (factor < 0.25), 0.25, factor)
         value_scale = value_scale * factor  # our kernel divides by it again, and ATB does not
     scales = {"query_scale": tensors["kDescale"], "key_scale": 1.0, "value_scale": value_scale[:, None]}
@@ -195,11 +195,15 @@ class PagedAttentionOperation:
             batch = _masks.Batch(p.headNum, counts, lengths, rows)
             options["mask"] = (_masks.from_nz if self._nz else _masks.from_nd)(mask, p.maskType, batch)
             if p.mlaVHeadSize and p.calcType and p.maskType == _masks.SPEC and "bfloat16" in str(mask.dtype):
-                options["mask"] = options["mask"] * -3e38  # here alone, 1 means hidden
+                options["mask"] = options["mask"] * -3e38  # in this case alone, ATB's mask has 1 for hidden
         if p.quantType:
             options |= _dequantisation(tensors, kv_heads) if p.quantType == _DEQUANT else _all_int8(tensors)
         attnkit.paged_attention(
-            *(query, keys, values, tables, context_lens),
+            query,
+            key_cache=keys,
+            value_cache=values,
+            block_tables=tables,
+            context_lens=context_lens,
             scale=p.qkScale,
             causal=False,
             sequence_scale=tensors.get("logN"),

@@ -58,14 +58,25 @@ class ReshapeAndCacheOperation:
         key, caches = tensors["key"], inputs[self._caches]
         heads = key.shape[1]
         views = [_layouts.from_nz(cache, heads) for cache in caches] if self._nz else caches
-        write = (key, tensors.get("value"), views[0], views[1] if len(views) > 1 else None)
+        write = {
+            "key": key,
+            "value": tensors.get("value"),
+            "key_cache": views[0],
+            "value_cache": views[1] if len(views) > 1 else None,
+        }
         if "wins" not in tensors:
-            attnkit.write_kv_cache(*write, tensors["slotMapping"])
+            attnkit.write_kv_cache(**write, slots=tensors["slotMapping"])
             return caches
         shape = (len(tensors["seqLen"]), heads)
         first_slots, windows = tensors["slotMapping"].reshape(shape), tensors["wins"].reshape(shape)
         starts = tensors["offsetIndex"].reshape(shape) if "offsetIndex" in tensors else None
-        attnkit.compress_kv_cache(*write, first_slots, tensors["seqLen"], windows, merge_starts=starts)
+        attnkit.compress_kv_cache(
+            **write,
+            first_slots=first_slots,
+            sequence_lens=tensors["seqLen"],
+            windows=windows,
+            merge_starts=starts,
+        )
         return caches
 
     def _check(self, inputs: Sequence[Any]) -> list[_core.Description]:

@@ -4,10 +4,6 @@ from attnkit._arrays import AnyArray
 from attnkit._ops import training_operators
 from attnkit.ascend._contracts import check_cann, with_ascend_errors
 
-_STATES = [
-    f"{side}_{part}" for side in ("prev", "cur") for part in ("attn_out", "softmax_max", "softmax_sum")
-]
-
 
 @with_ascend_errors
 def npu_ring_attention_update(
@@ -26,19 +22,29 @@ def npu_ring_attention_update(
 
     Under TND the statistics are head-major within each sequence, unless ``input_softmax_layout`` is "TND".
     """
-    states = (
-        prev_attn_out,
-        prev_softmax_max,
-        prev_softmax_sum,
-        cur_attn_out,
-        cur_softmax_max,
-        cur_softmax_sum,
-    )
-    inputs = dict(zip(_STATES, states, strict=True), actual_seq_qlen=actual_seq_qlen)
+    inputs = {
+        "prev_attn_out": prev_attn_out,
+        "prev_softmax_max": prev_softmax_max,
+        "prev_softmax_sum": prev_softmax_sum,
+        "cur_attn_out": cur_attn_out,
+        "cur_softmax_max": cur_softmax_max,
+        "cur_softmax_sum": cur_softmax_sum,
+        "actual_seq_qlen": actual_seq_qlen,
+    }
     check_cann(
         "ring_attention_update", inputs, input_layout=input_layout, input_softmax_layout=input_softmax_layout
     )
-    packed = input_layout == "TND"
-    starts = actual_seq_qlen if packed and input_softmax_layout != "TND" else None
-    out, largest, total = training_operators.ring_attention_update(*states, packed, starts)
-    return out, largest, total
+    layout = "SBH"
+    if input_layout == "TND":
+        layout = "TND-token-major" if input_softmax_layout == "TND" else "TND-head-major"
+    results = training_operators.ring_attention_update(
+        prev_out=prev_attn_out,
+        prev_max=prev_softmax_max,
+        prev_sum=prev_softmax_sum,
+        cur_out=cur_attn_out,
+        cur_max=cur_softmax_max,
+        cur_sum=cur_softmax_sum,
+        layout=layout,
+        sequence_starts=actual_seq_qlen if layout == "TND-head-major" else None,
+    )
+    return results.out, results.softmax_max, results.softmax_sum

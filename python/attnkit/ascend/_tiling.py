@@ -35,7 +35,7 @@ def tiling(
 
     Returns:
         ``tiling_key`` (None where CANN sets none), ``block_count``, ``workspace`` and ``fields``; each core's
-        ``work`` in ``work_unit``; and ``inferred``, which lists those not read in CANN but reasoned out.
+        ``work`` in ``work_unit``; and ``inferred``, which lists the keys that CANN's source does not state.
     """
     chip = PLATFORMS.get(platform) if isinstance(platform, str) else platform
     names = PLATFORMS["910B"].keys()

@@ -1,4 +1,4 @@
-"""Context-parallel decode: each rank attends over its own stretch of a history, and the states are merged."""
+"""Context-parallel decode: each rank attends over its shard of a KV sequence, and the results are merged."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def _check_out(out: torch.Tensor, part: torch.Tensor) -> None:
 
 
 def _positions(lengths: torch.Tensor, query_lens: torch.Tensor | None, tokens: int) -> torch.Tensor | None:
-    """Each query's position in a stretch, given each history's length from that stretch onward."""
+    """Each query's position in this rank's shard, given each sequence's length from that shard onward."""
     counts = torch.ones_like(lengths) if query_lens is None else query_lens.long()
     if counts.shape != lengths.shape or counts.sum() != tokens or (counts < 0).any():
         return None  # paged_attention words the error
@@ -31,7 +31,7 @@ def _positions(lengths: torch.Tensor, query_lens: torch.Tensor | None, tokens: i
 
 
 def _needs_positions(options: dict[str, Any]) -> bool:
-    """A single new token that only causality limits sees all of every stretch."""
+    """Whether positions matter. They do not for a single new token with no window or ALiBi."""
     uses = ["window", "alibi_slopes", *(["query_lens"] if options["causal"] else [])]
     return options.get("query_positions") is None and any(options.get(name) is not None for name in uses)
 
@@ -48,36 +48,42 @@ def context_parallel_decode(
     out: torch.Tensor | None = None,
     **options: Any,
 ) -> Any:
-    """:func:`attnkit.paged_attention` over histories of which each rank holds a stretch, or nothing.
+    """:func:`attnkit.paged_attention` over KV sequences of which each rank holds a shard, or nothing.
 
-    The arguments describe this rank's stretch. The query and the sinks are the first rank's, and every rank
-    gets the same result. Unless ``query_positions`` says otherwise, the stretches follow one another in the
-    order of the ranks, and the new tokens end the whole history.
+    The arguments describe this rank's shard. The query and the sinks are the first rank's, and every rank
+    gets the same result. Unless ``query_positions`` says otherwise, the shards follow one another in the
+    order of the ranks, and the new tokens end the whole sequence.
     """
     ranks = Ranks("context_parallel_decode", group)
-    history = (key_cache, value_cache, block_tables, context_lens)
-    arguments = [query, *history, *options.values()]
+    shard = {
+        "key_cache": key_cache,
+        "value_cache": value_cache,
+        "block_tables": block_tables,
+        "context_lens": context_lens,
+    }
+    arguments = [query, *shard.values(), *options.values()]
     tracked = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments)
-    results = _decode(ranks, query, history, out, options, tracked)
+    results = _decode(ranks, query, shard, out, options, tracked)
     results = without_gradient(ranks.operator, results, arguments) if tracked else results
-    return tuple(results) if return_lse else results[0]
+    out, lse = results
+    return (out, lse) if return_lse else out
 
 
 @torch.no_grad()
 def _decode(
     ranks: Ranks,
     query: torch.Tensor,
-    history: tuple[torch.Tensor, ...],
+    shard: dict[str, Any],
     out: torch.Tensor | None,
     options: dict[str, Any],
     tracked: bool,
 ) -> list[torch.Tensor]:
-    key_cache, value_cache, tables, context_lens = history
+    context_lens = shard["context_lens"]
     options.setdefault("causal", True)
-    with ranks.agreement() as facts:
+    with ranks.agreement() as claims:
         derives_positions = ranks.size > 1 and _needs_positions(options)
-        facts += [describe("query", query), describe("context_lens", context_lens)]
-        facts.append(f"positions derived={derives_positions}")
+        claims += [describe("query", query), describe("context_lens", context_lens)]
+        claims.append(f"positions derived={derives_positions}")
         if derives_positions and context_lens.ndim != 1:
             raise ValueError("query_positions is missing, but these options need it with a history per head")
     if ranks.size > 1:
@@ -85,19 +91,17 @@ def _decode(
         dist.broadcast(query, group=ranks.group, group_src=0)
     onward = sum(ranks.gather(context_lens.long())[ranks.rank :]) if derives_positions else None
 
-    with ranks.agreement() as facts:
+    with ranks.agreement() as claims:
         query_lens = options.get("query_lens")
         if query_lens is not None:
-            facts.append(f"{describe('query_lens', query_lens)} {query_lens.tolist()}")
+            claims.append(f"{describe('query_lens', query_lens)} {query_lens.tolist()}")
         if isinstance(onward, torch.Tensor) and query.ndim == 3:
             options["query_positions"] = _positions(onward, query_lens, len(query))
         if ranks.rank > 0:
             options["sinks"] = None
-        part, lse = attnkit.paged_attention(
-            query, key_cache, value_cache, tables, context_lens, **options, return_lse=True
-        )
-        facts.append(describe("out", part))
-        facts += [f"{name}={value_of(options.get(name))}" for name in _SHARED_OPTIONS]
+        part, lse = attnkit.paged_attention(query, **shard, **options, return_lse=True)
+        claims.append(describe("out", part))
+        claims += [f"{name}={value_of(options.get(name))}" for name in _SHARED_OPTIONS]
         if out is not None:
             _check_out(out, part)
             if tracked:

@@ -18,14 +18,14 @@ def describe(name: str, tensor: Any) -> str:
 
 
 def value_of(option: Any) -> Any:
-    """In a form that reads the same on ranks that agree, as for 2 and 2.0."""
+    """Normalises an option, so that equal values such as 2 and 2.0 print the same on every rank."""
     if isinstance(option, torch.Tensor):
         return option.tolist()
     return option if option is None or isinstance(option, bool) else float(option)
 
 
 class Ranks:
-    """Without ``init_process_group`` a process is a group of one."""
+    """This process's place in a group. Without ``init_process_group`` it is a group of one."""
 
     def __init__(self, operator: str, group: Group) -> None:
         self.operator, self.group = operator, group
@@ -43,17 +43,17 @@ class Ranks:
 
     @contextlib.contextmanager
     def agreement(self) -> Iterator[list[str]]:
-        """Raises on every rank if the block fails on any, or if the facts that they list differ.
+        """Raises on every rank if the block fails on any, or if the claims that they add to the list differ.
 
         A rank that raised alone, or sent another size than its neighbour expects, would hang the rest.
         """
-        facts: list[str] = []
+        claims: list[str] = []
         failure = None
         try:
-            yield facts
+            yield claims
         except Exception as error:
             failure = error
-        report = f"failed with '{failure}'" if failure else f"has {', '.join(facts)}"
+        report = f"failed with '{failure}'" if failure else f"has {', '.join(claims)}"
         reports: list[Any] = [report] * self.size
         if self.size > 1:
             digest = int.from_bytes(hashlib.blake2b(report.encode(), digest_size=7).digest(), "big")

@@ -8,13 +8,14 @@ import torch
 from attnkit._arrays import autocast
 from attnkit._ops import training_operators as operators
 from attnkit._ops.torch_library import without_gradient
+from attnkit._ops.training import merge_attention
 from attnkit.distributed._ranks import Group, Ranks, describe, value_of
 
 _KEYS_TAG, _GRADIENTS_TAG = 1, 2
 
 
 class _Step(NamedTuple):
-    """The rows of the queries that see any of a visiting shard, and the rows of that which they see."""
+    """One step: the queries that see some of the visiting shard, and the keys that they see."""
 
     queries: slice
     keys: slice
@@ -31,9 +32,9 @@ def _steps(ranks: Ranks, key: torch.Tensor, value: torch.Tensor, causal: bool) -
         following = ranks.pass_on(visitor, _KEYS_TAG) if step + 1 < ranks.size else None
         queries = keys = slice(None)
         if causal and 0 < step <= ranks.rank:
-            keys = slice(half)  # a lower rank's chunks lie before and after both of ours
+            keys = slice(half)  # a lower rank's first chunk lies before both of ours, and its second after
         elif causal and step > 0:
-            queries = slice(half, None)  # a higher rank's lie between ours
+            queries = slice(half, None)  # a higher rank's chunks lie between our two
         yield _Step(queries, keys, key[:, keys], value[:, keys], causal and step == 0)
         if following:
             visitor = following()
@@ -44,25 +45,29 @@ def _steps(ranks: Ranks, key: torch.Tensor, value: torch.Tensor, causal: bool) -
 def _gradients(
     tensors: Sequence[torch.Tensor], grad_out: torch.Tensor, causal: bool, scale: float | None, ranks: Ranks
 ) -> list[torch.Tensor]:
-    """Each shard's gradients follow it round the ring in fp32, one step behind, and so arrive home."""
+    """A shard's gradients follow it round the ring in fp32, one step behind, and end on its own rank."""
     query, key, value, out, lse = tensors
     sizes = (key.shape[-1], value.shape[-1])
-    by_query = (query, out, lse, lse.new_ones(()).expand_as(lse), grad_out)
+    # Beside a maximum that is the lse, the softmax's sum is 1.
+    by_query = {"query": query, "out": out, "grad_out": grad_out}
+    by_query |= {"softmax_max": lse, "softmax_sum": lse.new_ones(()).expand_as(lse)}
     grad_query: Any = None
     arriving: Any = lambda: lse.new_zeros(*key.shape[:-1], sum(sizes))  # noqa: E731
     for step in _steps(ranks, key, value, causal):
-        rows, *saved = (x[:, step.queries] for x in by_query)
-        options = (None, None, step.causal, scale, None, None)
-        parts = operators.attention_grad(rows, step.key, step.value, *options, *saved, None, True)
+        rows = {name: x[:, step.queries] for name, x in by_query.items()}
+        parts = operators.attention_grad(
+            **rows, key=step.key, value=step.value, causal=step.causal, scale=scale, in_float32=True
+        )
         if grad_query is None:
-            grad_query = parts[0]
+            grad_query = parts.grad_query
         else:
-            grad_query[:, step.queries] += parts[0]
+            grad_query[:, step.queries] += parts.grad_query
         sums = arriving()
-        for total, part in zip(sums[:, step.keys].split(sizes, -1), parts[1:], strict=True):
-            total += part
+        grad_key, grad_value = sums[:, step.keys].split(sizes, -1)
+        grad_key += parts.grad_key
+        grad_value += parts.grad_value
         arriving = ranks.pass_on(sums, _GRADIENTS_TAG)
-        del parts
+        del parts, grad_key, grad_value
     gradients = (grad_query, *arriving().split(sizes, -1))
     return [gradient.to(query.dtype) for gradient in gradients]
 
@@ -80,16 +85,23 @@ class _RingAttention(torch.autograd.Function):
     ) -> torch.Tensor:
         state: Any = None
         for step in _steps(ranks, key, value, causal):
-            operands = (query[:, step.queries], step.key, step.value)
             # Only the first part is fp32, as it becomes the running state.
-            part = operators.attention(*operands, None, None, step.causal, scale, None, None, not state)[::3]
-            if state:
-                rows = [x[:, step.queries] for x in state]
-                operators.merge_attention_out(*rows, *part, *rows)
-            state = state or part
+            part = operators.attention(
+                query=query[:, step.queries],
+                key=step.key,
+                value=step.value,
+                causal=step.causal,
+                scale=scale,
+                in_float32=state is None,
+            )
+            if state is None:
+                state = part
+            else:
+                rows, lse = state.out[:, step.queries], state.lse[:, step.queries]
+                _, lse[...] = merge_attention(rows, lse, part.out, part.lse, out=rows)
             del part
-        out: torch.Tensor = state[0].to(query.dtype)
-        ctx.save_for_backward(query, key, value, out, state[1])
+        out: torch.Tensor = state.out.to(query.dtype)
+        ctx.save_for_backward(query, key, value, out, state.lse)
         ctx.options = causal, scale, ranks
         return out
 
@@ -113,14 +125,14 @@ def ring_attention(
 ) -> torch.Tensor:
     """:func:`attnkit.attention` over the whole sequence, from and to the shards that :func:`shard` cuts."""
     ranks = Ranks("ring_attention", group)
-    with ranks.agreement() as facts:
+    with ranks.agreement() as claims:
         query, key, value = operands = autocast(query, key, value)
-        facts += [describe(name, x) for name, x in zip(("query", "key", "value"), operands, strict=True)]
+        claims += [describe(name, x) for name, x in zip(("query", "key", "value"), operands, strict=True)]
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-        # With no queries the operator only checks.
+        # A call with no queries checks the arguments and computes nothing.
         no_queries = query[:, :0] if query.ndim == 4 else query
-        operators.attention(no_queries, key, value, None, None, causal, scale, None, None, False)
-        facts.append(f"causal={bool(causal)}, scale={value_of(scale)}, gradients={tracked}")
+        operators.attention(query=no_queries, key=key, value=value, causal=causal, scale=scale)
+        claims.append(f"causal={bool(causal)}, scale={value_of(scale)}, gradients={tracked}")
         if causal and ranks.size > 1 and (query.shape[1] != key.shape[1] or key.shape[1] % 2):
             raise ValueError(
                 f"the shard has {query.shape[1]} queries and {key.shape[1]} keys, "

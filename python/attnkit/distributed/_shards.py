@@ -11,8 +11,8 @@ from attnkit.distributed._ranks import Group, Ranks, describe
 
 
 def _check_length(ranks: Ranks, x: torch.Tensor, multiple: int) -> None:
-    with ranks.agreement() as facts:
-        facts.append(describe("x", x))
+    with ranks.agreement() as claims:
+        claims.append(describe("x", x))
         if x.ndim < 2:
             raise ValueError(f"x has shape {list(x.shape)}, but needs its tokens along axis 1")
         if ranks.size > 1 and x.shape[1] % multiple:

@@ -1,6 +1,7 @@
 """Every operator in plain fp64, short enough to read as its definition.
 
-The functions take what the operators take, but check nothing, and return fp64 arrays of the same kind.
+The functions take what the operators take, but check nothing, and return fp64 arrays of the same kind. A
+``plan`` changes no result, so they do not read it.
 """
 
 from attnkit.reference._serving import (

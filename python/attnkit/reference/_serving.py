@@ -87,6 +87,7 @@ def paged_attention(
     out_dtype: DType = None,
     return_lse: bool = False,
     out: AnyArray = None,
+    plan: object = None,
 ) -> Any:
     """It never rounds, so ``probability_scale`` and ``out_dtype`` have no effect."""
     tokens, heads, head_size = query.shape
@@ -106,16 +107,16 @@ def paged_attention(
     result = np.zeros((tokens, heads, int(np.prod(value_cache.shape[3:]))))
     lse = np.zeros((tokens, heads))
     for b, kv_head in np.ndindex(len(tables), kv_heads):
-        history = (b, kv_head) if tables.ndim == 3 else (b,)
+        sequence = (b, kv_head) if tables.ndim == 3 else (b,)
         t = np.arange(ends[b - 1] if b else 0, ends[b])
         h = slice(kv_head * group, (kv_head + 1) * group)
-        j = np.arange(lengths[history])
-        p = lengths[history] - ends[b] + t if query_positions is None else _numpy(query_positions)[t]
+        j = np.arange(lengths[sequence])
+        p = lengths[sequence] - ends[b] + t if query_positions is None else _numpy(query_positions)[t]
         distance = p[:, None, None] - j
         visible = ((distance >= 0) | (not causal)) & (distance < (np.inf if window is None else window))
         used = visible.any((0, 1))  # the table may hold anything elsewhere
         j, distance, visible = j[used], distance[..., used], visible[..., used]
-        slots = tables[history][j // page_size] * page_size + j % page_size
+        slots = tables[sequence][j // page_size] * page_size + j % page_size
 
         s = np.tensordot(queries[t, h], _read(key_cache, key_scale, key_zero, slots, kv_head, kv_heads).T, 1)
         if slot_bias is not None:
@@ -139,23 +140,23 @@ def paged_attention(
     return _results(query, result * out_scale, lse if return_lse else None, out)
 
 
-def _token_histories(
+def _token_sequences(
     key_cache: AnyArray, block_tables: AnyArray, context_lens: AnyArray, query_lens: AnyArray
 ) -> Iterator[tuple[int, int, int, int, Any]]:
-    """For each token and KV head: those two, the KV heads, the token's position, and its history's slots."""
+    """Yields (token, KV head, the number of KV heads, the token's position, its sequence's slots)."""
     tables, lengths = _numpy(block_tables).astype(np.int64), _numpy(context_lens)
     counts = np.ones(len(tables), int) if query_lens is None else _numpy(query_lens)
     kv_heads, page_size = tables.shape[1] if tables.ndim == 3 else key_cache.shape[2], key_cache.shape[1]
     for b, kv_head in np.ndindex(len(tables), kv_heads):
-        history = (b, kv_head) if tables.ndim == 3 else (b,)
-        j, end = np.arange(lengths[history]), int(counts[: b + 1].sum())
+        sequence = (b, kv_head) if tables.ndim == 3 else (b,)
+        j, end = np.arange(lengths[sequence]), int(counts[: b + 1].sum())
         for t in range(end - counts[b], end):
             yield (
                 t,
                 kv_head,
                 kv_heads,
                 len(j) - end + t,
-                tables[history][j // page_size] * page_size + j % page_size,
+                tables[sequence][j // page_size] * page_size + j % page_size,
             )
 
 
@@ -172,11 +173,12 @@ def lightning_indexer(
     causal: bool = True,
     key_scale: AnyArray = None,
     return_scores: bool = False,
+    plan: object = None,
 ) -> Any:
     """A score is rounded once, to fp32, and ranked as such."""
     shape = (len(query), block_tables.shape[1] if block_tables.ndim == 3 else key_cache.shape[2], top_k)
     indices, scores = np.full(shape, -1, np.int32), np.full(shape, -np.inf)
-    for t, kv_head, kv_heads, position, slots in _token_histories(
+    for t, kv_head, kv_heads, position, slots in _token_sequences(
         key_cache, block_tables, context_lens, query_lens
     ):
         keys = _read(
@@ -206,10 +208,11 @@ def sparse_attention(
     value_zero: AnyArray = None,
     return_lse: bool = False,
     out: AnyArray = None,
+    plan: object = None,
 ) -> Any:
     tokens, heads, head_size = query.shape
     result, lse = np.zeros((tokens, heads, int(np.prod(value_cache.shape[3:])))), np.zeros((tokens, heads))
-    for t, kv_head, kv_heads, _, slots in _token_histories(key_cache, block_tables, context_lens, query_lens):
+    for t, kv_head, kv_heads, _, slots in _token_sequences(key_cache, block_tables, context_lens, query_lens):
         listed = _numpy(indices[t, kv_head])
         chosen = (slots[listed[listed >= 0]], kv_head, kv_heads)
         h = np.split(np.arange(heads), kv_heads)[kv_head]
@@ -247,6 +250,7 @@ def write_kv_cache(
     key_zero: AnyArray = None,
     value_scale: AnyArray = None,
     value_zero: AnyArray = None,
+    plan: object = None,
 ) -> None:
     heads = key.shape[1]
     for rows, *target in (key, key_cache, key_scale, key_zero), (value, value_cache, value_scale, value_zero):
@@ -267,6 +271,7 @@ def rope_quant_kvcache(
     slots: AnyArray,
     *,
     interleaved: bool = False,
+    plan: object = None,
     **scales_and_zeros: AnyArray,
 ) -> tuple[AnyArray, AnyArray]:
     rotated = cos.shape[1]

@@ -22,7 +22,7 @@ def _edited(scores: AnyArray, softcap: float | None, mask: AnyArray) -> AnyArray
 
 
 def _softmax(scores: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Along the last axis, with the lse. Where every score is -inf the weights are 0."""
+    """The softmax along the last axis, and the lse. Where every score is -inf the weights are 0."""
     xp = library_of(scores)
     lowest = xp.zeros_like(scores.sum(-1))[..., None] + np.finfo(np.float64).min
     top = xp.amax(xp.concatenate([scores, lowest], -1), -1)

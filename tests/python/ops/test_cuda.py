@@ -70,11 +70,10 @@ def compress_call():
 def ring_call():
     parts = {"out": torch.randn(9, 2, 8), "max": torch.randn(9, 2, 8), "sum": torch.rand(9, 2, 8)}
     states = {f"{side}_{name}": x.clone() for side in ("prev", "cur") for name, x in parts.items()}
-    return states | {"packed": True, "sequence_starts": torch.tensor([0, 4, 9])}
+    return states | {"layout": "TND-head-major", "sequence_starts": torch.tensor([0, 4, 9])}
 
 
-def ring_attention_update(**call):
-    return training_operators.ring_attention_update(*call.values())
+ring_attention_update = training_operators.ring_attention_update
 
 
 def int8_query_call():
@@ -312,6 +311,56 @@ def test_many_tokens_with_equal_and_skipped_slots(device):
     attnkit.write_kv_cache(**on_device)
     reference.write_kv_cache(**call)
     assert torch.equal(on_device["key_cache"].cpu(), call["key_cache"])
+
+
+@pytest.mark.parametrize(
+    ("function", "make_call"),
+    [
+        (attnkit.paged_attention, paged_call),
+        (attnkit.sparse_attention, sparse_call),
+        (attnkit.lightning_indexer, indexer_call),
+    ],
+)
+def test_a_plan_serves_other_data_and_outlives_its_call(device, function, make_call):
+    plan = attnkit.plan(function, **to(device, make_call()))
+    assert str(plan).startswith(f"{function.__name__}: GPU 0, ")
+    assert f"workspace: {plan.workspace_bytes} bytes" in str(plan)
+    for _ in range(2):
+        call = to(device, make_call())
+        assert same_bits(function(**call, plan=plan), function(**call))
+    attnkit.check_errors()
+
+
+def test_a_plan_for_other_shapes_or_the_other_device_is_refused(device):
+    call = paged_call(torch.float16)
+    arrays = {name: x.numpy() for name, x in call.items()}
+    on_gpu, on_cpu = (attnkit.plan(attnkit.paged_attention, **c) for c in (to(device, call), arrays))
+    for other, plan, message in (
+        (to(device, paged_call(torch.float16, heads=2)), on_gpu, "other shapes"),
+        (to(device, call) | {"window": 5}, on_gpu, "other shapes"),
+        (arrays, on_gpu, "GPU 0, but needs to be made for the CPU"),
+        (to(device, call), on_cpu, "the CPU, but needs to be made for GPU 0"),
+    ):
+        with pytest.raises(ValueError, match=f"plan was made for {message}"):
+            attnkit.paged_attention(**other, plan=plan)
+
+
+def test_a_plan_for_other_query_lengths_is_reported(device):
+    plan = attnkit.plan(attnkit.paged_attention, **to(device, paged_call()))
+    attnkit.paged_attention(**to(device, paged_call(query_lens=(20, 1))), plan=plan)
+    with pytest.raises(ValueError, match=r"paged_attention: .*plan"):
+        attnkit.check_errors()
+
+
+@pytest.mark.gpu_only
+def test_a_call_on_another_stream_waits_for_its_plan(device):
+    call = to(device, paged_call())
+    wanted = attnkit.paged_attention(**call)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        plan = attnkit.plan(attnkit.paged_attention, **call)
+    assert same_bits(attnkit.paged_attention(**call, plan=plan), wanted)
 
 
 @pytest.mark.gpu_only

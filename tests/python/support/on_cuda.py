@@ -1,16 +1,8 @@
-"""Runs the CPU's tests on the CUDA kernels: a call's tensors go to the device as they lie, and return."""
+"""Runs the CPU's tests on the CUDA kernels: a call's tensors go to the device with their strides, and back."""
 
 import contextlib
-import functools
 
 import torch
-
-OPERATORS = (
-    *("paged_attention", "sparse_attention", "lightning_indexer"),
-    *("write_kv_cache", "rope_quant_kvcache", "compress_kv_cache"),
-    *("attention", "attention_grad", "floyd_attention", "floyd_attention_grad"),
-    *("merge_attention", "ring_attention_update"),
-)
 
 
 class CoreOnCuda:
@@ -23,7 +15,13 @@ class CoreOnCuda:
 
     def __getattr__(self, name):
         member = getattr(self._core, name)
-        return functools.partial(self._call, member) if name in OPERATORS else member
+        if name in self._core.TABLES:
+            return lambda *arguments: self._call(lambda mirrored: member(*mirrored), arguments)
+        if name.removeprefix("plan_") in self._core.TABLES:
+            return lambda arguments, threads: self._call(
+                lambda mirrored: member(mirrored, threads), arguments
+            )
+        return member
 
     @contextlib.contextmanager
     def unchanged(self):
@@ -33,16 +31,16 @@ class CoreOnCuda:
         finally:
             self._mirrors = True
 
-    def _call(self, operator, *arguments):
+    def _call(self, function, arguments):
         if self.device == "cpu":
             import attnkit._ops.cuda
 
-            attnkit._ops.cuda.stream_and_workspace = lambda device, size: (
+            attnkit._ops.cuda.stream_and_memory = lambda device, size: (
                 0,
                 torch.full((size,), -1, dtype=torch.int8),
             )
         if not self._mirrors:
-            return operator(*arguments)
+            return function(arguments)
         storages = {}
 
         def mirror(x):
@@ -56,7 +54,8 @@ class CoreOnCuda:
                 there, x.storage_offset(), x.shape, x.stride()
             )
 
-        operator(*map(mirror, arguments))
+        result = function(tuple(map(mirror, arguments)))
         for own, there in storages.values():
             own.copy_(there)
-        return self._core.check_errors()
+        self._core.check_errors()
+        return result

@@ -8,12 +8,13 @@ from typing import Any
 
 import attnkit
 from attnkit import _core, ascend
+from attnkit._ops.planning import native_plan
 from attnkit._tools.plan.operators import OPERATORS
 
 _BAR_WIDTH = 40
 _LIMITS = {"batch": 1 << 20, "length": 2**31 - 1}
 _MOST_THREADS = 4096
-_MOST_PAGES = 1 << 28  # which a plan for the CPU looks up one by one
+_MOST_PAGES = 1 << 28  # a plan for the CPU checks each page, so more would take too long
 
 
 def _cpu_plan(s: Namespace) -> dict[str, Any]:
@@ -22,20 +23,22 @@ def _cpu_plan(s: Namespace) -> dict[str, Any]:
     if (s.threads or 0) > _MOST_THREADS:
         raise ValueError(f"--threads is {s.threads}, but needs to be at most {_MOST_THREADS}")
     try:
-        plan = _core.plan_of(lambda: OPERATORS[s.operator].call(s), s.threads or _core.threads(0))
+        function, arguments = OPERATORS[s.operator].call(s)
+        plan = native_plan(function, (), arguments, s.threads or _core.threads(0))
     except (MemoryError, RuntimeError):
         raise ValueError("the results would not fit this machine's memory") from None
     phases: dict[str, dict[str, int]] = {}
-    for name, items in plan["phases"]:
+    for name, items in plan.phases():
         counts = phases.setdefault(name, {"phases": 0, "items": 0})
         counts["phases"] += 1
         counts["items"] += items
-    total = sum(plan["work"]) or 1
+    costs = plan.cost_of_threads()
+    total = sum(costs) or 1
     return {
-        "platform": {"isa": attnkit.isa(), "threads": len(plan["work"])},
-        "workspace": plan["workspace"],
+        "platform": {"isa": attnkit.isa(), "threads": len(costs)},
+        "workspace": plan.workspace_bytes(),
         "fields": phases,
-        "work": [round(100 * work / total, 2) for work in plan["work"]],
+        "work": [round(100 * cost / total, 2) for cost in costs],
         "work_unit": "percent, as the planner estimates it",
         "inferred": [],
     }
@@ -60,7 +63,7 @@ def _ascend_plan(s: Namespace) -> dict[str, Any]:
     if s.threads:
         raise ValueError("--threads is given, but needs --platform cpu")
     plan = ascend.tiling(s.operator, chip, *inputs(s))
-    # As text, because a reader of JSON may round a number this large.
+    # The tiling key is text, because a reader of JSON may round a number this large.
     return {"platform": chip} | plan | {"tiling_key": plan["tiling_key"] and str(plan["tiling_key"])}
 
 
@@ -77,7 +80,7 @@ def _field_rows(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 
 
 def _bars(work: list[float]) -> Iterator[tuple[str, str]]:
-    """Neighbours with the same work share a line."""
+    """A bar for each core's work. Consecutive cores with the same work share a line."""
     first, most = 0, max(work) or 1
     for amount, run in itertools.groupby(work):
         last = first + len(list(run)) - 1

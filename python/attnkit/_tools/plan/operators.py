@@ -11,6 +11,7 @@ from attnkit._arrays import HAVE_TORCH, AnyArray, dtype_named, empty, indices, l
 from attnkit._ops import training_operators
 
 Inputs = dict[str, Any]
+Call = tuple[Callable[..., Any], Inputs]  # an operator's function, and its arguments
 
 
 def _like() -> AnyArray:
@@ -22,7 +23,7 @@ def _like() -> AnyArray:
 
 
 def _untouched(shape: list[int], dtype: str) -> AnyArray:
-    """Planning reads no data, so this takes addresses and no memory."""
+    """Planning reads no data, so this array is never touched and takes only address space."""
     return empty(_like(), shape, dtype_named(_like(), dtype))
 
 
@@ -36,12 +37,8 @@ def _described(dtype: str, **shapes: list[int]) -> Inputs:
     return {name: {"shape": shape, "dtype": dtype} for name, shape in shapes.items()}
 
 
-def _arrays(inputs: Inputs, *names: str) -> list[AnyArray]:
-    return [_repeated(**inputs[name]) for name in names]
-
-
-def _history(s: Namespace) -> dict[str, AnyArray]:
-    """Every entry of the tables names the one page."""
+def _paged_arguments(s: Namespace) -> dict[str, AnyArray]:
+    """The cache has one page, which every entry of the block tables names."""
     return {
         "query": _repeated([s.batch * s.queries, s.heads, s.head_size], s.dtype),
         "key_cache": _repeated([1, s.page_size, s.kv_heads, s.head_size], s.dtype),
@@ -51,9 +48,9 @@ def _history(s: Namespace) -> dict[str, AnyArray]:
     }
 
 
-def _paged_call(s: Namespace) -> object:
-    history = _history(s)
-    return attnkit.paged_attention(**history, value_cache=history["key_cache"])
+def _paged_call(s: Namespace) -> Call:
+    paged = _paged_arguments(s)
+    return attnkit.paged_attention, paged | {"value_cache": paged["key_cache"]}
 
 
 def _rope_inputs(s: Namespace) -> tuple[Inputs, Inputs]:
@@ -66,14 +63,14 @@ def _rope_inputs(s: Namespace) -> tuple[Inputs, Inputs]:
     return inputs | _described("int32", quant_offset=[s.head_size], indice=[s.batch]), {"size_splits": splits}
 
 
-def _rope_call(s: Namespace) -> object:
+def _rope_call(s: Namespace) -> Call:
     query, rows = (_repeated([s.batch, heads, s.head_size], s.dtype) for heads in (s.heads, s.kv_heads))
     angles = _repeated([s.batch, s.head_size], s.dtype)
     keys, values = _untouched([2, s.batch, 1, s.kv_heads, s.head_size], "int8")
     slots = indices(query, np.arange(s.batch))
-    return attnkit.rope_quant_kvcache(
-        query, rows, rows, angles, angles, keys, values, slots, key_scale=1, value_scale=1
-    )
+    arguments = {"query": query, "key": rows, "value": rows, "cos": angles, "sin": angles, "slots": slots}
+    arguments |= {"key_cache": keys, "value_cache": values, "key_scale": 1, "value_scale": 1}
+    return attnkit.rope_quant_kvcache, arguments
 
 
 def _ring_inputs(s: Namespace) -> tuple[Inputs, Inputs]:
@@ -91,10 +88,14 @@ def _ring_inputs(s: Namespace) -> tuple[Inputs, Inputs]:
     }
 
 
-def _ring_call(s: Namespace) -> object:
+def _ring_call(s: Namespace) -> Call:
     """Our plan is the same for both orders of TND's statistics."""
-    state = _arrays(_ring_inputs(s)[0], "prev_attn_out", "prev_softmax_max", "prev_softmax_sum")
-    return training_operators.ring_attention_update(*state, *state, s.layout != "SBH", None)
+    inputs, _ = _ring_inputs(s)
+    out, statistic = (_repeated(**inputs[name]) for name in ("prev_attn_out", "prev_softmax_max"))
+    state = {"out": out, "max": statistic, "sum": statistic}
+    arguments = {f"{side}_{part}": x for side in ("prev", "cur") for part, x in state.items()}
+    arguments["layout"] = "SBH" if s.layout == "SBH" else "TND-token-major"
+    return training_operators.ring_attention_update, arguments
 
 
 def _indexer_inputs(s: Namespace) -> tuple[Inputs, Inputs]:
@@ -106,9 +107,9 @@ def _indexer_inputs(s: Namespace) -> tuple[Inputs, Inputs]:
     return inputs, {"sparse_count": s.top_k}
 
 
-def _indexer_call(s: Namespace) -> object:
-    history = _history(s)
-    return attnkit.lightning_indexer(**history, weights=history["query"][..., 0], top_k=s.top_k)
+def _indexer_call(s: Namespace) -> Call:
+    paged = _paged_arguments(s)
+    return attnkit.lightning_indexer, paged | {"weights": paged["query"][..., 0], "top_k": s.top_k}
 
 
 def _floyd_inputs(s: Namespace) -> tuple[Inputs, Inputs]:
@@ -120,20 +121,18 @@ def _floyd_inputs(s: Namespace) -> tuple[Inputs, Inputs]:
     return inputs | _described("float32", softmax_max=[*pairs[:4], 8], softmax_sum=[*pairs[:4], 8]), {}
 
 
-def _floyd_call(s: Namespace) -> object:
-    *operands, statistic = _arrays(
-        _floyd_inputs(s)[0], "query", "key1", "value1", "key2", "value2", "softmax_max"
-    )
-    saved = (operands[0], statistic[..., 0], statistic[..., 0])
-    return training_operators.floyd_attention_grad(
-        *operands, None, None, None, None, 0.0, None, *saved, operands[0]
-    )
+def _floyd_call(s: Namespace) -> Call:
+    inputs, _ = _floyd_inputs(s)
+    arguments = {name: _repeated(**inputs[name]) for name in ("query", "key1", "value1", "key2", "value2")}
+    arguments |= dict.fromkeys(("out", "grad_out"), arguments["query"])
+    arguments |= dict.fromkeys(("softmax_max", "softmax_sum"), _repeated(**inputs["softmax_max"])[..., 0])
+    return training_operators.floyd_attention_grad, arguments
 
 
 class Plannable(NamedTuple):
     sizes: dict[str, int]  # the flags, with their defaults
-    call: Callable[[Namespace], object]  # of our own operator
-    cann_inputs: Callable[[Namespace], tuple[Inputs, Inputs]] | None = None  # and attributes
+    call: Callable[[Namespace], Call]  # for the CPU
+    cann_inputs: Callable[[Namespace], tuple[Inputs, Inputs]] | None = None  # CANN's inputs and attributes
     layouts: tuple[str, ...] = ()
 
 

@@ -1,0 +1,49 @@
+"""``attnkit.plan``."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from attnkit import _core
+from attnkit._ops import serving
+from attnkit._ops.functions import CHOOSERS
+from attnkit._ops.plans import Plan
+
+_PLANNED = [
+    f for f in vars(serving).values() if inspect.isfunction(f) and "plan" in inspect.signature(f).parameters
+]
+
+
+def plan(operator: Callable[..., Any], /, *arguments: Any, **options: Any) -> Plan:
+    """Checks ``operator(*arguments, **options)`` and cuts it into work, but computes and writes nothing.
+
+    Pass the result as ``plan=`` to every call of that operator with the same shapes, dtypes, lengths, slots,
+    query positions, causality and window, such as all the like layers of a step. Such a call gives the same
+    bits as without a plan. One that the plan does not serve raises ``ValueError`` and writes nothing.
+
+    A plan fixes the number of threads, so a later ``torch.set_num_threads`` affects only later plans. On a
+    GPU it queues a kernel on the current stream, and a call on another stream waits for that kernel. For
+    ``torch.compile(fullgraph=True)``, make the plan outside the compiled function and pass it in.
+
+    Args:
+        operator: an operator that takes ``plan=``, such as :func:`paged_attention`.
+    """
+    if not any(operator is known for known in _PLANNED):
+        raise TypeError(
+            f"plan: operator is {getattr(operator, '__name__', repr(operator))}, but needs to be one of "
+            f"attnkit's {', '.join(known.__name__ for known in _PLANNED)}"
+        )
+    if options.get("plan") is not None:
+        raise ValueError("plan: the call has a plan already, but needs to have none")
+    return Plan(native_plan(operator, arguments, options))
+
+
+def native_plan(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    options: Mapping[str, Any],
+    threads: int | None = None,
+) -> _core.Plan:
+    """Plans a call of any operator's function. Without ``threads``, for as many as the call would use."""
+    form, form_arguments = CHOOSERS[function](*arguments, **options)
+    return form.plan(form_arguments, threads)
