@@ -32,90 +32,92 @@ def whole_number(name: str, value: int, least: int, most: int = 2**31 - 1) -> in
 
 
 @dataclass
-class History:
+class KvSequence:
+    """An entry of the page table: one sequence's pages, in order."""
+
     pages: "array.array[int]"
     length: int
-    revision: int = 0  # counts the changes after which slots handed out earlier may not be used
+    revision: int = 0  # goes up with each change that makes an earlier Step's slots invalid
 
 
 class PageTable:
     def __init__(self, page_size: int) -> None:
         self.page_size = page_size
         self.owners: list[int] = []  # how many sequences share each page
-        self.free: list[int] = []  # the next to be used comes last
-        self._histories: dict[int, History] = {}
+        self.free: list[int] = []  # a stack: the last page is used first
+        self._sequences: dict[int, KvSequence] = {}
         self._next_id = 0
 
-    def __getitem__(self, sequence: int) -> History:
+    def __getitem__(self, sequence: int) -> KvSequence:
         sequence = whole_number("sequence", sequence, 0, sys.maxsize)
-        if sequence not in self._histories:
+        if sequence not in self._sequences:
             raise ValueError(
                 f"PagedKVCache: sequence is {sequence!r}, but needs to be allocated and not freed"
             )
-        return self._histories[sequence]
+        return self._sequences[sequence]
 
     def add_pages(self, count: int) -> None:
         added = range(len(self.owners), len(self.owners) + count)
         self.free, self.owners = [*reversed(added), *self.free], self.owners + [0] * count
 
-    def add_sequence(self, parent: History | None = None) -> int:
-        history = History(array.array("i"), 0)
+    def add_sequence(self, parent: KvSequence | None = None) -> int:
+        entry = KvSequence(array.array("i"), 0)
         if parent is not None:
             parent.revision += 1
-            history = History(parent.pages[:], parent.length)
-        for page in history.pages:
+            entry = KvSequence(parent.pages[:], parent.length)
+        for page in entry.pages:
             self.owners[page] += 1
-        self._histories[self._next_id] = history
+        self._sequences[self._next_id] = entry
         self._next_id += 1
         return self._next_id - 1
 
     def remove_sequence(self, sequence: int) -> None:
         self.truncate(sequence, 0)
-        del self._histories[operator.index(sequence)]
+        del self._sequences[operator.index(sequence)]
 
     def truncate(self, sequence: int, length: int) -> None:
-        history = self[sequence]
-        history.length = whole_number("length", length, 0, history.length)
-        history.revision += 1
-        while len(history.pages) > self._pages_for(history.length):
-            self._release_page(history.pages.pop())
+        entry = self[sequence]
+        entry.length = whole_number("length", length, 0, entry.length)
+        entry.revision += 1
+        while len(entry.pages) > self._pages_for(entry.length):
+            self._release_page(entry.pages.pop())
 
     def discard(self, sequence: int, count: int) -> int:
-        history = self[sequence]
-        pages = whole_number("count", count, 0, history.length) // self.page_size
+        entry = self[sequence]
+        pages = whole_number("count", count, 0, entry.length) // self.page_size
         if pages:
-            for page in history.pages[:pages]:
+            for page in entry.pages[:pages]:
                 self._release_page(page)
-            del history.pages[:pages]
-            history.length -= pages * self.page_size
-            history.revision += 1
+            del entry.pages[:pages]
+            entry.length -= pages * self.page_size
+            entry.revision += 1
         return pages * self.page_size
 
-    def extend(self, histories: Sequence[History], counts: Sequence[int]) -> list[tuple[int, int]]:
-        """Lengthens all the histories or none. Returns the (source, target) pages that need copying."""
+    def extend(self, entries: Sequence[KvSequence], counts: Sequence[int]) -> list[tuple[int, int]]:
+        """Lengthens all these sequences or none. Returns the (source, target) pages that need copying."""
         # A shared page that is only partly full is copied before it is written. Its last owner keeps it.
         leaving: Counter[int] = Counter()
         copying = []
         needed = 0
-        for history, count in zip(histories, counts, strict=True):
-            needed += self._pages_for(history.length + count) - len(history.pages)
-            if count and history.length % self.page_size:
-                last = history.pages[-1]
+        for entry, count in zip(entries, counts, strict=True):
+            needed += self._pages_for(entry.length + count) - len(entry.pages)
+            if count and entry.length % self.page_size:
+                last = entry.pages[-1]
                 if self.owners[last] - leaving[last] > 1:
                     leaving[last] += 1
-                    copying.append(history)
+                    copying.append(entry)
         if needed + len(copying) > len(self.free):
             raise OutOfPagesError(needed + len(copying), len(self.free))
 
         copies = []
-        for history in copying:
-            source, history.pages[-1] = history.pages[-1], self._take_page()
+        for entry in copying:
+            source, entry.pages[-1] = entry.pages[-1], self._take_page()
             self.owners[source] -= 1
-            copies.append((source, history.pages[-1]))
-        for history, count in zip(histories, counts, strict=True):
-            history.length += count
-            while len(history.pages) < self._pages_for(history.length):
-                history.pages.append(self._take_page())
+            copies.append((source, entry.pages[-1]))
+        for entry, count in zip(entries, counts, strict=True):
+            entry.length += count
+            while len(entry.pages) < self._pages_for(entry.length):
+                entry.pages.append(self._take_page())
         return copies
 
     def _pages_for(self, length: int) -> int:

@@ -7,9 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from attnkit._arrays import AnyArray, DType, is_list, lasting_empty, library_of_dtype, with_values_in_keys
+from attnkit._arrays import (
+    AnyArray,
+    DType,
+    is_list,
+    lasting_empty,
+    library_of_dtype,
+    name_of_dtype,
+    with_values_in_keys,
+)
+from attnkit._kv_formats import KV_FORMATS, one_of
+from attnkit._ops.planning import plan
+from attnkit._ops.plans import Plan
 from attnkit._ops.serving import paged_attention, write_kv_cache
-from attnkit._page_table import History, OutOfPagesError, PageTable, whole_number
+from attnkit._page_table import KvSequence, OutOfPagesError, PageTable, whole_number
 
 __all__ = ["OutOfPagesError", "PagedKVCache", "Step"]
 
@@ -23,7 +34,7 @@ class Step:
     context_lens: AnyArray
     query_lens: AnyArray
     _table: PageTable = field(repr=False)
-    _revisions: list[tuple[History, int]] = field(repr=False)
+    _revisions: list[tuple[KvSequence, int]] = field(repr=False)
 
 
 class PagedKVCache:
@@ -46,10 +57,9 @@ class PagedKVCache:
         value_size: int | None = None,
         values_in_keys: bool = False,
     ) -> None:
-        library = library_of_dtype(dtype)
-        name = np.dtype(dtype).name if library is np else str(dtype).removeprefix("torch.")
-        if name not in ("float32", "float16", "bfloat16", "int8"):
-            raise ValueError(f"PagedKVCache: dtype is {name}, but needs float32, float16, bfloat16 or int8")
+        library, name = library_of_dtype(dtype), name_of_dtype(dtype)
+        if name not in KV_FORMATS:
+            raise ValueError(f"PagedKVCache: dtype is {name}, but needs {one_of(KV_FORMATS)}")
         self._dtype = dtype
         self._table = PageTable(whole_number("page_size", page_size, 1))
         heads = whole_number("kv_heads", kv_heads, 1, 65536)
@@ -59,16 +69,12 @@ class PagedKVCache:
             "value_size", key_size if value_size is None else value_size, 1, widest
         )
         sizes = {"key": key_size} if values_in_keys else {"key": key_size, "value": self._value_size}
-        kinds = {f"{part}_cache": (size, dtype) for part, size in sizes.items()}
-        if name == "int8":
-            kinds |= {f"{part}_scale": (1, library.float32) for part in sizes}
-        self._layers = [
-            {
-                key: library.empty((0, page_size, heads, size), dtype=kind)
-                for key, (size, kind) in kinds.items()
-            }
-            for _ in range(whole_number("layers", layers, 1, 65536))
+        self._layers: list[dict[str, AnyArray]] = [
+            {} for _ in range(whole_number("layers", layers, 1, 65536))
         ]
+        for layer in self._layers:
+            for part, size in sizes.items():
+                layer |= KV_FORMATS[name].empty_arrays(library, part, (0, page_size, heads), size)
         self.grow(pages)
 
     @property
@@ -81,7 +87,7 @@ class PagedKVCache:
 
     @property
     def page_bytes(self) -> int:
-        """One page over all the layers, with its scales."""
+        """The bytes that one page takes in all the layers together, with its scales."""
         return sum(x.itemsize * int(np.prod(x.shape[1:])) for layer in self._layers for x in layer.values())
 
     def length(self, sequence: int) -> int:
@@ -129,22 +135,22 @@ class PagedKVCache:
         if not is_list(sequences):
             raise TypeError(f"PagedKVCache: sequences is {sequences!r}, but needs to be a list of them")
         ids = [whole_number("a sequence", sequence, 0, sys.maxsize) for sequence in sequences]
-        histories = [self._table[sequence] for sequence in ids]
+        entries = [self._table[sequence] for sequence in ids]
         each: Any = counts if is_list(counts) else [counts] * len(ids)
         lengths = [whole_number("a count", count, 0) for count in each]
         if len(set(ids)) != len(ids):
             raise ValueError("PagedKVCache: sequences has one twice, but needs each at most once")
         if len(lengths) != len(ids):
             raise ValueError(f"PagedKVCache: counts has {len(lengths)} entries, but needs {len(ids)}")
-        if copies := self._table.extend(histories, lengths):
+        if copies := self._table.extend(entries, lengths):
             sources, targets = map(list, zip(*copies, strict=True))
             for layer in self._layers:
                 for x in layer.values():
                     x[targets] = x[sources]
-        return self._step(histories, np.array(lengths, np.int64))
+        return self._step(entries, np.array(lengths, np.int64))
 
     def layer(self, index: int) -> dict[str, AnyArray]:
-        """A layer's arrays, as the operators that write take them. :meth:`grow` outdates them.
+        """A layer's arrays, as the operators that write take them. :meth:`grow` replaces them.
 
         With ``values_in_keys``, ``value_cache`` is None.
         """
@@ -160,34 +166,48 @@ class PagedKVCache:
         write_kv_cache(key, value, slots=step.slots, **arrays)
 
     def attend(self, layer: int, step: Step, query: AnyArray, **options: Any) -> Any:
-        """:func:`attnkit.paged_attention` of the step's queries [T, Hq, D], with any of its options."""
+        """:func:`attnkit.paged_attention` of the step's queries [T, Hq, D], with any of its options.
+
+        One of those is ``plan=``, which :meth:`plan` makes.
+        """
+        return paged_attention(query, **self._attention_arguments(layer, step), **options)
+
+    def plan(self, step: Step, query: AnyArray, **options: Any) -> Plan:
+        """:func:`attnkit.plan` for :meth:`attend`. It serves every layer with a like query and options."""
+        return plan(paged_attention, query, **self._attention_arguments(0, step), **options)
+
+    def _attention_arguments(self, layer: int, step: Step) -> dict[str, AnyArray]:
         self._check_current(step)
         arrays = self.layer(layer)
         if arrays["value_cache"] is None:
             arrays = with_values_in_keys(arrays, self._value_size)
-        arrays |= {"block_tables": step.block_tables, "context_lens": step.context_lens}
-        return paged_attention(query, query_lens=step.query_lens, **arrays, **options)
+        arrays |= {
+            "block_tables": step.block_tables,
+            "context_lens": step.context_lens,
+            "query_lens": step.query_lens,
+        }
+        return arrays
 
-    def _step(self, histories: list[History], counts: Any) -> Step:
-        tables = np.full((len(histories), max((len(h.pages) for h in histories), default=0)), -1, np.int32)
-        for row, history in zip(tables, histories, strict=True):
-            row[: len(history.pages)] = history.pages
-        lengths = np.array([history.length for history in histories], np.int64)
-        owners = np.repeat(np.arange(len(histories)), counts)
+    def _step(self, entries: list[KvSequence], counts: Any) -> Step:
+        tables = np.full((len(entries), max((len(e.pages) for e in entries), default=0)), -1, np.int32)
+        for row, entry in zip(tables, entries, strict=True):
+            row[: len(entry.pages)] = entry.pages
+        lengths = np.array([entry.length for entry in entries], np.int64)
+        owners = np.repeat(np.arange(len(entries)), counts)
         positions = np.arange(len(owners)) + (lengths - counts.cumsum())[owners]
-        entries, offsets = np.divmod(positions, self._table.page_size)
-        slots = tables[owners, entries] * self._table.page_size + offsets
+        columns, offsets = np.divmod(positions, self._table.page_size)
+        slots = tables[owners, columns] * self._table.page_size + offsets
         slots, tables, lengths, counts = map(
             library_of_dtype(self._dtype).asarray, (slots, tables, lengths, counts)
         )
-        return Step(slots, tables, lengths, counts, self._table, [(h, h.revision) for h in histories])
+        return Step(slots, tables, lengths, counts, self._table, [(e, e.revision) for e in entries])
 
     def _check_current(self, step: Step) -> None:
         if not isinstance(step, Step):
             raise TypeError(f"PagedKVCache: step has type {type(step).__name__}, but needs to be a Step")
         if step._table is not self._table:
             raise ValueError("PagedKVCache: step is another cache's, but needs to be this one's")
-        if any(history.revision != revision for history, revision in step._revisions):
+        if any(entry.revision != revision for entry, revision in step._revisions):
             raise ValueError(
                 "PagedKVCache: step is outdated: one of its sequences was forked, shortened or freed"
             )

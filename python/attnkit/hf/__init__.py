@@ -18,7 +18,7 @@ from attnkit.hf._rotary import ROTARY_MODULES, rotary_forward
 
 __all__ = ["PagedCache", "disable", "enable"]
 
-# Each is tested.
+# The tests run a model of each of these types.
 _MODEL_TYPES = (
     *("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"),
     *("gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "gpt_oss", "granite", "llama", "mistral"),
@@ -31,7 +31,7 @@ AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
 
 @dataclass
 class _Changes:
-    """What `disable` undoes."""
+    """What `enable` changed in a model, so that `disable` can undo it."""
 
     implementations: dict[str, str]  # by sub-configuration
     hook: RemovableHandle
@@ -77,9 +77,9 @@ def disable(model: Any) -> Any:
     if changes is None:
         return model
     if inner.can_generate():
-        inner.destroy_cached_continuous_batching_manager()  # it makes none of the masks that others need
+        inner.destroy_cached_continuous_batching_manager()  # it makes no masks, which other attention needs
     for module, name, method in changes.methods:
-        if vars(module).get(name) is method:  # under a later wrapper it stays, and passes every call on
+        if vars(module).get(name) is method:  # if it was wrapped since, it stays and passes calls on
             delattr(module, name)
     changes.hook.remove()
     if inner.config._attn_implementation == IMPLEMENTATION:
@@ -133,7 +133,11 @@ def _prepare_cache(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Puts pages in place of the default cache. A cache that the caller gave or named stays."""
+    """Puts a PagedCache in place of ``generate``'s default cache.
+
+    If the caller passes ``cache=`` or sets ``cache_implementation``, attnkit reads that cache and makes no
+    pages.
+    """
     chosen = model_kwargs.get("cache") is not None or generation_config.cache_implementation is not None
     result = type(model)._prepare_cache_for_generation(
         model, generation_config, model_kwargs, *args, **kwargs

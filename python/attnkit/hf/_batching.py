@@ -13,11 +13,11 @@ from attnkit.hf._pages import Pages
 
 
 def init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """The manager takes only attention functions that it knows by name, so it is shown a stand-in."""
+    """transformers' manager accepts only attention that it knows, so it is made for a copy that names one."""
     enabled = model.config._attn_implementation == IMPLEMENTATION
     kept = getattr(model, "_cached_continuous_batching_manager", None)
     if kept is not None and getattr(kept, "_made_for_attnkit", False) != enabled:
-        model.destroy_cached_continuous_batching_manager()  # other attention needs masks, and ours none
+        model.destroy_cached_continuous_batching_manager()  # it makes masks only for stock attention
     stand_in = model
     if enabled:
         if hasattr(model.config, "index_topk"):
@@ -31,7 +31,7 @@ def init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def with_cache_read_in_place(inputs: dict[str, Any]) -> dict[str, Any]:
-    """A forward pass's arguments. The cache's own ``update`` would gather every history."""
+    """Replaces the cache among a forward pass's arguments, as its ``update`` would copy every sequence."""
     if not isinstance(inputs.get("cache"), PagedAttentionCache):
         return inputs
     return inputs | {"cache": _Batch(inputs), "attention_mask": None, "is_causal": True}
@@ -61,7 +61,7 @@ class _Batch:
 
 
 def _ranges(starts: torch.Tensor, lens: torch.Tensor, stride: int = 1) -> torch.Tensor:
-    """[B, W]: from each start, as far as the longest needs. Past its own end, a row repeats its start."""
+    """Each ``range(start, start + length, stride)`` as a row of [B, W], padded with its start."""
     steps = torch.arange(0, max(int(lens.max()), 1), stride)
     return starts[:, None] + steps * (steps < lens[:, None])
 
@@ -93,7 +93,7 @@ class _Blocks:
         past_lens, old_lens = positions[query_starts], key_lens - query_lens
         self._tokens = int(query_lens.sum())
 
-        # The row of each token that is seen. Nothing is listed as read if no sequence has a past.
+        # The cache row of each visible token. transformers lists no reads if no sequence has earlier tokens.
         rows = inputs["read_index"][allocator.index] if old_lens.any() else writes
         self._new_tables: dict[str, torch.Tensor] | None = None
         self._tables = {"context_lens": key_lens, "query_lens": query_lens}
@@ -103,12 +103,13 @@ class _Blocks:
         if old_lens.any():
             rows = rows.masked_scatter(rows == allocator.sentinel_index, writes)
         if ((query_lens == 1) | (past_lens + query_lens <= self._window)).all():
-            # Nothing still needed is overwritten. A ring that has turned meets one query, which sees it all.
+            # This step overwrites no key that it needs. A ring that has wrapped round has just one query,
+            # which sees all of it, so the order of its keys does not matter.
             in_ring = _ranges(torch.zeros_like(key_lens), key_lens, page)
             tables = rows[key_starts[:, None] + (in_ring - (past_lens - old_lens)[:, None]) % self._window]
             self._tables["block_tables"] = tables // stride
             return
-        # The old tokens are read in their order, as pages of one, and the new ones where the model left them.
+        # Cached tokens are read in order, as pages of one token. New ones come from the model's tensors.
         places = torch.arange(self._tokens) + (old_lens - query_starts).repeat_interleave(query_lens)
         self._tables |= {
             "block_tables": rows[_ranges(key_starts, old_lens)],
@@ -134,7 +135,7 @@ class _Blocks:
         if self._new_tables is None:
             return _PackedPages(arrays, self._tables, self._slots, **common)
         nowhere = torch.full_like(self._slots, -1)
-        return _TurningRing(
+        return _WrappingRing(
             arrays, self._tables, nowhere, new_tables=self._new_tables, late_slots=self._slots, **common
         )
 
@@ -154,7 +155,7 @@ class _PackedPages(Pages):
 
 
 @dataclass(kw_only=True)
-class _TurningRing(_PackedPages):
+class _WrappingRing(_PackedPages):
     """A step whose tokens would overwrite some that it sees, and so are written after it has attended."""
 
     new_tables: dict[str, Any]
@@ -164,7 +165,7 @@ class _TurningRing(_PackedPages):
         keys, values = self.written
         options["return_lse"] = True
         new = attnkit.paged_attention(query, keys[:, None], values[:, None], **self.new_tables, **options)
-        options["sinks"] = None  # they count once
+        options["sinks"] = None  # the call above has counted them
         rings: dict[str, Any] = {name: _single_rows(pages) for name, pages in self.arrays.items()}
         old = attnkit.paged_attention(query, **rings, **self.tables, **options)
         attnkit.write_kv_cache(keys, values, slots=self.late_slots, **self.arrays)

@@ -8,19 +8,24 @@ import torch
 from transformers import Cache
 from transformers.cache_utils import CacheLayerMixin, get_layer_types_and_kwargs
 
+from attnkit._kv_formats import KV_FORMATS, one_of
 from attnkit.hf._pages import LongPrompt, Pages, rows_as_pages
 from attnkit.hf._pool import RowPool
+
+# The values of ``kv_dtype`` that do not depend on the model.
+_QUANTIZED = [getattr(torch, name, name) for name, kv_format in KV_FORMATS.items() if kv_format.quantized]
 
 
 def check_kv_dtype(kv_dtype: torch.dtype | None, model_dtype: torch.dtype) -> None:
     if model_dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise ValueError(f"hf: model has dtype {model_dtype}, but needs float32, float16 or bfloat16")
-    if kv_dtype not in (None, torch.int8, model_dtype):
-        raise ValueError(f"hf: kv_dtype is {kv_dtype!r}, but needs torch.int8 or the model's {model_dtype}")
+    if kv_dtype not in (None, model_dtype, *_QUANTIZED):
+        choices = one_of([*map(repr, _QUANTIZED), f"the model's {model_dtype}"])
+        raise ValueError(f"hf: kv_dtype is {kv_dtype!r}, but needs {choices}")
 
 
 class _Group:
-    """The layers that have one window, or none. They share a pool, and a step's tables.
+    """The layers with the same sliding window, or with none. They share a pool, and a step's tables.
 
     All rows have one length, as padding is stored like any token.
     """
@@ -30,8 +35,8 @@ class _Group:
         self.lengths: list[int] = []  # the tokens that each layer has seen
         self.pool: RowPool | None = None
         self.discarded = 0  # the position of the first token that is stored
-        self.recording = False  # while drafts may be cropped, nothing is discarded until they are
-        self._pages_of: Callable[..., Pages] = Pages  # a layer's, from its arrays, in the current step
+        self.recording = False  # whether draft tokens may be cropped; if so, only a crop discards pages
+        self._pages_of: Callable[..., Pages] = Pages  # makes a layer's Pages for this step from its arrays
 
     def first_needed(self, length: int) -> int:
         """The first position that the token after ``length`` others sees."""
@@ -49,7 +54,7 @@ class _Group:
         batch, kv_heads, tokens, key_size = keys_shape
         if self.pool is None:
             check_kv_dtype(self.kv_dtype, dtype)
-            # In MLA the two are the latent, which is both key and value, and the rotated part of the key.
+            # In MLA, transformers' keys are the latent and its values are the key's rotated part.
             self.pool = RowPool(
                 batch,
                 dtype=self.kv_dtype or dtype,
@@ -100,7 +105,7 @@ class _Layer(CacheLayerMixin):
     def __init__(self, group: _Group, first: "_Layer | None") -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._first = first  # the model's first layer, unless this is it
-        self._past = 0  # in that layer, the tokens before the current step
+        self._past = 0  # the tokens before the current step; only the first layer sets it
         self._group, self._index = group, len(group.lengths)
         self.is_sliding = group.window is not None
         group.lengths.append(0)
@@ -163,7 +168,7 @@ class PagedCache(Cache):
 
     @property
     def nbytes(self) -> int:
-        """What the pages in use take."""
+        """The bytes of the pages in use."""
         return sum(pool.nbytes for pool in self._pools)
 
     @property
@@ -223,7 +228,7 @@ class PagedCache(Cache):
             stored = [pool.cache.length(sequence) for sequence in pool.sequences]
             if any(wanted > length for wanted, length in zip(past_lens.tolist(), stored, strict=True)):
                 raise ValueError("PagedCache: earlier steps had padding, so attention_mask needs to show it")
-            pool.truncate(past_lens.tolist())  # here and not in `crop`, which cannot tell what was padding
+            pool.truncate(past_lens.tolist())  # `crop` cannot do this, as it cannot tell what was padding
             self._index_step = pool.append(new_lens.tolist())
         pool.cache.write(index, self._index_step, keys)
         return pool.layers[index]["key_cache"], self._index_step.block_tables

@@ -20,7 +20,7 @@ def select_keys(
     counts: torch.Tensor,
     cache: Any,
 ) -> torch.Tensor | None:
-    """Stores the indexer's keys. Returns each query's positions [B, L, K], or None if it takes all it sees.
+    """Stores the indexer's keys. Returns each query's positions [B, L, K], or None if all are selected.
 
     ``counts`` [B, Lk + 1] has the number of tokens before each position, not counting padding.
     """
@@ -31,7 +31,7 @@ def select_keys(
     chooses = bool(context_lens.max() > indexer.index_topk)
 
     keys = indexer.k_norm(indexer.wk(hidden))[:, None]
-    # Without a choice the queries are not needed, and the keys stand in for them.
+    # If every key will be selected, the queries are not needed, and the keys stand in for them.
     queries = (
         indexer.wq_b(query_latent).unflatten(2, (indexer.n_heads, -1)).transpose(1, 2) if chooses else keys
     )

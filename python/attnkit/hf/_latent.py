@@ -1,7 +1,7 @@
-"""A forward pass for DeepSeek's attention modules that leaves the history as latent rows.
+"""A forward pass for DeepSeek's attention modules that leaves the KV cache as latent rows.
 
-transformers' own expands every cached row to each head's key and value, in every step. With few queries it is
-far cheaper to absorb that projection: into the query before attention, and into the result after it.
+transformers' forward pass expands every cached row to each head's key and value, in every step. With few
+queries it is far cheaper to absorb that projection into the query and into attention's result.
 """
 
 import functools
@@ -19,11 +19,12 @@ from attnkit.hf._indexer import select_keys
 from attnkit.hf._masks import Visibility, causal_visibility
 from attnkit.hf._pages import Pages, rows_as_pages, token_rows, without_silent_gradient
 
-_SPARSE_CHUNK = 256  # queries; absorbed, each takes half a megabyte at DeepSeek's size
+# The queries in one call of sparse attention. An absorbed query takes half a megabyte at DeepSeek's size.
+_SPARSE_CHUNK = 256
 
 
 def _rotation(module: Any, embeddings: Any, interleaved: bool) -> Callable[[torch.Tensor, torch.Tensor], Any]:
-    """The model's own function, so that a cache holds what it would without attnkit."""
+    """Returns the model's own RoPE function, so that a cache holds what it would without attnkit."""
     source = sys.modules[type(module).__module__]
     if module.config.model_type == "deepseek_v2":
         return lambda query, key: source.apply_rotary_emb(query, key, embeddings)
@@ -57,12 +58,12 @@ def latent_forward(module: Any, hidden_states: torch.Tensor, *args: Any, **kwarg
     )
     if cache is not None:
         latent, rotated_key = cache.update(latent, rotated_key, module.layer_idx, kwargs=kwargs)
-    history = latent if isinstance(latent, Pages) else torch.cat([latent, rotated_key], -1).to(query.dtype)
+    kv = latent if isinstance(latent, Pages) else torch.cat([latent, rotated_key], -1).to(query.dtype)
     layer = _Layer(module, query[..., : module.qk_nope_head_dim], rotated_query.to(query.dtype))
 
     if not sparse:
-        return module.o_proj(layer.attend(history, mask).reshape(batch, tokens, -1)), None
-    counts = mask  # of the tokens before each position
+        return module.o_proj(layer.attend(kv, mask).reshape(batch, tokens, -1)), None
+    counts = mask  # here the mask counts the tokens before each position
     if counts is None:
         raise ValueError("hf: a sparse attention layer needs the attention_mask of create_compression_mask")
     if module.indexer is None:
@@ -71,61 +72,61 @@ def latent_forward(module: Any, hidden_states: torch.Tensor, *args: Any, **kwarg
         rotate = _rotation(module, embeddings, interleaved=is_glm)
         positions = select_keys(module.indexer, hidden_states, query_latent, rotate, counts, cache)
     length = counts.shape[1] - 1 + int(counts[0, 0])  # less a static cache's unused slots
-    history = history if isinstance(history, Pages) else history[:, :, :length]
+    kv = kv if isinstance(kv, Pages) else kv[:, :, :length]
     if positions is None:
-        out = layer.attend(history, causal_visibility(counts[:, -length - 1 :].diff() > 0, tokens))
+        out = layer.attend(kv, causal_visibility(counts[:, -length - 1 :].diff() > 0, tokens))
     else:
-        out = layer.attend_sparsely(history, positions, length)
+        out = layer.attend_sparsely(kv, positions, length)
     out = module.o_proj(out.reshape(batch, tokens, -1))
     return (out, None, positions) if is_glm else (out, None)
 
 
 class _Layer:
-    """One step's queries [B, H, L, D] in their two parts. A history is Pages, or rows [B, 1, Lk, D]."""
+    """One step's queries [B, H, L, D] in their two parts. ``kv`` is Pages, or rows [B, 1, Lk, D]."""
 
     def __init__(self, module: Any, plain_query: torch.Tensor, rotated_query: torch.Tensor) -> None:
         self._module, self._plain, self._rotated = module, plain_query, rotated_query
         self._rank: int = module.kv_lora_rank
 
-    def attend(self, history: Any, mask: Any) -> torch.Tensor:
-        length = history.length if isinstance(history, Pages) else history.shape[2]
+    def attend(self, kv: Any, mask: Any) -> torch.Tensor:
+        length = kv.length if isinstance(kv, Pages) else kv.shape[2]
         if length is not None and self._expanding_is_cheaper(length):
-            return self._attend_expanded(history, mask)
-        values = history if isinstance(history, Pages) else history[..., : self._rank]
+            return self._attend_expanded(kv, mask)
+        values = kv if isinstance(kv, Pages) else kv[..., : self._rank]
         out, _ = attend(
-            self._module, self._absorbed(slice(None)), history, values, mask, scaling=self._module.scaling
+            self._module, self._absorbed(slice(None)), kv, values, mask, scaling=self._module.scaling
         )
         return self._to_values(out)
 
-    def attend_sparsely(self, history: Any, positions: torch.Tensor, length: int) -> torch.Tensor:
+    def attend_sparsely(self, kv: Any, positions: torch.Tensor, length: int) -> torch.Tensor:
         batch, tokens, top_k = positions.shape
-        paged = isinstance(history, Pages)
-        # sparse_attention has no gradient, and dense attention under a mask has.
+        paged = isinstance(kv, Pages)
+        # sparse_attention has no gradient, so training uses dense attention under a mask.
         if self._expanding_is_cheaper(length, top_k) or (torch.is_grad_enabled() and not paged):
             chosen = torch.zeros(batch, tokens, length + 1, dtype=torch.bool).scatter_(2, positions + 1, True)
             visibility = Visibility(True, mask=chosen[:, None, :, 1:])
-            return self.attend(history, visibility)
+            return self.attend(kv, visibility)
         if paged:
-            arrays, tables = history.arrays, history.tables
+            arrays, tables = kv.arrays, kv.tables
         else:
-            arrays = with_values_in_keys({"key_cache": history.transpose(1, 2)}, self._rank)
+            arrays = with_values_in_keys({"key_cache": kv.transpose(1, 2)}, self._rank)
             tables = rows_as_pages(batch, length)
         results = []
         for start in range(0, tokens, _SPARSE_CHUNK):
             chunk = slice(start, start + _SPARSE_CHUNK)
             indices = positions[:, chunk]
             out = attnkit.sparse_attention(
-                token_rows(self._absorbed(chunk)).to(history.dtype),
+                token_rows(self._absorbed(chunk)).to(kv.dtype),
                 indices=indices.reshape(-1, 1, top_k),
                 scale=self._module.scaling,
                 **arrays,
                 **tables | {"query_lens": torch.full((batch,), indices.shape[1])},
             )
             results.append(self._to_values(out.unflatten(0, (batch, -1))))
-        return without_silent_gradient(torch.cat(results, 1), *(history.written if paged else ()))
+        return without_silent_gradient(torch.cat(results, 1), *(kv.written if paged else ()))
 
     def _expanding_is_cheaper(self, length: int, top_k: int | None = None) -> bool:
-        """By a head's multiplications."""
+        """Compares the multiplications that one head needs, expanded and absorbed."""
         module, tokens = self._module, self._plain.shape[2]
         seen = length - tokens / 2
         projection = self._rank * (module.qk_nope_head_dim + module.v_head_dim)
@@ -135,8 +136,8 @@ class _Layer:
         )
         return bool(expanded < absorbed)
 
-    def _attend_expanded(self, history: Any, mask: Any) -> torch.Tensor:
-        rows = history.gathered_keys().transpose(1, 2) if isinstance(history, Pages) else history
+    def _attend_expanded(self, kv: Any, mask: Any) -> torch.Tensor:
+        rows = kv.gathered_keys().transpose(1, 2) if isinstance(kv, Pages) else kv
         keys, values = self._module.expand_kv(rows[..., : self._rank].contiguous(), rows[..., self._rank :])
         query = torch.cat([self._plain, self._rotated], -1)
         return attend(self._module, query, keys, values, mask, scaling=self._module.scaling)[0]

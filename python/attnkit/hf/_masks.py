@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from transformers.masking_utils import prepare_padding_mask, sdpa_mask
 
-PAST_ANY_HISTORY = 2**30
+PAST_ANY_SEQUENCE = 2**30
 
 
 @dataclass(frozen=True)
@@ -16,13 +16,13 @@ class Visibility:
     causal: bool
     window: int | None = None
     mask: torch.Tensor | None = None  # broadcasts to [B, H, Lq, Lk]
-    # In a decode step where the mask only hides left padding: each row's first key, plus PAST_ANY_HISTORY.
+    # In a decode step where the mask only hides left padding: each row's first key, plus PAST_ANY_SEQUENCE.
     shifted_starts: torch.Tensor | None = None
-    ndim: ClassVar[int] = 4  # by which transformers knows a mask that is already made
+    ndim: ClassVar[int] = 4  # transformers passes a mask with four axes on unchanged
 
 
 def visibility_of(mask: Visibility | torch.Tensor | None, causal: bool, window: int | None) -> Visibility:
-    """A caller's own mask says it all. Without any, the layer's ``causal`` and ``window`` apply."""
+    """A mask from the caller replaces the layer's ``causal`` and ``window``, which otherwise apply."""
     if isinstance(mask, Visibility):
         return mask
     return Visibility(causal, window if causal else None) if mask is None else Visibility(False, mask=mask)
@@ -40,7 +40,9 @@ def causal_visibility(is_token: torch.Tensor | None, queries: int, window: int |
     if queries > 1 or (is_token[:, :-1] > is_token[:, 1:]).any():
         return Visibility(True, window, mask)
     keys = is_token.shape[1]
-    return Visibility(True, window, mask, PAST_ANY_HISTORY + keys - is_token.sum(1).clamp(max=window or keys))
+    return Visibility(
+        True, window, mask, PAST_ANY_SEQUENCE + keys - is_token.sum(1).clamp(max=window or keys)
+    )
 
 
 def make_mask(

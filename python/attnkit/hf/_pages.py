@@ -7,8 +7,9 @@ import torch
 
 import attnkit
 from attnkit._arrays import with_values_in_keys
+from attnkit._kv_formats import format_stored_as
 from attnkit._ops.torch_library import without_gradient
-from attnkit.hf._masks import PAST_ANY_HISTORY, Visibility
+from attnkit.hf._masks import PAST_ANY_SEQUENCE, Visibility
 
 
 def token_rows(states: torch.Tensor) -> torch.Tensor:
@@ -26,7 +27,7 @@ def without_silent_gradient(result: torch.Tensor, *sources: torch.Tensor) -> tor
 
 @dataclass
 class Pages:
-    """One layer's history in one step. The step's tokens are written to it, and then it is attended."""
+    """One layer's KV cache in one step. The step's tokens are written to it, and then attend over it."""
 
     arrays: dict[str, Any]  # the caches and their scales, by the operators' names
     tables: dict[str, Any]  # block_tables, context_lens and query_lens
@@ -43,7 +44,7 @@ class Pages:
         )
 
     def write(self, keys: torch.Tensor, values: torch.Tensor) -> None:
-        """Takes them as transformers has them: [B, Hkv, L, D], and in MLA the latent and the rotated key."""
+        """Takes transformers' layout, [B, Hkv, L, D]. In MLA the two are the latent and the rotated key."""
         if keys.dtype != self.dtype or values.dtype != self.dtype:
             keys, values = keys.to(self.dtype), values.to(self.dtype)
         if self.arrays["value_cache"] is not None:
@@ -75,8 +76,11 @@ class Pages:
                 query, causal=visibility.causal, window=visibility.window or self.window, **options
             )
         elif visibility.shifted_starts is not None:
-            # A window that begins where the padding ends: unlike masked pages, those before it are not read.
-            edge = {"query_positions": visibility.shifted_starts, "window": PAST_ANY_HISTORY + 1 - self.stale}
+            # A window hides the left padding. Pages before a window are not read, but masked ones are.
+            edge = {
+                "query_positions": visibility.shifted_starts,
+                "window": PAST_ANY_SEQUENCE + 1 - self.stale,
+            }
             out = self._run(query, causal=False, **edge, **options)
         else:
             out = self._attend_masked(
@@ -85,11 +89,9 @@ class Pages:
         return without_silent_gradient(out, *self.written)
 
     def gathered_keys(self) -> torch.Tensor:
-        """A copy [B, L, Hkv, D]."""
-        tables = self.tables["block_tables"]
-        keys = self.arrays["key_cache"][tables]
-        if "key_scale" in self.arrays:
-            keys = (keys * self.arrays["key_scale"][tables]).to(self.dtype)
+        """A contiguous, dequantised copy of the keys, [B, L, Hkv, D]."""
+        kv_format = format_stored_as(self.arrays["key_cache"].dtype)
+        keys = kv_format.read(self.arrays, "key", self.tables["block_tables"]).to(self.dtype)
         return without_silent_gradient(keys.flatten(1, 2)[:, : self.length], *self.written)
 
     def _run(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -106,7 +108,7 @@ class Pages:
         mask = mask.expand(batch, -1, -1, -1)
         if len(query) == batch:
             return self._run(query, mask=token_rows(mask), **options)
-        # Row by row, as a mask that broadcasts over a row's tokens has no flat view.
+        # Each sequence gets its own call, as a mask that broadcasts over its tokens cannot be flattened.
         results = []
         for row, queries in enumerate(query.chunk(batch)):
             alone = replace(self, tables={name: x[row : row + 1] for name, x in self.tables.items()})
@@ -115,7 +117,7 @@ class Pages:
 
 
 class LongPrompt(Pages):
-    """A first step that outgrows the window. Only its end is stored, so it is attended as it came."""
+    """A prompt longer than the window. Only its end is stored, so it attends over its own keys and values."""
 
     def _run(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
         keys, values = (x.unflatten(0, (-1, self.length)) for x in self.written)

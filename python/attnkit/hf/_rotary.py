@@ -1,6 +1,6 @@
 """A forward pass for attention modules of Llama's shape, in which one call rotates and stores.
 
-transformers has no hook before the rotation, and its own takes sixteen PyTorch calls a layer.
+transformers' rotation takes sixteen PyTorch calls a layer, and there is no hook that could replace it.
 """
 
 from typing import Any

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invariant, rule
 
 import attnkit
+from attnkit._kv_formats import KV_FORMATS
 from attnkit.cache import OutOfPagesError, PagedKVCache
 
 
@@ -170,3 +171,18 @@ def test_bad_input_is_named():
         cache.fork(None)
     with pytest.raises(TypeError, match="sequences is 0, but needs to be a list"):
         cache.append(a)
+
+
+@pytest.mark.parametrize("kv_format", KV_FORMATS.values(), ids=KV_FORMATS)
+def test_every_format_of_the_kernels_makes_a_cache_that_reads_back(kv_format):
+    dtype = getattr(torch, kv_format.name, kv_format.name)
+    cache = PagedKVCache(1, kv_heads=2, head_size=32, dtype=dtype, page_size=4)
+    assert cache.page_bytes == 2 * 4 * 2 * (32 * kv_format.bits // 8 + 4 * kv_format.quantized)
+    rows = torch.randn(2, 4, 2, 32).to(torch.float32 if kv_format.quantized else dtype)
+    step = cache.append([cache.allocate()], 4)
+    cache.write(0, step, *rows)
+    for part, written in zip(("key", "value"), rows, strict=True):
+        read = kv_format.read(cache.layer(0), part, step.block_tables)[0, 0]
+        # A code is within half a step, and a row's largest magnitude is the largest code.
+        half_step = written.abs().amax(-1, True) / (2**kv_format.bits - 2) if kv_format.quantized else 0
+        assert ((read - written).abs() <= 1.001 * half_step).all()
