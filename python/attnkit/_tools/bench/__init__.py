@@ -1,1 +1,1 @@
-"""The benchmark: each operator beside its peer and the machine's floor, with its result checked."""
+"""The benchmark: it checks each operator, and times it beside a baseline and the hardware's limit."""

@@ -14,7 +14,7 @@ from attnkit._tools.bench.workload import Shape, Trial, relative_error, rounding
 
 
 def _trial(s: Shape, through_layer: Callable[[], Any], native: Callable[[], Any]) -> Trial:
-    """The profile "any" lets every shape through, and evaluates the same rules."""
+    """Runs under the profile "any", which takes every shape but still spends the time to check the rules."""
 
     def ours() -> Any:
         before = ascend.get_profile()

@@ -23,7 +23,7 @@ from attnkit._tools.bench.workload import Shape, Trial, relative_error, rounding
 
 
 def _sampled_error(call: Call) -> float:
-    """Against the reference, for 16 tokens each of the first and the last sequence."""
+    """The error against the reference, for 16 tokens each of the first and the last sequence."""
     counts = query_lens(call)
     sequences = torch.tensor([0, len(counts) - 1]).unique()
     from_end = (torch.linspace(0, 1, min(int(counts.max()), 16)) * (counts[sequences, None] - 1)).long() + 1
@@ -35,7 +35,7 @@ def _sampled_error(call: Call) -> float:
     return relative_error(attnkit.paged_attention(**call)[rows], reference.paged_attention(**sample))
 
 
-def _trial(s: Shape, call: Call, peer: Callable[[], object]) -> Trial:
+def _trial(s: Shape, call: Call, baseline: Callable[[], object]) -> Trial:
     query, keys, values = call["query"], call["key_cache"], call["value_cache"]
     channels = s.head_size + values.shape[3:].numel()
     stored = s.head_size if values.data_ptr() == keys.data_ptr() else channels
@@ -45,7 +45,7 @@ def _trial(s: Shape, call: Call, peer: Callable[[], object]) -> Trial:
     )
     return Trial(
         ours=functools.partial(attnkit.paged_attention, **call),
-        peer=peer,
+        baseline=baseline,
         error=functools.partial(_sampled_error, call),
         tolerance=rounding_tolerance(query.dtype) if query.is_floating_point() else 0.05,
         operand=query,
@@ -63,7 +63,7 @@ def _sdpa(
 def against_sdpa(s: Shape, ragged: bool = False) -> Trial:
     call = ragged_call(s) if ragged else paged_call(s)
     trial = _trial(s, call, dense_form(_sdpa, call)[0])
-    return dataclasses.replace(trial, rivals=baselines.of_attention(s, call))
+    return dataclasses.replace(trial, libraries=baselines.of_attention(s, call))
 
 
 def call_overhead(s: Shape) -> Trial:
@@ -75,12 +75,12 @@ def latent(s: Shape) -> Trial:
     keys = contiguous(call, "key_cache")
     query, mask = folded_query(call)
 
-    def peer() -> object:
+    def baseline() -> object:
         scores = (query * s.head_size**-0.5) @ keys.mT
         scores = scores if mask is None else scores.masked_fill_(~mask, -torch.inf)
         return scores.softmax(-1) @ keys[..., : s.latent_size]
 
-    return dataclasses.replace(_trial(s, call, peer), rivals=baselines.compiled(peer))
+    return dataclasses.replace(_trial(s, call, baseline), libraries=baselines.compiled(baseline))
 
 
 def against_plain(change: Callable[[Shape, Call], Call]) -> Callable[[Shape], Trial]:

@@ -109,7 +109,7 @@ WORKLOADS = (
     Workload(
         "floyd-train-1024",
         replace(_FLOYD, heads=1, length=1024),
-        partial(_floyd_step, with_peer=False),
+        partial(_floyd_step, with_baseline=False),
         "",
         only_by_name=True,
     ),

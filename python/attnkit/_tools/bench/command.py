@@ -103,17 +103,17 @@ def run(arguments: Namespace) -> int:
     with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
         task = progress.add_task("", total=len(workloads))
         for done, workload in enumerate(workloads):
-            # Refreshed only here: a drawing thread would take a core from the timing.
+            # The bar is refreshed only here, as a drawing thread would take a core from the timing.
             progress.update(task, description=workload.name, completed=done, refresh=True)
             results.append(measure(workload, seconds, least_rounds, memory, libraries))
 
-    raced = {rival.library: None for result in results for rival in result.rivals}
+    compared = {other.library: None for result in results for other in result.libraries}
     setting = machine(arguments.device) | {
-        name: importlib.metadata.version(name) for name in raced if "." not in name
+        name: importlib.metadata.version(name) for name in compared if "." not in name
     }
     caption = ", ".join(f"{name} {value}" for name, value in setting.items())
     if arguments.json:
-        print(json.dumps(setting | {"results": [dataclasses.asdict(result) for result in results]}, indent=2))
+        print(json.dumps(setting | {"results": [result.as_json() for result in results]}, indent=2))
     else:
         console = Console(width=115, highlight=False)
         reshaped = [f"{w.name}: {w.shape}" for w in workloads if w not in WORKLOADS and not w.change]

@@ -12,7 +12,7 @@ _HIDDEN_PER_HEAD = 56  # 7168 for its 128 heads; the other sizes are the configu
 
 
 def sparse_layer(shape: Shape) -> Trial:
-    # Here, so that the other workloads run without transformers.
+    # These are imported here, so that the other workloads run without transformers.
     from transformers import AutoModel, DeepseekV32Config, DynamicCache
     from transformers.masking_utils import create_compression_mask
 

@@ -1,4 +1,4 @@
-"""The data of a paged attention call, and the same data as a peer wants it: contiguous, its best case."""
+"""The data of a paged attention call, and the same data as a baseline wants it: contiguous, its best case."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ Form = tuple[Callable[[], Any], Callable[[Any], torch.Tensor]]
 
 
 def paged_call(s: Shape, latent_size: int = 0) -> Call:
-    """The pages are shuffled."""
+    """The arguments of a call with this shape, whose pages lie in a random order."""
     width = -(-s.length // s.page_size)
     keys = s.random(s.batch * width, s.page_size, s.kv_heads, s.head_size)
     call = {
@@ -40,7 +40,7 @@ def query_lens(call: Call) -> torch.Tensor:
 
 
 def contiguous(call: Call, cache: str) -> torch.Tensor:
-    """[B, Hkv, the longest length, D]"""
+    """A copy of a cache's sequences as [B, Hkv, the longest length, D]."""
     rows: torch.Tensor = call[cache][call["block_tables"]].flatten(1, 2)
     return rows[:, : call["context_lens"].max()].transpose(1, 2).contiguous()
 
@@ -57,7 +57,7 @@ def uniform_parts(call: Call) -> list[Call]:
 
 
 def part_by_part(form: Callable[[Call], Form], call: Call) -> Form:
-    """A loop over a ragged batch, which is faster than padding it."""
+    """Runs a ragged batch one sequence at a time, which is faster than padding it."""
     forms = [form(part) for part in uniform_parts(call)]
     if len(forms) == 1:
         return forms[0]
@@ -78,8 +78,10 @@ def folded_query(call: Call) -> tuple[torch.Tensor, torch.Tensor | None]:
 
 
 def dense_form(attend: Callable[..., torch.Tensor], call: Call) -> Form:
-    """For a function like SDPA, of query, key, value, mask and whether it is causal. A whole prompt goes to
-    it as it is, and anything else folded."""
+    """Adapts ``attend(query, key, value, mask, causal)``, such as SDPA, to a paged call.
+
+    A whole prompt is passed as it is. Any other query is folded, as by ``folded_query``.
+    """
 
     def uniform(part: Call) -> Form:
         keys, values = contiguous(part, "key_cache"), contiguous(part, "value_cache")

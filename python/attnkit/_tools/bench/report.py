@@ -8,7 +8,8 @@ from rich.text import Text
 
 from attnkit._tools.bench.measure import Result
 
-_CLIFF = 2 / 3  # of the share of the floor's speed that the workload itself reaches
+# A neighbour is marked if its share of the hardware's limit is under this fraction of its workload's.
+_CLIFF = 2 / 3
 
 LEGEND = """\
 ratio: the peer's time over ours. target: for that ratio or our time, set for two idle cores.
@@ -44,20 +45,20 @@ def _times(results: list[Result]) -> Table:
         target = f"{r.target_ratio:g}x" if r.target_ratio else _duration(r.target_seconds)
         target += {True: " [green]met", False: " [red]missed", None: ""}[r.meets_target]
         error = f"{r.error:.0e}" + ("" if r.correct else " [red]WRONG")
-        peer = (r.peer, _duration(r.peer_seconds), _ratio(r.ratio))
+        baseline = (r.baseline, _duration(r.baseline_seconds), _ratio(r.ratio))
         table.add_row(
-            f"  {r.change}" if r.change else r.name, _duration(r.seconds), share, *peer, target, error
+            f"  {r.change}" if r.change else r.name, _duration(r.seconds), share, *baseline, target, error
         )
     return table
 
 
-def _rivals(results: list[Result]) -> Table:
+def _libraries(results: list[Result]) -> Table:
     table = _table("workload", "other peer", "its fastest form", ">its time", ">ratio")
     for r in results:
-        for index, rival in enumerate(r.rivals):
-            form = Text(rival.form or f"did not run: {rival.failure}")
-            ratio = Text(_ratio(rival.ratio), "red" if rival.ratio and rival.ratio < 1 else "")
-            table.add_row("" if index else r.label, rival.library, form, _duration(rival.seconds), ratio)
+        for index, other in enumerate(r.libraries):
+            form = Text(other.form or f"did not run: {other.failure}")
+            ratio = Text(_ratio(other.ratio), "red" if other.ratio and other.ratio < 1 else "")
+            table.add_row("" if index else r.label, other.library, form, _duration(other.seconds), ratio)
     return table
 
 
@@ -65,7 +66,7 @@ def _memory(results: list[Result]) -> Table:
     table = _table("peak memory, with the inputs", ">ours", ">peer")
     for r in results:
         if r.peak_bytes:
-            sizes = (r.peak_bytes, r.peer_peak_bytes)
+            sizes = (r.peak_bytes, r.baseline_peak_bytes)
             table.add_row(r.label, *(f"{size >> 20} MiB" if size else "" for size in sizes))
     return table
 
@@ -76,4 +77,4 @@ def verdict(results: list[Result]) -> str:
 
 
 def tables(results: list[Result]) -> Iterator[Table]:
-    return (table for make in (_times, _rivals, _memory) if (table := make(results)).row_count)
+    return (table for make in (_times, _libraries, _memory) if (table := make(results)).row_count)

@@ -12,7 +12,7 @@ from attnkit._tools.bench.paged import Call, contiguous, paged_call
 from attnkit._tools.bench.workload import Shape, Trial, relative_error, rounding_tolerance
 
 _TOP_K = 2048
-_CHUNK_SCORES = 1 << 24  # the peer's products of query heads and keys at one time
+_CHUNK_SCORES = 1 << 24  # the baseline's products of query heads and keys at one time
 
 
 def indexer_call(s: Shape) -> Call:
@@ -35,7 +35,7 @@ def indexer(s: Shape) -> Trial:
     )
     chunk = max(_CHUNK_SCORES // (s.batch * s.heads * s.length), 1)
 
-    def peer() -> object:
+    def baseline() -> object:
         best = []
         for first in range(0, s.queries, chunk):
             q, w = query[:, :, first : first + chunk], weights[:, :, first : first + chunk]
@@ -54,14 +54,14 @@ def indexer(s: Shape) -> Trial:
 
     return Trial(
         ours=functools.partial(attnkit.lightning_indexer, **call),
-        peer=peer,
+        baseline=baseline,
         error=error,
         tolerance=0,
         operand=keys,
         bytes_read=keys.nbytes,
         operations=2 * s.batch * s.heads * s.visible_pairs * s.head_size,
         # Compiling unrolls the chunks, and takes minutes over many.
-        rivals=baselines.compiled(peer) if s.queries <= 4 * chunk else {},
+        libraries=baselines.compiled(baseline) if s.queries <= 4 * chunk else {},
     )
 
 
@@ -78,5 +78,5 @@ def indexed_latent(s: Shape) -> Trial:
         exact = reference.sparse_attention(**_last_token(sparse_call))
         return relative_error(attnkit.sparse_attention(**sparse_call)[-1:], exact)
 
-    peer = functools.partial(attnkit.paged_attention, **call)
-    return Trial(ours, peer, error, rounding_tolerance(call["query"].dtype))
+    baseline = functools.partial(attnkit.paged_attention, **call)
+    return Trial(ours, baseline, error, rounding_tolerance(call["query"].dtype))

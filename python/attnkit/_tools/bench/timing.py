@@ -1,11 +1,11 @@
-"""Clocks."""
+"""Times calls."""
 
 import time
 from collections.abc import Callable
 
 import torch
 
-MOST_EXTRA_SECONDS = 20  # for a slow workload to reach its least rounds
+MOST_EXTRA_SECONDS = 20  # how far a slow workload may overrun to reach its least number of rounds
 _LEAST_SAMPLE_SECONDS = 0.002
 
 
@@ -20,7 +20,7 @@ def time_of(function: Callable[[], object], calls: int = 1) -> float:
 
 
 def sampler(function: Callable[[], object] | None) -> Callable[[], float]:
-    """Warms the function up. Short calls are timed in runs, as the clock is too coarse for one."""
+    """Warms the function up, and returns one that times it. Short calls are timed many at once."""
     if function is None:
         return lambda: 0
     seconds = time_of(function)
@@ -32,8 +32,10 @@ def sampler(function: Callable[[], object] | None) -> Callable[[], float]:
     return lambda: time_of(function, calls)
 
 
-def take_turns(samplers: list[Callable[[], float]], seconds: float, least_rounds: int) -> list[list[float]]:
-    """Each one's samples. In turns, so that all meet the same machine."""
+def sample_in_alternation(
+    samplers: list[Callable[[], float]], seconds: float, least_rounds: int
+) -> list[list[float]]:
+    """Returns each sampler's samples. They alternate, so that a change in load affects all alike."""
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds
     while not rounds or time.perf_counter() < deadline + MOST_EXTRA_SECONDS * (len(rounds) < least_rounds):

@@ -33,7 +33,7 @@ def _einsum_floyd(*operands: torch.Tensor) -> torch.Tensor:
 
 
 def _floyd_error(results: Tensors, operands: Tensors, grad_out: torch.Tensor) -> float:
-    """For the last head: all that its last n alone decides, and then all that its last m does."""
+    """The error in the last head, over the results that depend only on its last n or only on its last m."""
     errors = []
     for axis, indices in (2, (1, 2)), (3, (3, 4)):
 
@@ -47,18 +47,18 @@ def _floyd_error(results: Tensors, operands: Tensors, grad_out: torch.Tensor) ->
     return max(errors)
 
 
-def floyd(s: Shape, *, train: bool, with_peer: bool = True) -> Trial:
+def floyd(s: Shape, *, train: bool, with_baseline: bool = True) -> Trial:
     """`length` is N, M and K."""
     *operands, grad_out = (s.random(s.batch, s.heads, s.length, s.length, s.head_size) for _ in range(6))
 
     def run(function: Callable[..., torch.Tensor]) -> Tensors:
         return _step(function, operands, grad_out) if train else [function(*operands)]
 
-    peer = functools.partial(run, _einsum_floyd)
+    baseline = functools.partial(run, _einsum_floyd)
     return Trial(
         ours=lambda: run(attnkit.floyd_attention),
-        peer=peer if with_peer else None,
-        rivals=baselines.compiled(peer) if with_peer else {},
+        baseline=baseline if with_baseline else None,
+        libraries=baselines.compiled(baseline) if with_baseline else {},
         error=lambda: _floyd_error(run(attnkit.floyd_attention), operands, grad_out),
         tolerance=rounding_tolerance(grad_out.dtype),
         operand=grad_out,
@@ -75,14 +75,14 @@ def dense_step(s: Shape) -> Trial:
     ours = functools.partial(_step, functools.partial(attnkit.attention, causal=True), operands, grad_out)
 
     def error() -> float:
-        """For the last 64 tokens, whose keys no other query sees."""
+        """The error in the last 64 tokens, whose keys no other query sees."""
         inputs = [query[-1:, -64:].double(), *(x[-1:].double() for x in operands[1:])]
         exact = _step(functools.partial(reference.attention, causal=True), inputs, grad_out[-1:, -64:])
         return max(relative_error(x[-1:, -64:], y[:, -64:]) for x, y in zip(ours(), exact, strict=True))
 
     return Trial(
         ours=ours,
-        peer=lambda: _step(
+        baseline=lambda: _step(
             functools.partial(sdpa, is_causal=True, enable_gqa=True), head_major, head_major_grad
         ),
         error=error,
@@ -103,13 +103,13 @@ def merge(s: Shape) -> Trial:
         exact = reference.merge_attention(*(x[::61] for x in states))
         return max(relative_error(x[::61], y) for x, y in zip(ours(), exact, strict=True))
 
-    def peer() -> object:
+    def baseline() -> object:
         return torch.lerp(first, second, weight, out=out)
 
     return Trial(
         ours=ours,
-        peer=peer,
-        rivals=baselines.compiled(peer),
+        baseline=baseline,
+        libraries=baselines.compiled(baseline),
         error=error,
         tolerance=rounding_tolerance(out.dtype),
         operand=out,

@@ -14,7 +14,7 @@ class Shape:
     kv_heads: int = 8
     head_size: int = 128
     length: int = 4096
-    queries: int = 1  # of each sequence
+    queries: int = 1  # the query tokens of each sequence
     page_size: int = 16
     dtype: str = "bfloat16"
 
@@ -26,7 +26,7 @@ class Shape:
 
     @property
     def visible_pairs(self) -> int:
-        """Of one sequence's queries and keys, under causality."""
+        """How many (query, key) pairs of one sequence a causal mask leaves visible."""
         return self.queries * self.length - self.queries * (self.queries - 1) // 2
 
     @property
@@ -39,7 +39,7 @@ class Shape:
 
 
 # Another library's ways to do a workload's job, by name. Each makes its data and returns the call to time.
-Rival = Callable[[], Mapping[str, Callable[[], Callable[[], object]]]]
+LibraryBaseline = Callable[[], Mapping[str, Callable[[], Callable[[], object]]]]
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ class Trial:
     """A workload with its data made."""
 
     ours: Callable[[], object]
-    peer: Callable[[], object] | None
+    baseline: Callable[[], object] | None
     error: Callable[[], float]  # of our result, relative to the largest exact value
     tolerance: float
-    operand: torch.Tensor | None = None  # whose dtype the products use; None if there is no floor
+    operand: torch.Tensor | None = None  # has the GEMMs' dtype; None if no hardware limit is probed
     bytes_read: int = 0
     operations: int = 0
-    held_bytes: int = 0  # of the inputs, where peak memory is to be reported
-    rivals: Mapping[str, Rival] = field(default_factory=dict)
+    held_bytes: int = 0  # the inputs' bytes; set only if peak memory is to be reported
+    libraries: Mapping[str, LibraryBaseline] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,13 @@ class Workload:
     name: str
     shape: Shape
     prepare: Callable[[Shape], Trial]
-    peer: str
+    baseline: str
     target_ratio: float | None = None
     target_seconds: float | None = None
     slow: bool = False  # left out by --quick
-    only_by_name: bool = False  # for one that takes minutes
+    only_by_name: bool = False  # it takes minutes, so it runs only if a filter names it
     neighbours: tuple[Mapping[str, Any], ...] = ()  # changes to the shape, for --sweep
-    change: str = ""  # which of them this is
+    change: str = ""  # the change that made this workload, if it is a neighbour
 
 
 def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:

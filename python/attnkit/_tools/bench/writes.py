@@ -26,19 +26,19 @@ def caches_and_slots(s: Shape, dtype: torch.dtype) -> tuple[torch.Tensor, torch.
 def write(s: Shape) -> Trial:
     _, key, value = _projection(s)
     caches, slots = caches_and_slots(s, key.dtype)
-    peer_keys, peer_values = caches.flatten(1, 2).clone()
+    baseline_keys, baseline_values = caches.flatten(1, 2).clone()
     ours = functools.partial(attnkit.write_kv_cache, key, value, caches[0], caches[1], slots)
 
-    def peer() -> None:
-        peer_keys.index_copy_(0, slots, key)
-        peer_values.index_copy_(0, slots, value)
+    def baseline() -> None:
+        baseline_keys.index_copy_(0, slots, key)
+        baseline_values.index_copy_(0, slots, value)
 
     def error() -> float:
         ours()
-        peer()
-        return relative_error(caches.flatten(1, 2), torch.stack([peer_keys, peer_values]).double())
+        baseline()
+        return relative_error(caches.flatten(1, 2), torch.stack([baseline_keys, baseline_values]).double())
 
-    return Trial(ours, peer, error, tolerance=0, rivals=baselines.compiled(peer))
+    return Trial(ours, baseline, error, tolerance=0, libraries=baselines.compiled(baseline))
 
 
 def _rope_in_pytorch(*inputs: torch.Tensor, key_scale: torch.Tensor, value_scale: torch.Tensor) -> object:
@@ -71,9 +71,11 @@ def rope(s: Shape) -> Trial:
         # A code may fall on the other side of a tie.
         return max(errors) if (caches.int() - wanted).abs().max() <= 1 else torch.inf
 
-    peer_caches = [cache.flatten(0, 1).clone() for cache in caches]
-    peer = functools.partial(_rope_in_pytorch, *inputs, *peer_caches, slots, **scales)
-    return Trial(ours, peer, error, rounding_tolerance(query.dtype), rivals=baselines.compiled(peer))
+    baseline_caches = [cache.flatten(0, 1).clone() for cache in caches]
+    baseline = functools.partial(_rope_in_pytorch, *inputs, *baseline_caches, slots, **scales)
+    return Trial(
+        ours, baseline, error, rounding_tolerance(query.dtype), libraries=baselines.compiled(baseline)
+    )
 
 
 def compress(s: Shape) -> Trial:
@@ -92,17 +94,17 @@ def compress(s: Shape) -> Trial:
     ours = functools.partial(
         attnkit.compress_kv_cache, key, value, caches[0], caches[1], *indices, merge_starts=starts
     )
-    peer_caches = torch.zeros_like(caches)
+    baseline_caches = torch.zeros_like(caches)
 
-    def peer() -> None:
-        for rows, cache in zip((key, value), peer_caches, strict=True):
+    def baseline() -> None:
+        for rows, cache in zip((key, value), baseline_caches, strict=True):
             by_head = rows.unflatten(0, (s.batch, -1)).transpose(1, 2)
             first, middle, last = by_head.split([kept, s.length - 2 * kept, kept], 2)
             torch.cat([first, middle.mean(2, True), last], 2, out=cache.view(s.batch, s.kv_heads, stored, -1))
 
     def error() -> float:
         ours()
-        peer()
-        return relative_error(caches, peer_caches.double())
+        baseline()
+        return relative_error(caches, baseline_caches.double())
 
-    return Trial(ours, peer, error, rounding_tolerance(key.dtype), rivals=baselines.compiled(peer))
+    return Trial(ours, baseline, error, rounding_tolerance(key.dtype), libraries=baselines.compiled(baseline))

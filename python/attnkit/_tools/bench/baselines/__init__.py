@@ -10,7 +10,7 @@ import torch
 
 import attnkit
 from attnkit._tools.bench.paged import Call, Form
-from attnkit._tools.bench.workload import Rival, Shape, relative_error
+from attnkit._tools.bench.workload import LibraryBaseline, Shape, relative_error
 
 # Each module has FORMS: functions from a shape and a paged call to a Form.
 _ATTENTION = {
@@ -26,17 +26,17 @@ def is_installed(library: str) -> bool:
     return importlib.util.find_spec(library.partition(".")[0]) is not None
 
 
-def compiled(peer: Callable[[], object]) -> dict[str, Rival]:
+def compiled(baseline: Callable[[], object]) -> dict[str, LibraryBaseline]:
     def prepare() -> Callable[[], object]:
         torch.compiler.reset()  # or a sweep would reach the limit on one function's versions
-        run = torch.compile(peer, dynamic=False)
+        run = torch.compile(baseline, dynamic=False)
         run()
         return run
 
     return {"torch.compile": lambda: {"the peer": prepare}}
 
 
-def of_attention(s: Shape, call: Call) -> dict[str, Rival]:
+def of_attention(s: Shape, call: Call) -> dict[str, LibraryBaseline]:
     def prepare(form: Callable[[Shape, Call], Form]) -> Callable[[], Any]:
         run, as_rows = form(s, call)
         wanted = attnkit.paged_attention(**call).double()
@@ -46,7 +46,7 @@ def of_attention(s: Shape, call: Call) -> dict[str, Rival]:
 
     def forms(module: str) -> dict[str, Callable[[], Callable[[], object]]]:
         known = importlib.import_module(f"{__name__}.{module}").FORMS
-        # A rival may widen the workload's dtype, or take the other 16-bit one, but not narrow it.
+        # A library may widen the workload's dtype, or take the other 16-bit one, but not narrow it.
         allowed = (name for name in known if s.dtype != "float32" or "16" not in name)
         return {name: functools.partial(prepare, known[name]) for name in allowed}
 

@@ -42,7 +42,7 @@ def _session(s: Shape, dtype: torch.dtype) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # a failure is also an exception
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # the next turn is another library's
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # another library runs next
     return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
@@ -64,7 +64,7 @@ def _group_query_attention(dtype: torch.dtype, s: Shape, call: Call) -> Form:
 
         def run() -> list[torch.Tensor]:
             session.run_with_iobinding(binding)
-            return tensors  # which the binding does not keep alive
+            return tensors  # keeps them alive, which the binding does not
 
         return run, lambda _: out.flatten(0, 1)
 

@@ -11,7 +11,7 @@ import torch
 from attnkit._tools.bench.paged import Call, Form, contiguous, dense_form, query_lens
 from attnkit._tools.bench.workload import Shape
 
-# Importing its model converter, which it does unless that fails, would report the import to Intel.
+# openvino imports its model converter if it can, and that reports the import to Intel. This blocks it.
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 
 import openvino as ov  # noqa: E402
@@ -31,7 +31,7 @@ def _compile(model: Any, dtype: torch.dtype) -> Any:
     core = ov.Core()
     if dtype == torch.bfloat16 and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         raise ValueError("it would emulate bf16, tens of times slower")
-    # Pinning would outlast its turn.
+    # Its pinning of threads would last, and affect the other libraries' times.
     settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
     # It computes on an fp16 cache in fp32.
     settings["INFERENCE_PRECISION_HINT"] = ov.Type.bf16 if dtype == torch.bfloat16 else ov.Type.f32
@@ -54,17 +54,17 @@ def _stateful_model(s: Shape) -> Any:
     query = _parameter("query", [-1, s.heads, -1, s.head_size])
     shape = [-1, s.kv_heads, -1, s.head_size]
     rows = [_parameter(name, shape) for name in ("key", "value")]
-    updates, histories = [], []
+    updates, repeated_heads = [], []
     for new in rows:
         state = f"past_key_values.0.{new.get_friendly_name()}"
         empty = ops.constant(np.zeros((1, s.kv_heads, 0, s.head_size), np.float32))
         past = ops.read_value(empty, state, np.float32, ov.PartialShape(shape))
-        history = ops.concat([ops.gather(past, beams, 0), new], 2)
-        updates.append(ops.assign(history, state))
+        sequence = ops.concat([ops.gather(past, beams, 0), new], 2)
+        updates.append(ops.assign(sequence, state))
         copies = np.array([1, 1, s.heads // s.kv_heads, 1, 1])
-        repeated = ops.broadcast(ops.unsqueeze(history, 2), copies, broadcast_spec="BIDIRECTIONAL")
-        histories.append(ops.reshape(repeated, [0, s.heads, -1, s.head_size], True))
-    out = ops.scaled_dot_product_attention(query, *histories, ops.convert(mask, np.float32))
+        repeated = ops.broadcast(ops.unsqueeze(sequence, 2), copies, broadcast_spec="BIDIRECTIONAL")
+        repeated_heads.append(ops.reshape(repeated, [0, s.heads, -1, s.head_size], True))
+    out = ops.scaled_dot_product_attention(query, *repeated_heads, ops.convert(mask, np.float32))
     return ov.Model([ops.result(out)], updates, [ids, mask, beams, query, *rows])
 
 

@@ -5,24 +5,24 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from attnkit._tools.bench.timing import sampler, take_turns, time_of
-from attnkit._tools.bench.workload import Rival
+from attnkit._tools.bench.timing import sample_in_alternation, sampler, time_of
+from attnkit._tools.bench.workload import LibraryBaseline
 
 _SPINNING_SECONDS = 0.03
-_HOPELESS = 2  # a form this many times slower than another gets no more calls
+_GIVE_UP_FACTOR = 2  # a form this many times slower than another gets no more calls
 
 
 @dataclass(frozen=True)
-class RivalResult:
+class LibraryResult:
     library: str
     form: str | None = None
     seconds: float | None = None
-    ratio: float | None = None  # to our time in the same rounds
+    ratio: float | None = None  # its time over attnkit's, in the same rounds
     failure: str | None = None  # why none of its forms ran
 
 
 def _undisturbed(function: Callable[[], object]) -> Callable[[], float]:
-    """Each library has threads of its own, which spin for a while after a call and sleep after that."""
+    """A sampler that pauses first, as the last library's threads keep spinning for a while after its call."""
     sample = sampler(function)
     is_short = sample() < 0.1
 
@@ -35,12 +35,12 @@ def _undisturbed(function: Callable[[], object]) -> Callable[[], float]:
     return after_a_pause
 
 
-def _fastest_form(rival: Rival) -> tuple[str, Callable[[], float]]:
+def _fastest_form(baseline: LibraryBaseline) -> tuple[str, Callable[[], float]]:
     best, failures = None, []
-    for name, prepare in rival().items():
+    for name, prepare in baseline().items():
         try:
             run = prepare()
-            if best is not None and time_of(run) > _HOPELESS * best[0] + _SPINNING_SECONDS:
+            if best is not None and time_of(run) > _GIVE_UP_FACTOR * best[0] + _SPINNING_SECONDS:
                 continue
             sample = _undisturbed(run)
         except Exception as error:  # a library may refuse a shape or a dtype in any way
@@ -54,10 +54,14 @@ def _fastest_form(rival: Rival) -> tuple[str, Callable[[], float]]:
     return best[1:]
 
 
-def race(ours: Callable[[], object], library: str, rival: Rival, seconds: float, rounds: int) -> RivalResult:
+def compare(
+    ours: Callable[[], object], library: str, baseline: LibraryBaseline, seconds: float, rounds: int
+) -> LibraryResult:
     try:
-        form, sample = _fastest_form(rival)
+        form, sample = _fastest_form(baseline)
     except Exception as error:
-        return RivalResult(library, failure=f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
-    our_time, its_time = map(statistics.median, take_turns([_undisturbed(ours), sample], seconds, rounds))
-    return RivalResult(library, form, its_time, its_time / our_time)
+        return LibraryResult(library, failure=f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
+    our_time, its_time = map(
+        statistics.median, sample_in_alternation([_undisturbed(ours), sample], seconds, rounds)
+    )
+    return LibraryResult(library, form, its_time, its_time / our_time)
