@@ -1,14 +1,17 @@
 """Makes the function that calls an operator, from its forms.
 
 The function sends a call to the first form that has a parameter for every argument given, so no form can
-drop an argument. For ``write_kv_cache``, in short::
+drop an argument. For ``paged_attention``, in short::
 
-    def write_kv_cache(key, value, key_cache, value_cache, slots, *, key_scale=None, key_zero=None, ...):
-        if key_zero is not None: key_zero = as_array(key, key_zero)
+    def paged_attention(query, key_cache, ..., *, window=None, key_scale=None, ..., out=None):
+        if key_scale is not None: key_scale = as_array(query, key_scale)
+        if window is None and key_scale is None and ... and not return_lse and out is None:
+            out = form_0(query, key_cache, ..., query_lens, scale, causal, plan)
+            return out
+        if not return_lse and out is None:
+            out = form_1(query, key_cache, ..., window, ..., key_scale, ..., plan)
+            return out
         ...
-        if True:
-            form_0(key, value, key_cache, key_scale, key_zero, key_token_scale, ...)
-            return
 """
 
 import collections

@@ -2,12 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attnkit import _core
+from attnkit._arrays import HAVE_TORCH
 from attnkit._ops import serving
 from attnkit._ops.functions import CHOOSERS
 from attnkit._ops.plans import Plan
+
+if TYPE_CHECKING or HAVE_TORCH:
+    import torch
 
 _PLANNED = [
     f for f in vars(serving).values() if inspect.isfunction(f) and "plan" in inspect.signature(f).parameters
@@ -35,6 +39,14 @@ def plan(operator: Callable[..., Any], /, *arguments: Any, **options: Any) -> Pl
         )
     if options.get("plan") is not None:
         raise ValueError("plan: the call has a plan already, but needs to have none")
+    make = _make_plan
+    if HAVE_TORCH and torch.compiler.is_compiling():
+        # Planning cannot be traced. This is not a decorator, which would make every import load the compiler.
+        make = torch.compiler.disable(make)
+    return make(operator, arguments, options)
+
+
+def _make_plan(operator: Callable[..., Any], arguments: Sequence[Any], options: Mapping[str, Any]) -> Plan:
     return Plan(native_plan(operator, arguments, options))
 
 

@@ -62,6 +62,7 @@ def per_token_int8():
         ("lightning_indexer", {"return_scores": True}),
         ("sparse_attention", {"out": None, "return_lse": True}),
         ("paged_attention", {"out": None}),
+        ("paged_attention", {"return_lse": True}),
         ("paged_attention", {"out": None, "return_lse": True, "window": 3}),
     ],
 )

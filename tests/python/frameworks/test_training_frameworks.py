@@ -84,6 +84,16 @@ def test_a_compiled_step_matches_at_several_sizes(name):
         )
 
 
+def test_a_compiled_merge_may_overwrite_its_first_operand():
+    def merge_in_place(call):
+        return attnkit.merge_attention(**call, out=call["out_a"])
+
+    call = merge_call(5)
+    wanted = attnkit.merge_attention(**call)
+    _, lse = torch.compile(merge_in_place, fullgraph=True)(call)
+    assert all(map(same_bits, (call["out_a"], lse), wanted))
+
+
 def test_compiled_and_checkpointed_dropout():
     query, *others = list(floyd_call(6).values())[:5]
 
