@@ -90,37 +90,39 @@ MutableTensor ArgumentReader::numpy_view(std::string_view name, nb::handle array
   return {buffer.buf, *dtype, shape, strides};
 }
 
-// to_dlpack takes a fraction of the time of the __dlpack__ method.
+// to_dlpack takes a fraction of the time of the __dlpack__ method, and reading its capsule in place saves
+// making an nb::ndarray. PyTorch always gives strides.
 MutableTensor ArgumentReader::torch_view(std::string_view name, nb::handle tensor) {
   static nb::handle to_dlpack;
-  nb::ndarray<>& array = tensors_.at(held_++);
-  array = nb::cast<nb::ndarray<>>(lookup(to_dlpack, "torch.utils.dlpack", "to_dlpack")(tensor), false);
-  check_device(name, tensor, array);
-  const std::optional<DType> dtype = from_dlpack(array.dtype());
+  nb::object& capsule = capsules_.at(held_++);
+  capsule = lookup(to_dlpack, "torch.utils.dlpack", "to_dlpack")(tensor);
+  const auto* array =
+      static_cast<const nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  if (array == nullptr) throw nb::python_error();
+  check_device(name, tensor, array->device);
+  const std::optional<DType> dtype = from_dlpack(array->dtype);
   if (!dtype) refuse_dtype(name, tensor);
-  Dims shape = blank_dims(name, array.ndim());
+  Dims shape = blank_dims(name, array->ndim);
   Dims strides = shape;
   for (int axis = 0; axis < shape.rank(); ++axis) {
-    shape[axis] = static_cast<int64_t>(array.shape(axis));
-    strides[axis] = array.stride(axis);
+    shape[axis] = array->shape[axis];
+    strides[axis] = array->strides[axis];
   }
-  return {array.data(), *dtype, shape, strides};
+  return {static_cast<std::byte*>(array->data) + array->byte_offset, *dtype, shape, strides};
 }
 
-void ArgumentReader::check_device(std::string_view name, nb::handle tensor, const nb::ndarray<>& array) {
+void ArgumentReader::check_device(std::string_view name, nb::handle tensor, nb::dlpack::device device) {
   const auto refuse = [&](const auto&... need) {
     checker_.fail(name, " is on ", attribute_text(tensor, "device"), ", but ", need...);
   };
-  const std::optional<int> gpu =
-      is_gpu(array.device_type()) ? std::optional(array.device_id()) : std::nullopt;
-  if (!gpu && array.device_type() == nb::device::cuda::value) {
+  const std::optional<int> gpu = is_gpu(device.device_type) ? std::optional(device.device_id) : std::nullopt;
+  if (!gpu && device.device_type == nb::device::cuda::value) {
     refuse(
         "this build of attnkit has no CUDA kernels. With nvcc on the PATH, install it again with pip's "
         "option ",
         "--config-settings=cmake.define.ATTNKIT_CUDA=ON");
   }
-  if (!gpu && array.device_type() != nb::device::cpu::value)
-    refuse("needs to be on the CPU or an NVIDIA GPU");
+  if (!gpu && device.device_type != nb::device::cpu::value) refuse("needs to be on the CPU or an NVIDIA GPU");
   if (held_ == 1) gpu_ = gpu;
   if (gpu != gpu_) refuse("needs to be on ", attribute_text(objects_[0], "device"), " with the others");
 }

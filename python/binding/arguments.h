@@ -69,7 +69,7 @@ class ArgumentReader {
   MutableTensor view(const Argument& argument, nb::handle array, bool written);
   MutableTensor numpy_view(std::string_view name, nb::handle array, bool written);
   MutableTensor torch_view(std::string_view name, nb::handle tensor);
-  void check_device(std::string_view name, nb::handle tensor, const nb::ndarray<>& array);
+  void check_device(std::string_view name, nb::handle tensor, nb::dlpack::device device);
   [[noreturn]] void refuse_dtype(std::string_view name, nb::handle array) const;
   Dims blank_dims(std::string_view name, size_t rank) const;
 
@@ -80,7 +80,7 @@ class ArgumentReader {
   std::optional<int> gpu_;
   int held_ = 0;
   std::array<Py_buffer, kMaxArrays> buffers_;
-  std::array<nb::ndarray<>, kMaxArrays> tensors_;
+  std::array<nb::object, kMaxArrays> capsules_;  // each frees its DLPack tensor
 };
 
 }  // namespace attnkit::python

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <tuple>
 #include <type_traits>
+#include <utility>
 
 #include "attnkit/write_kv_cache.h"
 
@@ -60,7 +61,7 @@ struct Table {
 // A forward pass's table inside its gradient's, which only reads the forward's results.
 template <class Forward>
 struct ReadOnly {
-  explicit ReadOnly(const Forward& forward) : forward(forward) {}
+  explicit ReadOnly(Forward forward) : forward(std::move(forward)) {}
   void for_each(auto& visitor) const {
     auto only_reading = [&](Argument argument, auto& member) {
       argument.read_only = true;

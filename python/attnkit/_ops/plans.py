@@ -60,6 +60,7 @@ class Plan:
 def _make_handle(native: _core.Plan) -> "torch.Tensor":
     number = next(_NUMBERS)
     handle = torch.from_numpy(np.array(number, np.int64))  # on the CPU, whatever the default device is
+    vars(handle)["plan_number"] = number  # quicker to read than the value, which only a clone needs
     on_gpu = native.memory is not None and native.memory.is_cuda
     _BY_NUMBER[number] = native, PlanStream(native.memory) if on_gpu else None
     weakref.finalize(handle, _BY_NUMBER.pop, number)
@@ -78,7 +79,7 @@ def from_argument(argument: Any) -> _core.Plan:
     if type(argument) is _core.Plan:
         return argument
     try:
-        native, stream = _BY_NUMBER[argument.tolist()]
+        native, stream = _BY_NUMBER[getattr(argument, "plan_number", 0) or argument.tolist()]
     except KeyError:
         raise ValueError(
             "attnkit: plan no longer exists. A graph that was saved or copied does not keep its plan alive"
