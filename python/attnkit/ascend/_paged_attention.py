@@ -200,8 +200,8 @@ class PagedAttentionOperation:
             options |= _dequantisation(tensors, kv_heads) if p.quantType == _DEQUANT else _all_int8(tensors)
         attnkit.paged_attention(
             query,
-            key_cache=keys,
-            value_cache=values,
+            keys,
+            values,
             block_tables=tables,
             context_lens=context_lens,
             scale=p.qkScale,

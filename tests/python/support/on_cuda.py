@@ -1,4 +1,4 @@
-"""Runs the CPU's tests on the CUDA kernels: a call's tensors go to the device with their strides, and back."""
+"""Runs the CPU's tests on the CUDA kernels: a call's tensors go to the device with their strides and back."""
 
 import contextlib
 
