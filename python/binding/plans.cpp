@@ -12,14 +12,14 @@
 namespace attnkit::python {
 namespace {
 
-const detail::Schedule& cpu_schedule(const OwnedPlan& self) {
+const cpu::Schedule& cpu_schedule(const OwnedPlan& self) {
   if (!self.memory.is_none()) throw nb::value_error("a plan for a GPU has no schedule for the CPU's threads");
   return cpu::schedule_of(self.plan);
 }
 
 std::vector<std::pair<std::string_view, int64_t>> phases(const OwnedPlan& self) {
   std::vector<std::pair<std::string_view, int64_t>> names_and_items;
-  for (const detail::Phase& phase : cpu_schedule(self).phases) {
+  for (const cpu::Phase& phase : cpu_schedule(self).phases) {
     names_and_items.emplace_back(phase.name, phase.items);
   }
   return names_and_items;
