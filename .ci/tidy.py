@@ -22,7 +22,9 @@ def main() -> int:
     own = [e for e in database if any(pathlib.Path(e["file"]).is_relative_to(folder) for folder in folders)]
     # A kernel is checked once, as built for its last instruction set, which has the most code. One of
     # them is checked for every set, to cover each set's own header.
-    entries = {e["command"] if e["file"].endswith("/formats/rows.cpp") else e["file"]: e for e in own}.values()
+    entries = {
+        e["command"] if e["file"].endswith("/formats/rows.cpp") else e["file"]: e for e in own
+    }.values()
     with tempfile.TemporaryDirectory() as folder:
         pathlib.Path(folder, "compile_commands.json").write_text(json.dumps(list(entries)))
         command = ["clang-tidy", "--quiet", "-p", folder, *(f"--extra-arg={flag}" for flag in FLAGS)]

@@ -148,6 +148,10 @@ for size in 7, 8:
 """
     env = os.environ | {"ASAN_OPTIONS": "detect_leaks=0:handle_segv=0"}
     done = subprocess.run(
-        [sys.executable, "-c", code], cwd=Path(guarded.__file__).parent, env=env, capture_output=True, text=True
+        [sys.executable, "-c", code],
+        cwd=Path(guarded.__file__).parent,
+        env=env,
+        capture_output=True,
+        text=True,
     )
     assert (done.stdout, done.returncode) == ("7\n", -signal.SIGSEGV)

@@ -42,7 +42,10 @@ OWNERS = {
     ),
     "reads a block table": (r"block_tables\.integer", r"addressing\.h"),
     "names a dot instruction": (r"\b(Float|Integer|Byte|Bf16)Dot\b", r"kernels/gemm/"),
-    "knows the packed layout of B": (r"\bkPanel(Width|Vectors)\b", r"kernels/gemm/(register_tile|vector_micro_kernel)\."),
+    "knows the packed layout of B": (
+        r"\bkPanel(Width|Vectors)\b",
+        r"kernels/gemm/(register_tile|vector_micro_kernel)\.",
+    ),
     "keeps state for a thread": (r"\bthread_local\b", r"runtime/(executor|workspace)\.cpp"),
 }
 
@@ -67,6 +70,15 @@ def test_a_concept_has_one_owner(deed):
     doers = [name for name, text in SOURCES.items() if name.startswith("src/") and re.search(pattern, text)]
     assert doers
     assert [name for name in doers if not re.search(owners, name)] == []
+
+
+def test_every_micro_kernel_is_registered():
+    folder = "src/cpu/kernels/gemm/"
+    texts = [text for name, text in SOURCES.items() if name.startswith(folder)]
+    # A micro-kernel, and also a dot instruction, says which operands it takes.
+    types = [t for text in texts for t in re.findall(r"struct (\w+)[^;{]*\{[^}]*?Operands kOperands", text)]
+    assert {"VectorMicroKernel", "FloatDot"} <= set(types)
+    assert [name for name in types if not re.search(rf"\b{name}\b", SOURCES[folder + "registry.h"])] == []
 
 
 def test_the_operator_list_has_every_public_operator():

@@ -27,7 +27,7 @@ def _draw(path: pathlib.Path, results: list[Result], caption: str) -> None:
     axes.set_xlim(0, 1.4 * max([1, *ratios]))
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_title("attnkit's speed over the fastest peer's", loc="left")
+    axes.set_title("attnkit's speed over the fastest baseline's", loc="left")
     figure.supxlabel(caption, fontsize="small", parse_math=False, wrap=True)
     with matplotlib.rc_context({"svg.fonttype": "none"}):  # text stays text
         figure.savefig(path)

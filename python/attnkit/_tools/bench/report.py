@@ -12,7 +12,7 @@ from attnkit._tools.bench.measure import Result
 _CLIFF = 2 / 3
 
 LEGEND = """\
-ratio: the peer's time over ours. target: for that ratio or our time, set for two idle cores.
+ratio: the baseline's time over ours. target: for that ratio or our time, set for two idle cores.
 of floor: our share of the speed that memory and arithmetic allow. error: relative, against fp64.
 docs/performance.md has the shapes and the method."""
 
@@ -36,7 +36,7 @@ def _table(*headings: str) -> Table:
 
 
 def _times(results: list[Result]) -> Table:
-    table = _table("workload", ">ours", ">of floor", "peer", ">its time", ">ratio", ">target", ">error")
+    table = _table("workload", ">ours", ">of floor", "baseline", ">its time", ">ratio", ">target", ">error")
     shares = {r.name: r.floor_share for r in results if not r.change}
     for r in results:
         share = f"{r.floor_share:.0%}" if r.floor_share else ""
@@ -53,7 +53,7 @@ def _times(results: list[Result]) -> Table:
 
 
 def _libraries(results: list[Result]) -> Table:
-    table = _table("workload", "other peer", "its fastest form", ">its time", ">ratio")
+    table = _table("workload", "other baseline", "its fastest form", ">its time", ">ratio")
     for r in results:
         for index, other in enumerate(r.libraries):
             form = Text(other.form or f"did not run: {other.failure}")
@@ -63,7 +63,7 @@ def _libraries(results: list[Result]) -> Table:
 
 
 def _memory(results: list[Result]) -> Table:
-    table = _table("peak memory, with the inputs", ">ours", ">peer")
+    table = _table("peak memory, with the inputs", ">ours", ">baseline")
     for r in results:
         if r.peak_bytes:
             sizes = (r.peak_bytes, r.baseline_peak_bytes)

@@ -33,7 +33,7 @@ def compiled(baseline: Callable[[], object]) -> dict[str, LibraryBaseline]:
         run()
         return run
 
-    return {"torch.compile": lambda: {"the peer": prepare}}
+    return {"torch.compile": lambda: {"the baseline": prepare}}
 
 
 def of_attention(s: Shape, call: Call) -> dict[str, LibraryBaseline]:
