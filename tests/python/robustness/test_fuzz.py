@@ -12,13 +12,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import guarded
 import numpy as np
 import pytest
 import torch
 from ascend_entry_points import ENTRY_POINTS
 from drawing import Draw
 from entry_points import OWN, as_tuple
-import guarded
 from guarded import guarded_results, tensor_copy
 from mutations import Mutant
 

@@ -16,11 +16,9 @@ needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="n
 def run(function, **environment):
     """Calls a test module's function in a new interpreter with two threads, and gives what it printed."""
     folder = str(Path(inspect.getfile(function)).parent)
-    code = (
-        f"import sys; sys.path.append({folder!r}); import {function.__module__} as m; m.{function.__name__}()"
-    )
+    call = f"import {function.__module__} as m; m.{function.__name__}()"
     with subprocess.Popen(
-        [sys.executable, "-X", "faulthandler", "-c", code],
+        [sys.executable, "-X", "faulthandler", "-c", f"import sys; sys.path.append({folder!r}); {call}"],
         cwd=Path(__file__).parent,
         env=os.environ | {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"} | environment,
         stdout=subprocess.PIPE,
