@@ -13,6 +13,11 @@ attnkit_use_internals(attnkit_tests)
 target_link_libraries(attnkit_tests PRIVATE attnkit GTest::gtest_main)
 add_test(NAME cpp COMMAND attnkit_tests)
 
+# It sees only the public headers, as a user's program does.
+add_executable(attnkit_released_tests released_operators_test.cpp released_types_test.cpp)
+target_link_libraries(attnkit_released_tests PRIVATE attnkit::attnkit GTest::gtest_main)
+add_test(NAME released_interface COMMAND attnkit_released_tests)
+
 add_executable(attnkit_example ${PROJECT_SOURCE_DIR}/examples/decode.cpp)
 target_link_libraries(attnkit_example PRIVATE attnkit::attnkit)
 add_test(NAME example COMMAND attnkit_example)
