@@ -14,6 +14,7 @@ from atb_cases import (
     to_nz,
 )
 from drawing import as_numpy, same_bits
+from error_bounds import assert_within
 
 from attnkit import ascend
 
@@ -32,7 +33,10 @@ def test_each_feature_follows_the_formulas(isa, name):
     inputs, op = call.stored(logical), call.operation()
     assert op.input_names == list(inputs)
     result = op(*inputs.values())
-    assert_close(result, call.exact(logical), call)
+    exact = call.exact(logical)
+    assert_close(result, exact, call)
+    if not call.qkv:
+        assert_within(result, exact, call.error_bound(logical), name)
     if isa != "cuda":  # NumPy arrays stay on the CPU
         assert np.array_equal(op(*map(as_numpy, inputs.values())), as_numpy(result))
 

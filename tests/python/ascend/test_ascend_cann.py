@@ -9,6 +9,8 @@ import torch
 from atb_cases import int32
 from cann_cases import FLT_MAX, floyd_call, indexer_call, ring_call, rope_call
 from drawing import same_bits
+from error_bounds import assert_within, floyd_bounds
+from training_cases import FLOYD_OPERANDS
 
 from attnkit import ascend
 
@@ -144,7 +146,13 @@ def test_floyd_attention_and_its_gradient(isa, mask_dtype):
         torch.testing.assert_close(statistic[0, 0], exact.float().expand(16, 128, 8), rtol=1e-4, atol=1e-4)
     with torch.no_grad():
         gradients = ascend.npu_fused_floyd_attention_backward(dy, *operands, result, *statistics, **options)
-    for x, exact in zip((result, *gradients), (out, along_pivots(ds, k1, k2), *pairs), strict=True):
+    # In native terms, a row with nothing left has a mask that cancels its scores.
+    mask = torch.where(largest == -FLT_MAX, -0.2 * along_channels(q, k1, k2), (scores != -FLT_MAX).log())
+    native = dict(zip(FLOYD_OPERANDS, (x.detach() for x in operands), strict=True))
+    bounds = floyd_bounds(native | {"scale": 0.2, "mask": mask}, dy)
+    wanted = (out, along_pivots(ds, k1, k2), *pairs)
+    for name, x, exact in zip(("out", *FLOYD_OPERANDS), (result, *gradients), wanted, strict=True):
+        assert_within(x[0, 0].detach(), exact, bounds[name][0, 0], name)
         torch.testing.assert_close(x[0, 0].double(), exact, rtol=0.005, atol=0.005)
     assert all(map(same_bits, torch.autograd.grad(result, operands, dy), gradients))
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from attention_cases import allowed_error, codes, draw_call, largest_error, unfused
 from drawing import FLOATS, Draw, junk, same_bits
+from error_bounds import assert_within, paged_bounds
 
 import attnkit
 from attnkit import reference
@@ -13,7 +14,9 @@ def assert_accurate(call, label):
     results = attnkit.paged_attention(**call, return_lse=True)
     assert [result.dtype for result in results] == [call["query"].dtype, torch.float32]
     exact = reference.paged_attention(**call, return_lse=True)
-    for result, wanted, baseline in zip(results, exact, unfused(call, call["query"].dtype), strict=True):
+    baselines = unfused(call, call["query"].dtype)
+    for result, wanted, bound, baseline in zip(results, exact, paged_bounds(call), baselines, strict=True):
+        assert_within(result, wanted, bound, label)
         assert largest_error(result, wanted) <= allowed_error(baseline, wanted), label
 
 
@@ -41,6 +44,9 @@ def test_an_int8_query_with_any_options(isa, seeds):
         call = draw_call(seed, integer_query=True)
         out, lse = attnkit.paged_attention(**call, return_lse=True)
         exact_out, exact_lse = reference.paged_attention(**call, return_lse=True)
+        out_bound, lse_bound = paged_bounds(call)
+        assert_within(out, exact_out, out_bound, f"seed {seed}")
+        assert_within(lse, exact_lse, lse_bound, f"seed {seed}")
         torch.testing.assert_close(lse.double(), exact_lse, rtol=2e-5, atol=2e-5, msg=f"seed {seed}")
         # Each probability is off by at most 1/254 of its tile's largest, and values reach 3.5.
         assert largest_error(out, exact_out) < 0.15, f"seed {seed}"

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from drawing import same_bits
+from error_bounds import dense_bounds
 from training_cases import assert_accurate, draw_dense, results_and_gradients, unfused_dense
 
 import attnkit
@@ -16,15 +17,19 @@ def operands(batch=2, queries=5, keys=7, heads=4, kv_heads=2, size=8, dtype=torc
     return {"query": torch.randn(batch, queries, heads, size).to(dtype), "key": key, "value": value}
 
 
+def check(call, label=""):
+    assert_accurate(
+        attnkit.attention, reference.attention, unfused_dense, dense_bounds, call, OPERANDS, label
+    )
+
+
 def step(call):
     return results_and_gradients(attnkit.attention, call, OPERANDS)
 
 
 def test_random_calls_match_fp64_autograd(isa, seeds):
     for seed in seeds(40):
-        assert_accurate(
-            attnkit.attention, reference.attention, unfused_dense, draw_dense(seed), OPERANDS, seed
-        )
+        check(draw_dense(seed), f"seed {seed}")
 
 
 @pytest.mark.parametrize(
@@ -32,7 +37,7 @@ def test_random_calls_match_fp64_autograd(isa, seeds):
 )
 def test_many_tiles(isa, queries, keys, window):
     call = operands(1, queries, keys, 2, 1, 32) | {"causal": True, "window": window, "return_lse": True}
-    assert_accurate(attnkit.attention, reference.attention, unfused_dense, call, OPERANDS, None)
+    check(call)
 
 
 def test_it_agrees_with_pytorchs_attention():

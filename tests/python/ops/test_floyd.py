@@ -4,6 +4,7 @@ import math
 import pytest
 import torch
 from drawing import FLOATS, same_bits
+from error_bounds import floyd_bounds
 from training_cases import FLOYD_OPERANDS, assert_accurate, draw_floyd, results_and_gradients, unfused_floyd
 
 import attnkit
@@ -25,9 +26,15 @@ def floydnet():
     return pytest.importorskip("floydnet")
 
 
-def check(call, label=None):
+def check(call, label=""):
     assert_accurate(
-        attnkit.floyd_attention, reference.floyd_attention, unfused_floyd, call, FLOYD_OPERANDS, label
+        attnkit.floyd_attention,
+        reference.floyd_attention,
+        unfused_floyd,
+        floyd_bounds,
+        call,
+        FLOYD_OPERANDS,
+        label,
     )
 
 
@@ -37,7 +44,7 @@ def step(call):
 
 def test_random_calls_match_fp64_autograd(isa, seeds):
     for seed in seeds(25):
-        check(draw_floyd(seed), seed)
+        check(draw_floyd(seed), f"seed {seed}")
 
 
 LARGE_SIZES = [pytest.param(sizes, marks=pytest.mark.large) for sizes in ((131, 70, 135), (67, 193, 66))]
@@ -182,7 +189,8 @@ def test_dropout_is_replayed_in_the_backward(isa):
         return pivotal_attention(query, key1, key2, value1, value2, dropout=0.3)
 
     unfused = functools.partial(unfused_floyd, gains=gains)
-    assert_accurate(dropped, unfused, unfused, call, FLOYD_OPERANDS, None)
+    bounds = functools.partial(floyd_bounds, gains=gains)
+    assert_accurate(dropped, unfused, unfused, bounds, call, FLOYD_OPERANDS, "dropout")
 
 
 @pytest.mark.parametrize("chance", [0.1, 0.5])

@@ -4,7 +4,8 @@ import pytest
 import torch
 from attention_cases import allowed_error, largest_error
 from drawing import FLOATS, Draw, same_bits
-from training_cases import results_and_gradients
+from error_bounds import merge_bounds
+from training_cases import assert_within_bounds, results_and_gradients
 
 import attnkit
 from attnkit import reference
@@ -30,8 +31,9 @@ def draw_states(seed):
 def test_random_states_match_fp64_autograd(isa, seeds):
     for seed in seeds(80):
         call = draw_states(seed)
-        ours = results_and_gradients(attnkit.merge_attention, call, STATES)
-        exact = results_and_gradients(reference.merge_attention, call, STATES, torch.Tensor.double)
+        ours, exact, _ = assert_within_bounds(
+            attnkit.merge_attention, reference.merge_attention, merge_bounds, call, STATES, f"seed {seed}"
+        )
         assert ours["out"].dtype == call["out_a"].dtype
         for name, result in ours.items():
             sums = 1e-6 * (call["out_a"].shape[-1] ** 0.5 * 4 if name.startswith("lse_") else 1)

@@ -6,17 +6,18 @@ import mmap
 import pytest
 import torch
 from attention_cases import (
-    HISTORY,
+    QUERY_AND_KEYS,
     allowed_error,
+    cached_rows,
     codes,
     draw_call,
     draw_sparse_call,
-    history_rows,
     largest_error,
     slots_of,
     unfused,
 )
 from drawing import FLOATS, Draw, same_bits
+from error_bounds import assert_within, sparse_bounds
 
 import attnkit
 from attnkit import reference
@@ -47,7 +48,7 @@ def one_history(keys, query, weights=None):
 def test_the_selection_is_exact_with_any_sizes_dtypes_and_layouts(seeds):
     for seed in seeds(120):
         draw = Draw(seed)
-        call = {n: x for n, x in draw_call(seed).items() if n in (*HISTORY, "causal", "key_scale")}
+        call = {n: x for n, x in draw_call(seed).items() if n in (*QUERY_AND_KEYS, "causal", "key_scale")}
         call["weights"] = draw.parameter(torch.randn(call["query"].shape[:2]), call["query"].dtype)
         torch.set_num_threads(1 + seed % 3)
         assert_exact(call | {"top_k": draw.choice((1, 7, 64, 300, 2048))}, f"seed {seed}")
@@ -128,9 +129,7 @@ def sparse_in_pytorch(call, owners, dtype):
             place = slots_of(
                 call["block_tables"][history], call["context_lens"][history], call["key_cache"].shape[1]
             )
-            rows = history_rows(
-                call, name, [x[listed[listed >= 0]] for x in place], page % kv_heads, kv_heads, dtype
-            )
+            rows = cached_rows(call, name, [x[listed[listed >= 0]] for x in place], page % kv_heads, kv_heads)
             cache[page, : len(rows), 0] = rows
         dense[f"{name}_cache"] = cache
     return unfused(dense | {name: call[name] for name in call.keys() & {"scale"}}, dtype)
@@ -146,7 +145,10 @@ def test_sparse_attention_with_any_indices_dtypes_and_layouts(seeds):
             )
         results = attnkit.sparse_attention(**call, return_lse=True)
         baselines = sparse_in_pytorch(call, owners, call["query"].dtype)
-        for result, wanted, baseline in zip(results, exact, baselines, strict=True):
+        for result, wanted, bound, baseline in zip(
+            results, exact, sparse_bounds(call), baselines, strict=True
+        ):
+            assert_within(result, wanted, bound, f"seed {seed}")
             assert largest_error(result, wanted) <= allowed_error(baseline, wanted), f"seed {seed}"
         torch.set_num_threads(1 + seed % 3)
         assert same_bits(attnkit.sparse_attention(**call, out=torch.empty_like(results[0])), results[0])

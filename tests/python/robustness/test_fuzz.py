@@ -19,6 +19,7 @@ import torch
 from ascend_entry_points import ENTRY_POINTS
 from drawing import Draw
 from entry_points import OWN, as_tuple
+from error_bounds import assert_within
 from guarded import guarded_results, tensor_copy
 from mutations import Mutant
 
@@ -27,7 +28,7 @@ from attnkit import _core, ascend
 from attnkit.cache import OutOfPagesError
 
 MUTANTS_A_CALL = 8
-# Wide enough for any call that is drawn: each operator's own tests hold it to its accuracy.
+# These serve every entry point and any call that is drawn. Most native operators have derived bounds too.
 TOLERANCES = {torch.float16: 0.005, torch.bfloat16: 0.04, torch.int8: 0.04}
 # NumPy's and PyTorch's own errors, which a missing check lets through, do not say what is needed.
 # The last two are NumPy's for a flag and a dtype, which are clear enough.
@@ -42,10 +43,27 @@ def assert_close(name, result, exact, tolerance):
         assert ((result.long() - exact.long()).abs() <= tie).all(), name
         return
     result, exact = result.double(), exact.detach().double()
-    largest = float(exact[exact.abs() < 1e30].abs().numpy().max(initial=1))  # Ascend's masks are -FLT_MAX
-    close = ((result - exact).abs() <= tolerance * exact.abs().clamp(min=largest)) & exact.isfinite()
+    # Each row is measured by its own largest entry, or by 1, the size of what is drawn. Ascend's masks are
+    # -FLT_MAX, which would excuse any row.
+    sizes = exact.abs().where(exact.abs() < 1e30, 0).clamp(min=1)
+    largest = sizes.amax(-1, keepdim=True) if sizes.numel() else sizes
+    close = ((result - exact).abs() <= tolerance * exact.abs().maximum(largest)) & exact.isfinite()
     wrong = ~(close | (result == exact) | exact.isnan())
     assert not wrong.any(), f"{name} has {result[wrong][:3].tolist()} for {exact[wrong][:3].tolist()}"
+
+
+def assert_within_derived_bounds(entry, values, results):
+    """Where the call is finite and not empty, which is what the bounds are derived for."""
+    call = {name: x.item() if isinstance(x, np.generic) else x for name, x in values.items() if x is not None}
+    if not entry.bounds or any(torch.is_tensor(x) and x.numel() == 0 for x in call.values()):
+        return
+    # Given `out`, the reference would round its result.
+    exact = as_tuple(entry.exact(**{name: x for name, x in values.items() if name != "out"}))
+    for index, (result, wanted, bound) in enumerate(zip(results, exact, entry.bounds(call), strict=False)):
+        known = wanted.isfinite() & bound.isfinite()
+        assert_within(
+            tensor_copy(result)[known], wanted.detach().double()[known], bound[known], f"result {index}"
+        )
 
 
 def is_accepted(entry, mutant):
@@ -66,6 +84,7 @@ def is_accepted(entry, mutant):
     assert len(results) == len(exact)
     for index, result in enumerate(results):
         assert_close(f"result {index}", result, exact[index], tolerance)
+    assert_within_derived_bounds(entry, values, results)
     for name in written:
         assert_close(name, arguments[name], values[name], tolerance)
     for name, block in written.items():

@@ -5,6 +5,7 @@ import math
 
 import torch
 from drawing import junk
+from error_bounds import ONE_HEAD, Attention, as_operand
 
 from attnkit import ascend
 
@@ -130,20 +131,31 @@ class Call:
         return x
 
     def exact(self, x):
+        return self._each_row(self._result, x)
+
+    def error_bound(self, x):
+        """For a float query."""
+        return self._each_row(self._error_bound, x)
+
+    def _each_row(self, function, x):
+        def row(r, b, i, h):
+            operands = self._operands(x, r, b, i, h)
+            return (
+                function(x, h, *operands) if operands else torch.zeros(self.value_size, dtype=torch.float64)
+            )
+
         rows = [(b, i) for b, count in enumerate(self.counts) for i in range(count)]
         return torch.stack(
-            [
-                torch.stack([self._row(x, r, b, i, h) for h in range(self.heads)])
-                for r, (b, i) in enumerate(rows)
-            ]
+            [torch.stack([row(r, b, i, h) for h in range(self.heads)]) for r, (b, i) in enumerate(rows)]
         )
 
-    def _row(self, x, r, b, i, h):
+    def _operands(self, x, r, b, i, h):
+        """Row r's query, keys and values for head h, and its scores' offset, scale and mask."""
         g = h // (self.heads // self.kv_heads)
         entry = b * self.each + g % self.each
         length = self.head_lengths[entry]
         if length == 0:
-            return torch.zeros(self.value_size, dtype=torch.float64)
+            return None
         j = torch.arange(length)
         place = (x["blockTables"][entry, j // self.slots], j % self.slots)
 
@@ -156,15 +168,30 @@ class Call:
             return (rows + offset) * x[f"{side}Descale"][channels]
 
         values = read("v", x.get("valueCache", x["keyCache"]), self.value_size)
-        scores = read("k", x["keyCache"], self.size) @ x["query"][r, h].double()
-        if "razorOffset" in x:
-            scores += x["razorOffset"][place]
-        scores *= self.param["qkScale"] * (x["kDescale"][h] if self.qkv else 1)
-        scores *= x["logN"][b] if "logN" in x else 1
+        offset = x["razorOffset"][place].double() if "razorOffset" in x else 0.0
+        scale = self.param["qkScale"] * (float(x["kDescale"][h]) if self.qkv else 1)
+        scale *= float(x["logN"][b]) if "logN" in x else 1
+        mask = 0.0
         if "mask" in x:
             index = {"B": b, "E": b, "H": h, "T": r, "R": i, "1": 0, "W": length - self.counts[b] + i}
             mask = x["mask"][tuple(index[axis] for axis in self.mask[:-1])][:length]
-            scores += mask.double() * (-3e38 if self.ones_hide else 1)
+            mask = mask.double() * (-3e38 if self.ones_hide else 1)
+        return x["query"][r, h].double(), read("k", x["keyCache"], self.size), values, offset, scale, mask
+
+    def _error_bound(self, x, h, query, keys, values, offset, scale, mask):
+        # An int8 cache may be widened to the query's dtype. Its fixed-point path rounds less than that here,
+        # as the query's channels are all of one size.
+        query, widened = query[None, None], self.dtype if self.get("quantType") else torch.float64
+        row = Attention(
+            *(ONE_HEAD, self.dtype, query, [keys], [values], scale),
+            slot_bias=offset,
+            biases=(mask,),
+            int8_dot_spread=query**2 @ as_operand(keys, widened).T ** 2,
+        )
+        return row.out_bound(row.weights**2 @ as_operand(values, widened) ** 2)[0, 0]
+
+    def _result(self, x, h, query, keys, values, offset, scale, mask):
+        scores = (keys @ query + offset) * scale + mask
         weights = (scores - scores.max()).exp()
         if not self.qkv:
             return weights @ values / math.fsum(weights)

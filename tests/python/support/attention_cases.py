@@ -1,5 +1,6 @@
 """Random calls of paged_attention, and the same attention in unfused PyTorch."""
 
+import dataclasses
 import math
 
 import torch
@@ -137,58 +138,103 @@ def draw_options(draw, call, used, longest):
             call[name] = draw.parameter(values, dtype)
 
 
-def history_rows(call, name, place, head, kv_heads, dtype):
+def quantization_of(call, name, place, head, kv_heads):
+    """A cache's scale and zero point at these slots, each broadcasting to [slots, D]."""
+
+    def parameter(suffix, default):
+        x = call.get(f"{name}_{suffix}")
+        x = torch.as_tensor(default if x is None else x, dtype=torch.float64)
+        if x.ndim == 4:
+            return x[(*place, head % x.shape[2])]
+        return torch.atleast_2d(x).expand(kv_heads, -1)[head, None]
+
+    return parameter("scale", 1), parameter("zero", 0)
+
+
+def cached_rows(call, name, place, head, kv_heads):
+    """The keys or values [slots, D] that one head holds at these slots, in fp64."""
     cache = call[f"{name}_cache"]
-    place = (*place, head % cache.shape[2])
-    rows = cache[place].flatten(1).double()
-    for suffix, apply in ("zero", torch.sub), ("scale", torch.mul):
-        if (x := call.get(f"{name}_{suffix}")) is not None:
-            rows = apply(rows, x[place] if x.ndim == 4 else x.expand(kv_heads, rows.shape[1])[head])
-    return rows.to(dtype)
+    scale, zero = quantization_of(call, name, place, head, kv_heads)
+    return (cache[(*place, head % cache.shape[2])].flatten(1).double() - zero) * scale
+
+
+@dataclasses.dataclass
+class KvHead:
+    """What one KV head of one sequence attends with, in fp64. Its scores are [tokens, group, length]."""
+
+    index: tuple  # of its rows in the query and the results
+    location: tuple  # the slots, the head and the number of KV heads, as `cached_rows` takes them
+    query: torch.Tensor
+    keys: torch.Tensor
+    values: torch.Tensor
+    slot_bias: torch.Tensor
+    sequence_scale: float
+    alibi: torch.Tensor
+    mask: torch.Tensor  # additive, and -inf wherever the mask, causality or the window hides a key
+    sinks: torch.Tensor
+
+
+def kv_heads_of(call):
+    query, tables, lengths = call["query"].double(), call["block_tables"], call["context_lens"]
+    if "query_scale" in call:
+        query = query * torch.as_tensor(call["query_scale"])[..., None]
+    tables = tables.clamp(0, len(call["key_cache"]) - 1)  # an entry that no query needs may hold anything
+    tokens, heads, _ = query.shape
+    kv_heads = tables.shape[1] if tables.ndim == 3 else call["key_cache"].shape[2]
+    query_lens = call["query_lens"].tolist() if "query_lens" in call else [1] * len(tables)
+    mask = additive(call.get("mask"))
+    slopes = call.get("alibi_slopes", torch.zeros(heads)).double()
+    sinks = call.get("sinks", torch.full((heads,), -math.inf)).double()
+    for b, rows in enumerate(torch.arange(tokens).split(query_lens)):
+        for head, members in enumerate(torch.arange(heads).chunk(kv_heads)):
+            sequence, index = (b, head)[: tables.ndim - 1], (rows[:, None], members)
+            length = int(lengths[sequence])
+            place = slots_of(tables[sequence], length, call["key_cache"].shape[1])
+            last = torch.arange(length - len(rows), length)
+            positions = call["query_positions"][rows] if "query_positions" in call else last
+            behind = positions[:, None, None] - torch.arange(length)
+            hidden = (behind >= call.get("window", math.inf)) | (
+                (behind < 0) & bool(call.get("causal", True))
+            )
+            own_mask = mask.expand(tokens, heads, max(mask.shape[-1], length))[index][..., :length]
+            yield KvHead(
+                index=index,
+                location=(place, head, kv_heads),
+                query=query[index],
+                keys=cached_rows(call, "key", place, head, kv_heads),
+                values=cached_rows(call, "value", place, head, kv_heads),
+                slot_bias=call["slot_bias"][place].double() if "slot_bias" in call else torch.zeros(()),
+                sequence_scale=float(call["sequence_scale"][b]) if "sequence_scale" in call else 1.0,
+                alibi=-slopes[members, None] * behind.abs(),
+                mask=own_mask.masked_fill(hidden, -math.inf),
+                sinks=sinks[members, None],
+            )
+
+
+def additive(mask):
+    """Any mask, or None, as an fp64 term to add to the scores."""
+    mask = torch.atleast_1d(torch.tensor(True) if mask is None else mask)
+    return mask.double().log() if mask.dtype == torch.bool else mask.double()
+
+
+def result_shape(call):
+    return (*call["query"].shape[:2], math.prod(call["value_cache"].shape[3:]))
 
 
 def unfused(call, dtype):
     """Each step as one PyTorch call in `dtype`. It shares nothing with attnkit.reference."""
-    query, tables, lengths = call["query"], call["block_tables"], call["context_lens"]
-    if "query_scale" in call:
-        query = query.double() * call["query_scale"][..., None]
-    tokens, heads, size = query.shape
-    kv_heads = tables.shape[1] if tables.ndim == 3 else call["key_cache"].shape[2]
-    out = junk((tokens, heads, math.prod(call["value_cache"].shape[3:])), dtype)
-    lse = junk((tokens, heads), dtype)
-    query_lens = call["query_lens"].tolist() if "query_lens" in call else [1] * len(tables)
-    for b, rows in enumerate(torch.arange(tokens).split(query_lens)):
-        for head, members in enumerate(torch.arange(heads).chunk(kv_heads)):
-            history = (b, head)[: tables.ndim - 1]
-            length = int(lengths[history])
-            place = slots_of(tables[history], length, call["key_cache"].shape[1])
-            keys, values = (history_rows(call, n, place, head, kv_heads, dtype) for n in ("key", "value"))
-            index = (rows[:, None], members)
-            scores = query[index].to(dtype) @ keys.T
-            if "slot_bias" in call:
-                scores = scores + call["slot_bias"][place].to(dtype)
-            scores = scores * call.get("scale", size**-0.5)
-            if "sequence_scale" in call:
-                scores = scores * float(call["sequence_scale"][b])
-            if "softcap" in call:
-                scores = torch.tanh(scores / call["softcap"]) * call["softcap"]
-            at = (
-                call["query_positions"][rows]
-                if "query_positions" in call
-                else torch.arange(-len(rows), 0) + length
-            )
-            behind = at[:, None, None] - torch.arange(length)
-            if "alibi_slopes" in call:
-                scores = scores - (call["alibi_slopes"][members, None].double() * behind.abs()).to(dtype)
-            hidden = (behind >= call.get("window", math.inf)) | ((behind < 0) & call["causal"])
-            if (mask := call.get("mask")) is not None:
-                mask = mask.expand(tokens, heads, max(mask.shape[-1], length))[index][..., :length]
-                hidden = hidden | (~mask if mask.dtype == torch.bool else mask.isinf())
-                scores = scores if mask.dtype == torch.bool else scores + mask.to(dtype)
-            sinks = call.get("sinks", torch.full((heads,), -math.inf))[members, None].to(dtype)
-            scores = torch.cat([scores.masked_fill(hidden, -math.inf), sinks.expand(len(rows), -1, 1)], -1)
-            out[index] = scores.softmax(-1).nan_to_num()[..., :-1] @ values
-            lse[index] = scores.logsumexp(-1)
+    out, lse = junk(result_shape(call), dtype), junk(result_shape(call)[:2], dtype)
+    for head in kv_heads_of(call):
+        scores = head.query.to(dtype) @ head.keys.to(dtype).T + head.slot_bias.to(dtype)
+        scores = scores * call.get("scale", head.query.shape[-1] ** -0.5) * head.sequence_scale
+        if "softcap" in call:
+            scores = torch.tanh(scores / call["softcap"]) * call["softcap"]
+        scores = (scores + head.alibi.to(dtype) + head.mask.to(dtype)).masked_fill(
+            head.mask.isinf(), -math.inf
+        )
+        scores = torch.cat([scores, head.sinks.to(dtype).expand(len(scores), -1, 1)], -1)
+        out[head.index] = scores.softmax(-1).nan_to_num()[..., :-1] @ head.values.to(dtype)
+        lse[head.index] = scores.logsumexp(-1)
     return out, lse
 
 
@@ -205,12 +251,12 @@ def allowed_error(baseline, exact):
     return (4 if baseline.dtype == torch.float32 else 2) * largest_error(baseline, exact) + last_place
 
 
-HISTORY = ("query", "key_cache", "block_tables", "context_lens", "query_lens")
+QUERY_AND_KEYS = ("query", "key_cache", "block_tables", "context_lens", "query_lens")
 
 
 def draw_sparse_call(seed):
     call = draw_call(seed)
-    kept = (*HISTORY, "value_cache", "scale", "key_scale", "key_zero", "value_scale", "value_zero")
+    kept = (*QUERY_AND_KEYS, "value_cache", "scale", "key_scale", "key_zero", "value_scale", "value_zero")
     call = {name: x for name, x in call.items() if name in kept}
     draw, lengths = Draw(seed), call["context_lens"]
     kv_heads = lengths.shape[1] if lengths.ndim == 2 else call["key_cache"].shape[2]

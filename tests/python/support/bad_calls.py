@@ -37,7 +37,7 @@ def good_call(operator):
     )
 
 
-HISTORY = [
+QUERY_AND_KEYS = [
     ({"block_tables": T([[0, 1], [2, 4]])}, r"block_tables\[1, 1\] is 4, .* 4 pages"),
     ({"block_tables": T([[-1, 1], [2, 3]])}, r"block_tables\[0, 0\] is -1"),
     ({"block_tables": T([[2**32, 1], [2, 3]])}, r"block_tables\[0, 0\] is 4294967296"),
@@ -160,9 +160,9 @@ SPARSE = [
     ({"indices": torch.ones(2, 1, 3).int()}, r"indices has shape \[2, 1, 3\], but needs \[T=2, Hkv=2, K\]"),
 ]
 BAD_VALUES = {
-    "lightning_indexer": HISTORY + INDEXER,
-    "sparse_attention": HISTORY + SPARSE + SCALES,
-    "paged_attention": HISTORY + ATTENTION + SCALES,
+    "lightning_indexer": QUERY_AND_KEYS + INDEXER,
+    "sparse_attention": QUERY_AND_KEYS + SPARSE + SCALES,
+    "paged_attention": QUERY_AND_KEYS + ATTENTION + SCALES,
     "write_kv_cache": SCALES + ROWS + SLOTS,
     "rope_quant_kvcache": SCALES + ROWS + SLOTS + ROPE,
     "compress_kv_cache": SCALES + ROWS + COMPRESS,

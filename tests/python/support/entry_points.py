@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 
 import torch
-from attention_cases import HISTORY, draw_call, draw_sparse_call
+from attention_cases import QUERY_AND_KEYS, draw_call, draw_sparse_call
 from drawing import FLOATS, junk
+from error_bounds import dense_bounds, floyd_bounds, half_ulp, merge_bounds, paged_bounds, sparse_bounds
 from training_cases import FLOYD_OPERANDS, draw_dense, draw_floyd
 from write_cases import WRITTEN, draw_compress, draw_rope, draw_write
 
@@ -25,6 +26,7 @@ class EntryPoint:
     exact: Callable
     in_place: tuple = ()  # the arguments that it may write
     takes_numpy: bool = True
+    bounds: Callable | None = None  # from a call, without its Nones, to the error bound of each result
 
     def draw_within(self, draw, elements):
         """A call of about that many elements at most, or more if this entry point has none so small."""
@@ -56,7 +58,9 @@ def draw_sparse(draw):
 
 def draw_indexer(draw):
     call = {
-        n: x for n, x in draw_call(draw.getrandbits(32)).items() if n in (*HISTORY, "causal", "key_scale")
+        n: x
+        for n, x in draw_call(draw.getrandbits(32)).items()
+        if n in (*QUERY_AND_KEYS, "causal", "key_scale")
     }
     weights = draw.parameter(torch.randn(call["query"].shape[:2]), call["query"].dtype)
     return call | {"weights": weights, "top_k": draw.choice((1, 7, 70)), "return_scores": draw.sometimes(0.5)}
@@ -85,40 +89,70 @@ def draw_merge(draw, may_have_out=True):
     return call
 
 
-def gradients(function, operands, convert, pull, **call):
-    """Of the results' sum, in which `pull` weighs the first if it fits.
+def upstream_of(results, pull, dtype):
+    """The gradients of the results' sum, in which `pull` weighs the first if it fits."""
+    upstream = [torch.ones((), dtype=x.dtype).expand(x.shape) for x in results]
+    if torch.is_tensor(pull) and pull.shape == results[0].shape and pull.is_floating_point():
+        upstream[0] = pull.to(dtype)
+    return upstream
 
-    They come as one vector, because the rounding left in a gradient of 0 is in proportion to the others.
-    """
+
+def gradients(function, operands, convert, pull, **call):
+    """As one vector, because the rounding left in a gradient of 0 is in proportion to the others."""
     leaves = {
         name: convert(x).detach().requires_grad_()
         for name in operands
         if torch.is_tensor(x := call.get(name)) and x.is_floating_point()
     }
     results = as_tuple(function(**call | leaves))
-    pulls = [torch.ones((), dtype=x.dtype).expand(x.shape) for x in results]
-    if torch.is_tensor(pull) and pull.shape == results[0].shape and pull.is_floating_point():
-        pulls[0] = pull
-    parts = torch.autograd.grad(results, list(leaves.values()), pulls, materialize_grads=True)
+    upstream = upstream_of(results, pull, call[operands[0]].dtype)
+    parts = torch.autograd.grad(results, list(leaves.values()), upstream, materialize_grads=True)
     return torch.cat([part.flatten() for part in parts])
 
 
-def operator(name, draw, in_place=()):
-    return EntryPoint(draw, getattr(attnkit, name), getattr(reference, name), in_place)
+TRAINING_BOUNDS = {
+    "attention": dense_bounds,
+    "floyd_attention": floyd_bounds,
+    "merge_attention": merge_bounds,
+}
+
+
+def training_bounds(name, call, pull=None):
+    """Of a training operator's results and gradients, by name."""
+    results = as_tuple(getattr(reference, name)(**{n: x for n, x in call.items() if n != "out"}))
+    dtype = call["out_a" if name == "merge_attention" else "query"].dtype
+    return TRAINING_BOUNDS[name](call, *upstream_of(results, pull, dtype))
+
+
+def operator(name, draw, in_place=(), bounds=None):
+    def of_results(call):
+        named = training_bounds(name, call)
+        return named["out"], named.get("lse")
+
+    bounds = of_results if name in TRAINING_BOUNDS else bounds
+    return EntryPoint(draw, getattr(attnkit, name), getattr(reference, name), in_place, bounds=bounds)
 
 
 def gradient_of(name, draw_forward, operands):
+    exact = functools.partial(gradients, getattr(reference, name), operands, torch.Tensor.double)
+
     def draw_with_pull(draw):
         call = draw_forward(draw)
         first, last = call[operands[0]], call[operands[2]]
         return call | {"pull": draw.view(torch.randn(*first.shape[:-1], last.shape[-1]).to(first.dtype))}
 
-    return EntryPoint(
-        draw_with_pull,
-        functools.partial(gradients, getattr(attnkit, name), operands, lambda x: x),
-        functools.partial(gradients, getattr(reference, name), operands, torch.Tensor.double),
-        takes_numpy=False,
-    )
+    def bounds(call):
+        """Each part is rounded to its own dtype before it joins the vector."""
+        pull, given = call.pop("pull", None), [n for n in operands if n in call]
+        named, parts = (
+            training_bounds(name, call, pull),
+            exact(pull, **call).split([call[n].numel() for n in given]),
+        )
+        each = [(named[n].flatten(), part.abs(), call[n].dtype) for n, part in zip(given, parts, strict=True)]
+        return [torch.cat([bound + half_ulp(size + bound, dtype) for bound, size, dtype in each])]
+
+    ours = functools.partial(gradients, getattr(attnkit, name), operands, lambda x: x)
+    return EntryPoint(draw_with_pull, ours, exact, takes_numpy=False, bounds=bounds)
 
 
 def draw_pivotal(draw):
@@ -166,8 +200,8 @@ def exact_cached_prompts(key, value, query, sequences, counts, **sizes):
 
 
 OWN = {
-    "paged_attention": operator("paged_attention", draw_paged, ("out",)),
-    "sparse_attention": operator("sparse_attention", draw_sparse, ("out",)),
+    "paged_attention": operator("paged_attention", draw_paged, ("out",), paged_bounds),
+    "sparse_attention": operator("sparse_attention", draw_sparse, ("out",), sparse_bounds),
     "lightning_indexer": operator("lightning_indexer", draw_indexer),
     "write_kv_cache": operator("write_kv_cache", draw_write, WRITTEN),
     "rope_quant_kvcache": operator("rope_quant_kvcache", draw_rope, WRITTEN),

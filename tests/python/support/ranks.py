@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from attention_cases import largest_error
 from drawing import junk, same_bits
-from training_cases import results_and_gradients
+from error_bounds import assert_within, dense_bounds
+from training_cases import results_and_gradients, upstream_gradients
 
 import attnkit
 from attnkit import reference
@@ -40,10 +41,12 @@ def check_ring(group):
             call = operands(2 * size * chunk, dtype) | options
             ours, alone = (results_and_gradients(f, call, OPERANDS) for f in (in_shards, attnkit.attention))
             exact = results_and_gradients(reference.attention, call, OPERANDS, torch.Tensor.double)
+            bounds = dense_bounds(call, *upstream_gradients([exact["out"]]))
             for name in ours:
                 mine, single, wanted = (shard(results[name], group) for results in (ours, alone, exact))
                 last_place = torch.finfo(dtype).eps * float(exact[name].abs().max())
                 assert mine.dtype == dtype
+                assert_within(mine, wanted, shard(bounds[name], group), name)
                 assert largest_error(mine, wanted) <= 2 * largest_error(single, wanted) + 4 * last_place, name
 
 

@@ -5,6 +5,7 @@ import math
 import torch
 from attention_cases import allowed_error, largest_error
 from drawing import FLOATS, Draw
+from error_bounds import DEVIATIONS, assert_within
 
 FLOYD_OPERANDS = ("query", "key1", "value1", "key2", "value2")
 
@@ -108,36 +109,44 @@ def unfused_dense(query, key, value, *, causal, return_lse, scale=None, window=N
     return matmul(weights, value).transpose(1, 2), lse.transpose(1, 2)
 
 
+def upstream_gradients(results):
+    """One for each result, from a fixed seed, in values that every dtype holds."""
+    generator = torch.Generator().manual_seed(1)
+    return [(torch.randn(x.shape, generator=generator) * 16).round().to(x.dtype) / 16 for x in results]
+
+
 def results_and_gradients(function, call, operands, convert=lambda x: x):
-    """By name. Each result's gradient is drawn from a fixed seed, in values that every dtype holds."""
+    """The results, as `out` and `lse`, and each operand's gradient under its own name."""
     leaves = {name: convert(call[name]).detach().requires_grad_() for name in operands if name in call}
     results = function(**call | leaves)
     results = [results] if torch.is_tensor(results) else results
-    generator = torch.Generator().manual_seed(1)
-    pulls = [(torch.randn(x.shape, generator=generator) * 16).round().to(x.dtype) / 16 for x in results]
-    gradients = torch.autograd.grad(results, list(leaves.values()), pulls)
+    upstream = upstream_gradients(results)
+    gradients = torch.autograd.grad(results, list(leaves.values()), upstream, materialize_grads=True)
     named = dict(zip(("out", "lse"), results, strict=False)) | dict(zip(leaves, gradients, strict=True))
     return {name: x.detach() for name, x in named.items()}
 
 
-def backward_rounding(call, operands, out, gradient):
-    """In fp32: of grad_out . out, and of scores that the backward pass sums in another order."""
-    query, key = (call[name].double().norm(dim=-1).max() for name in operands[:2])
-    score = abs(call.get("scale") or call[operands[0]].shape[-1] ** -0.5) * query * key
-    return torch.finfo(torch.float32).eps * float(8 * out.abs().max() + score * gradient.abs().max())
-
-
-def assert_accurate(function, exact_function, unfused, call, operands, label):
-    ours, baseline = (results_and_gradients(f, call, operands) for f in (function, unfused))
+def assert_within_bounds(function, exact_function, bounds_of, call, operands, label):
+    """Holds every element of the results and the gradients to its own bound."""
+    ours = results_and_gradients(function, call, operands)
     exact = results_and_gradients(exact_function, call, operands, torch.Tensor.double)
-    dtype = call[operands[0]].dtype
+    assert ours.keys() == exact.keys(), label
+    bounds = bounds_of(call, *upstream_gradients([exact[name] for name in ("out", "lse") if name in exact]))
     for name, result in ours.items():
-        assert result.shape == exact[name].shape, (label, name)
-        allowed = allowed_error(baseline[name].to(dtype), exact[name])
-        if name in operands and ours["out"].shape[:-1].numel() < 1000:
-            # Over so few rows, the baseline's largest error is often small by luck.
-            allowed = 2 * allowed + backward_rounding(call, operands, exact["out"], exact[name])
+        assert_within(result, exact[name], bounds[name], f"{label}, {name}")
+    return ours, exact, bounds
+
+
+def assert_accurate(function, exact_function, unfused, bounds_of, call, operands, label):
+    """Beside each element's bound, the largest error has to be near that of unfused PyTorch."""
+    ours, exact, bounds = assert_within_bounds(function, exact_function, bounds_of, call, operands, label)
+    baseline = results_and_gradients(unfused, call, operands)
+    for name, result in ours.items():
+        allowed = allowed_error(baseline[name].to(call[operands[0]].dtype), exact[name])
         if name in operands and not exact[name].any():
-            # With one key, grad_out . value and grad_out . out cancel only up to the output's rounding.
-            allowed += 8 * torch.finfo(dtype).eps * float(ours["out"].abs().max())
+            continue  # PyTorch gets this 0 exactly, but a fused backward pass keeps the output's rounding
+        if name in operands and ours["out"].shape[:-1].numel() < 1000:
+            # Over few rows PyTorch's largest error is often small by luck, so one rounding is allowed beside
+            # it: one as large as all of the worst element's together.
+            allowed += float(bounds[name].max()) / DEVIATIONS
         assert largest_error(result, exact[name]) <= allowed, (label, name)

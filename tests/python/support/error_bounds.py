@@ -1,0 +1,383 @@
+"""A bound on the error of every element of a result, from the roundings that the kernels may make.
+
+Each bound is in proportion to its own row's terms, so a wrong row cannot hide beside larger ones. One set
+of bounds serves every back end: it allows each rounding that any of them makes.
+
+Attention's roundings are too many to add up in the worst case, which would allow a long bf16 row a tenth
+of its value. So they are taken as independent and uniform, each within some +-a, and followed to first
+order. A "spread" is the sum of a^2 over the roundings that reach a value. By Hoeffding's argument the
+error then exceeds DEVIATIONS * sqrt(spread) with a chance under 2 exp(-3 DEVIATIONS^2 / 2), or 1e-10.
+The operators with few roundings have worst-case bounds.
+
+No bound includes the last rounding, to the result's dtype: `assert_within` adds that.
+"""
+
+import dataclasses
+import math
+
+import torch
+from attention_cases import additive, kv_heads_of, quantization_of, result_shape
+
+DEVIATIONS = 4
+U = 2.0**-24  # fp32's unit roundoff
+FLUSHED = 1e-30  # covers the weights and products that underflow in fp32
+
+
+def half_ulp(x, dtype):
+    info = torch.finfo(dtype)
+    return info.eps / 2 * x.abs().clamp(min=info.tiny).log2().floor().exp2()
+
+
+def assert_within(result, exact, bound, label=""):
+    """Every element has to be a rounding, to its dtype, of a number within `bound` of the exact one."""
+    assert result.shape == exact.shape, label
+    error = (result.double() - exact).abs()
+    allowed = bound + half_ulp(exact.abs() + bound, result.dtype) + FLUSHED
+    wrong = ~((result == exact) | ((error <= allowed) & allowed.isfinite()))
+    if wrong.any():
+        at = tuple(wrong.nonzero()[0].tolist())
+        raise AssertionError(
+            f"{label}: element {at} is {result[at]:.9g}, but needs to be within {allowed[at]:.3g} of "
+            f"{exact[at]:.9g}; {wrong.sum()} of {wrong.numel()} are out of bounds"
+        )
+
+
+def bound_of(spread):
+    return DEVIATIONS * spread.sqrt()
+
+
+def sum_spread(count, total_squared, squared_terms):
+    """Of an fp32 sum, each of whose `count` steps rounds a partial sum: a drift to the total plus a walk."""
+    return U**2 * count * (total_squared + squared_terms)
+
+
+def on_a_grid(x, half_step):
+    """The `a` of rounding to a fixed step. What rounds to 0 is lost whole, as if uniform in +-sqrt(3) x."""
+    return (math.sqrt(3) * x.abs()).clamp(max=half_step)
+
+
+def as_operand(x, dtype):
+    """The `a` of rounding x for a GEMM in `dtype`, as bf16 dot products and tensor cores need."""
+    info = torch.finfo(dtype)
+    relative = info.eps / 2 * x.abs()
+    return relative.maximum(on_a_grid(x, info.eps / 2 * info.tiny)) if dtype == torch.float16 else relative
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """The einsum letters of an attention, without the channel `d`. Scores have the rows' axes, then `j`."""
+
+    rows: str
+    keys: tuple  # Floyd attention's key is the sum of two
+
+    def dots(self, rows, keys):
+        """As in Q K^T."""
+        return [torch.einsum(f"{self.rows}d,{k}d->{self.rows}j", rows, x) for k, x in self._each(keys)]
+
+    def over_keys(self, scores, keys):
+        """As in P V."""
+        return [torch.einsum(f"{self.rows}j,{k}d->{self.rows}d", scores, x) for k, x in self._each(keys)]
+
+    def over_rows(self, scores, rows):
+        """As in P^T dO."""
+        return [torch.einsum(f"{self.rows}j,{self.rows}d->{k}d", scores, rows) for k in self.keys]
+
+    def _each(self, keys):
+        return zip(self.keys, keys, strict=True)
+
+
+def squares(tensors):
+    return [x * x for x in tensors]
+
+
+def row_sums(x):
+    return x.sum(-1, keepdim=True)
+
+
+@dataclasses.dataclass
+class Attention:
+    """Any of the attentions in fp64, with the spreads of its steps. Its GEMMs' operands have `dtype`."""
+
+    axes: Axes
+    dtype: torch.dtype
+    query: torch.Tensor
+    keys: list
+    values: list
+    scale: float
+    softcap: float | None = None
+    slot_bias: torch.Tensor | float = 0.0
+    biases: tuple = ()  # added after the softcap
+    sinks: torch.Tensor | float = -math.inf
+    gains: torch.Tensor | float = 1.0  # dropout's
+    key_count: int | None = None  # how many terms a row adds up, if not its visible keys
+    int8_dot_spread: torch.Tensor | float = 0.0  # what an int8 cache adds to a dot product's spread
+
+    def __post_init__(self):
+        self._score()
+        self._softmax()
+
+    def _dots(self, rows, keys):
+        parts = self.axes.dots(rows, keys)
+        terms = sum(self.axes.dots(rows**2, squares(keys)))
+        return sum(parts), sum_spread(rows.shape[-1], sum(squares(parts)), terms)
+
+    def _score(self):
+        dots, spread = self._dots(self.query, self.keys)
+        scores = (dots + self.slot_bias) * self.scale
+        # Up to four factors make the scale, and the sum with the slot's bias is rounded too.
+        spread = self.scale**2 * (spread + self.int8_dot_spread + 5 * U**2 * (dots**2 + self.slot_bias**2))
+        self.slope, self.slope_spread = self.scale, 0.0
+        if self.softcap:
+            tanh = torch.tanh(scores / self.softcap)
+            # The kernels' tanh is good to two units in the last place.
+            tanh_spread = (1 - tanh**2) ** 2 * spread / self.softcap**2 + (4 * U * tanh) ** 2
+            scores, spread = tanh * self.softcap, tanh_spread * self.softcap**2
+            self.slope = self.scale * (1 - tanh**2)
+            self.slope_spread = (2 * self.scale * tanh) ** 2 * tanh_spread
+        for bias in self.biases:
+            scores = scores + bias
+            spread = spread + U**2 * (bias**2 + scores**2)
+        self.scores, self.score_spread = scores, spread
+
+    def _softmax(self):
+        sinks = torch.as_tensor(self.sinks, dtype=torch.float64).expand(*self.scores.shape[:-1], 1)
+        scores = torch.cat([self.scores, sinks], -1)
+        hidden = scores.isneginf()
+        below = (scores - scores.amax(-1, keepdim=True)).masked_fill_(hidden, 0)
+        weights = below.exp().masked_fill_(hidden, 0)
+        weights /= row_sums(weights).clamp(min=1)
+        # A score's absolute error is its weight's relative one. exp rounds its argument three times (the
+        # difference, log2(e) and their product), and is itself good to two units in the last place.
+        relative = torch.nn.functional.pad(self.score_spread, (0, 1)).masked_fill_(hidden, 0)
+        relative += U**2 * (3 * below**2 + 16)
+        self.count = self.key_count or row_sums(~hidden)
+        self.weights, self.sink_weight = weights[..., :-1], weights[..., -1:]
+        self.relative, self.sink_relative = relative[..., :-1], relative[..., -1:]
+        self.passed_to_sum = row_sums(weights**2 * relative)
+        self.sum_relative = self.passed_to_sum + U**2 * self.count
+
+    def lse_bound(self):
+        """The lse is the largest score plus the logarithm of a sum of at most `count`."""
+        return bound_of(self.sum_relative[..., 0])
+
+    def _weight_spread(self):
+        # dp_j = p_j (ds_j - sum_k p_k ds_k), which vanishes for a key that has all the weight. A row's dp_j
+        # add up to 0, and so are not independent: that can double the spread.
+        p = self.weights
+        own = 2 * p**2 * ((1 - 2 * p) * self.relative + self.passed_to_sum).clamp(min=0)
+        return (own + as_operand(p, self.dtype) ** 2) * self.gains**2
+
+    def _over_keys(self, factors, spread, keys):
+        """The sum of factors * keys, and its spread. (a + b)^2 is at most 2 (a^2 + b^2)."""
+        parts = self.axes.over_keys(factors, keys)
+        terms = self.axes.over_keys(len(keys) * spread + sum_spread(self.count, 0, factors**2), squares(keys))
+        return sum(parts), sum(terms) + sum_spread(self.count, sum(squares(parts)), 0)
+
+    def _over_rows(self, factors, spread, rows, keys):
+        """The bounds of the sums of factors * rows, one for each of `keys`."""
+        counts = [factors.numel() / max(x.shape[:-1].numel(), 1) for x in keys]
+        totals, passed = self.axes.over_rows(factors, rows), self.axes.over_rows(spread, rows**2)
+        terms = self.axes.over_rows(factors**2, rows**2)
+        each = zip(counts, totals, terms, passed, strict=True)
+        return [bound_of(own + sum_spread(count, total**2, term)) for count, total, term, own in each]
+
+    def _out(self):
+        out, spread = self._over_keys(self.weights * self.gains, self._weight_spread(), self.values)
+        return out, spread + U**2 * self.count * out**2  # the divisor is a sum too
+
+    def out_bound(self, int8_spread=0.0):
+        out, spread = self._out()
+        # Equal weights are all rounded the same way, so their errors add up.
+        return bound_of(spread + int8_spread) + as_operand(out, self.dtype)
+
+    def gradient_bounds(self, grad_out, grad_lse=0.0):
+        """Of the query's gradient, the keys' and the values'. Last come the sinks' terms, with spreads.
+
+        With dP = dO . V and delta = dO . O - dlse, the scores' gradient is dS = P (dP - delta). The kernels
+        take delta from the output as it was rounded, and compute the scores anew, so that a score's error
+        no longer cancels against the row's sum.
+        """
+        p, (out, out_spread) = self.weights, self._out()
+        dp, dp_spread = self._dots(grad_out, self.values)
+        terms = grad_out * out
+        delta = row_sums(terms) - grad_lse
+        delta_spread = row_sums(grad_out**2 * (out_spread + as_operand(out, self.dtype) ** 2))
+        delta_spread += row_sums(self._weight_spread() * dp**2)  # a weight's error reaches every channel
+        delta_spread += sum_spread(out.shape[-1], row_sums(terms) ** 2 + delta**2, row_sums(terms**2))
+
+        relative, before_slope = self.relative + self.sum_relative, p * (dp * self.gains - delta)
+        ds, per_delta = before_slope * self.slope, p * self.slope
+        ds_spread = ds**2 * relative + as_operand(ds, self.dtype) ** 2 + before_slope**2 * self.slope_spread
+        ds_spread += (per_delta * self.gains) ** 2 * dp_spread
+
+        # The errors of delta and of the sum are the same for all the keys of a row.
+        dq, dq_spread = self._over_keys(ds, ds_spread, self.keys)
+        dq_spread += delta_spread * sum(self.axes.over_keys(per_delta, self.keys)) ** 2
+        dq_spread += self.sum_relative * dq**2
+        keys = self._over_rows(ds, ds_spread + per_delta**2 * delta_spread, self.query, self.keys)
+        kept = p * self.gains
+        values = self._over_rows(
+            kept, kept**2 * relative + as_operand(kept, self.dtype) ** 2, grad_out, self.values
+        )
+        sink_spread = self.sink_weight**2 * (
+            delta_spread + delta**2 * (self.sink_relative + self.sum_relative)
+        )
+        return bound_of(dq_spread), keys, values, (self.sink_weight * delta, sink_spread)
+
+
+ONE_HEAD = Axes("ig", ("j",))
+
+
+def int8_dot_spread(query, keys, scale, zero, dtype):
+    """What keys of int8 codes add to the dot products' spread, beside a query of `dtype`."""
+    # A GPU widens each key to the query's dtype. A CPU takes the codes' and the zero point's dots apart.
+    apart = (keys + zero * scale) ** 2 + (zero * scale).expand_as(keys) ** 2
+    spread = query**2 @ (as_operand(keys, dtype) ** 2 + sum_spread(keys.shape[1], apart, apart)).T
+    if dtype == torch.bfloat16:
+        # A CPU rounds the scale-folded query to 16-bit fixed point, or to 15 bits in the widest heads.
+        half_step = 2.0**-15 * query.abs().amax(-1, keepdim=True) * scale.abs().amax(-1)
+        spread = spread + half_step**2 * ((keys / scale) ** 2).sum(-1)
+    return spread
+
+
+def int8_out_bound(attention, scale, zero, levels):
+    """The output's bound over values of int8 codes, whose weights may be rounded to `levels` steps."""
+    p, (values,) = attention.weights, attention.values
+    apart = (values + zero * scale) ** 2 + (zero * scale).expand_as(values) ** 2
+    spread = p**2 @ as_operand(values, attention.dtype) ** 2 + sum_spread(attention.count, 0, p**2 @ apart)
+    if not levels or not p.numel():
+        return attention.out_bound(spread)
+    # A step is a share of the largest scale-folded weight in a tile, whose keys are at most 63 apart. An int8
+    # query's weights pass through fp16 on the way.
+    folded = scale.abs().amax(-1)
+    largest = torch.nn.functional.max_pool1d(p * folded, 127, 1, 63) / folded
+    if len(folded) > 1:  # a GPU does not fold a per-token scale
+        largest = largest.maximum(torch.nn.functional.max_pool1d(p, 127, 1, 63))
+    rounding = on_a_grid(p, largest / (2 * levels)) + 2.0**-11 * p
+    # The weights that round to 0 all err the same way, so their errors add up.
+    return attention.out_bound(spread + rounding**2 @ values**2) + (rounding @ values).abs()
+
+
+def paged_bounds(call, key_count=None):
+    """Of paged_attention's out and lse. An int8 query has to be in online mode."""
+    query = call["query"]
+    dtype = query.dtype if query.is_floating_point() else torch.float32
+    out = torch.zeros(result_shape(call), dtype=torch.float64)
+    lse = torch.zeros(out.shape[:2], dtype=torch.float64)
+    for head in kv_heads_of(call):
+        extra = 0.0
+        if call["key_cache"].dtype == torch.int8:
+            extra = int8_dot_spread(
+                head.query, head.keys, *quantization_of(call, "key", *head.location), dtype
+            )
+        attention = Attention(
+            *(ONE_HEAD, dtype, head.query, [head.keys], [head.values]),
+            scale=call.get("scale", query.shape[-1] ** -0.5) * head.sequence_scale,
+            softcap=call.get("softcap"),
+            slot_bias=head.slot_bias,
+            biases=(head.alibi, head.mask),
+            sinks=head.sinks,
+            key_count=key_count,
+            int8_dot_spread=extra,
+        )
+        lse[head.index] = attention.lse_bound()
+        if call["value_cache"].dtype == torch.int8:
+            levels = {torch.int8: 127, torch.bfloat16: 2**15 - 1}.get(query.dtype)
+            out[head.index] = int8_out_bound(
+                attention, *quantization_of(call, "value", *head.location), levels
+            )
+        else:
+            out[head.index] = attention.out_bound()
+    return out, lse
+
+
+def sparse_bounds(call):
+    """A key that is listed n times is rounded alike each time, so it counts as one whose mask is ln n."""
+    indices = call["indices"].long()
+    times = torch.zeros(*indices.shape[:2], max([1, *call["context_lens"].flatten().tolist()]))
+    times.scatter_add_(2, indices.clamp(min=0), (indices >= 0).float())
+    mask = times.log().repeat_interleave(call["query"].shape[1] // indices.shape[1], 1)
+    return paged_bounds(call | {"mask": mask, "causal": False}, indices.shape[2])
+
+
+def dense_bounds(call, grad_out, grad_lse=None):
+    """Of attention's results and its operands' gradients, by name."""
+    query, key, value = (call[name].double() for name in ("query", "key", "value"))
+    (batch, queries, heads, size), (_, keys, kv_heads, _) = query.shape, key.shape
+
+    def grouped(x):
+        """[B, Lq, Hq, X] as [B, Hkv, group, Lq, X]."""
+        return x.double().transpose(1, 2).unflatten(1, (kv_heads, -1))
+
+    def ungrouped(x):
+        return x.flatten(1, 2).transpose(1, 2)
+
+    behind = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+    hidden = (behind >= (call.get("window") or math.inf)) | ((behind < 0) & bool(call.get("causal")))
+    mask = additive(call.get("mask")).expand(batch, heads, queries, keys).masked_fill(hidden, -math.inf)
+    attention = Attention(
+        *(Axes("bhgi", ("bjh",)), call["query"].dtype, grouped(query), [key], [value]),
+        scale=call.get("scale", size**-0.5),
+        softcap=call.get("softcap"),
+        biases=(mask.unflatten(1, (kv_heads, -1)),),
+        sinks=call["sinks"].double().reshape(kv_heads, -1, 1, 1) if "sinks" in call else -math.inf,
+    )
+    grad_lse = 0.0 if grad_lse is None else grouped(grad_lse[..., None])
+    dq, (dk,), (dv,), for_sinks = attention.gradient_bounds(grouped(grad_out), grad_lse)
+    terms, spread = (ungrouped(x).flatten(0, 1)[..., 0] for x in for_sinks)
+    sinks = bound_of(spread.sum(0) + sum_spread(len(terms), terms.sum(0) ** 2, (terms**2).sum(0)))
+    results = {"out": ungrouped(attention.out_bound()), "lse": ungrouped(attention.lse_bound())}
+    return results | {"query": ungrouped(dq), "key": dk, "value": dv, "sinks": sinks}
+
+
+def floyd_bounds(call, grad_out, gains=1.0):
+    """Of floyd_attention's result and its operands' gradients, by name."""
+    query = call["query"]
+    attention = Attention(
+        *(Axes("bhnm", ("bhnj", "bhjm")), query.dtype, query.double()),
+        keys=[call["key1"].double(), call["key2"].double()],
+        values=[call["value1"].double(), call["value2"].double()],
+        scale=call.get("scale", (2 * query.shape[-1]) ** -0.5),
+        softcap=call.get("softcap"),
+        biases=(additive(call["mask"]),) if "mask" in call else (),
+        gains=gains,
+    )
+    dq, keys, values, _ = attention.gradient_bounds(grad_out.double())
+    names = ("out", "query", "key1", "key2", "value1", "value2")
+    return dict(zip(names, (attention.out_bound(), dq, *keys, *values), strict=True))
+
+
+def merge_bounds(call, grad_out, grad_lse):
+    """Of merge_attention's results and its operands' gradients, by name, in the worst case."""
+    lses = torch.stack([call["lse_a"], call["lse_b"]]).double()
+    below = (lses - lses.amax(0)).nan_to_num(-math.inf)
+    shares = below.softmax(0).nan_to_num() * ~lses.isneginf()
+    sides = torch.stack([call["out_a"].double(), call["out_b"].double()]).where(shares[..., None] > 0, 0)
+    # exp rounds its argument three times. Its own error, the sum's, the quotient's and the product's take 8.
+    errors = U * shares * (8 - 3 * below.clamp(min=-200))
+    # PyTorch sums a dot product in blocks and lanes, so a term meets some log2(D) + 8 roundings.
+    apart = (grad_out * (sides[0] - sides[1])).abs().sum(-1)
+    depth = math.log2(max(sides.shape[-1], 1)) + 8
+    pull = ((errors * shares.flip(0)).sum(0) + U * depth * shares.prod(0)) * apart
+    # The fp64 reference subtracts two such dot products where one side has all the weight.
+    pull += 2.0**-50 * (grad_out * sides).abs().sum((0, -1))
+    bounds = {"out": (errors[..., None] * sides.abs()).sum(0), "lse": errors.sum(0)}
+    for side, error in zip("ab", errors, strict=True):
+        bounds[f"out_{side}"] = error[..., None] * grad_out.abs()
+        bounds[f"lse_{side}"] = error * grad_lse.abs() + pull
+    return bounds
+
+
+def rope_bound(magnitudes):
+    """Two products and their sum, given the sum of the products' magnitudes."""
+    return 2 * U * magnitudes
+
+
+def mean_bound(magnitudes):
+    """Given the mean magnitude: 8 plain additions, 2 U for the compensated sum of those, and a division."""
+    return 11 * U * magnitudes
+
+
+def code_bound(quotients, unrounded):
+    """How far x / scale + zero may be from its fp32 value, and so from a tie that goes either way."""
+    return U * (quotients.abs() + unrounded.abs())
