@@ -6,7 +6,8 @@ import pytest
 import torch
 from attention_cases import allowed_error, codes, largest_error
 from drawing import FLOATS, Draw, junk, same_bits
-from write_cases import WRITTEN, draw_compress, draw_rope, draw_write
+from write_cases import draw_compress, draw_rope, draw_write
+from write_checks import assert_rotated, assert_written, rope_terms, with_own_caches
 
 import attnkit
 from attnkit import reference
@@ -14,35 +15,24 @@ from attnkit import reference
 pytestmark = pytest.mark.usefixtures("isa")
 
 
-def with_own_caches(call):
-    return {name: x.clone() if name in WRITTEN and x is not None else x for name, x in call.items()}
-
-
-def assert_same_caches(call, wanted, label, rtol=0.0):
-    for name in WRITTEN:
-        if (cache := call.get(name)) is None:
-            continue
-        if cache.dtype == torch.int8:
-            # In fp32 a quotient may land on a tie that it just misses in fp64.
-            differences = (cache.int() - wanted[name]).abs()
-            assert differences.max() <= 1, label
-            if call[name.replace("cache", "scale")].ndim == 4:
-                # With per-token scales, half a row's largest value is such a tie, 63.5, and common in bf16.
-                differences[(cache.int() + wanted[name]).abs() == 127] = 0
-            assert differences.sum() <= 2 + cache.numel() * max(1e-3, rtol), label
-        else:
-            # A mean near 0 keeps the fp32 rounding of terms near 1.
-            atol = rtol / 9 + min(rtol, torch.finfo(torch.float32).eps)
-            torch.testing.assert_close(cache, wanted[name], rtol=rtol, atol=atol, equal_nan=True, msg=label)
-
-
 def test_write_with_any_layouts_and_scales(seeds):
     for seed in seeds(150):
         call = draw_write(Draw(seed))
-        wanted = with_own_caches(call)
+        before = with_own_caches(call)
         attnkit.write_kv_cache(**call)
-        reference.write_kv_cache(**wanted)
-        assert_same_caches(call, wanted, f"seed {seed}")
+        assert_written(before, call, f"seed {seed}")
+
+
+@pytest.mark.parametrize(
+    ("name", "draw"), [("write_kv_cache", draw_write), ("compress_kv_cache", draw_compress)]
+)
+@pytest.mark.cpu_only
+def test_the_reference_quantizes_by_the_same_rule(seeds, name, draw):
+    for seed in seeds(15):
+        call = draw(Draw(seed))
+        before = with_own_caches(call)
+        getattr(reference, name)(**call)
+        assert_written(before, call, f"seed {seed}")
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int8])
@@ -77,13 +67,6 @@ def test_the_last_of_equal_slots_wins_on_any_thread():
     assert torch.equal(cache[0], key[-4:])
 
 
-def rope_in_pytorch(x, cos, sin, interleaved):
-    turned, rest = x.split([cos.shape[1], x.shape[2] - cos.shape[1]], -1)
-    first, second = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.tensor_split(2, -1)
-    partners = torch.stack([-second, first], -1 if interleaved else -2).flatten(-2)
-    return torch.cat([turned * cos[:, None].to(x.dtype) + partners * sin[:, None].to(x.dtype), rest], -1)
-
-
 def test_rope_with_any_rotation_layouts_and_scales(seeds):
     for seed in seeds(150):
         write = draw_rope(Draw(seed))
@@ -91,17 +74,16 @@ def test_rope_with_any_rotation_layouts_and_scales(seeds):
             write.pop("query"),
             {name: write.pop(name) for name in ("cos", "sin", "interleaved")},
         )
-        wanted = with_own_caches(write)
+        before = with_own_caches(write)
         exact = reference.rope_quant_kvcache(query, **with_own_caches(write), **rotation)
         results = attnkit.rope_quant_kvcache(query, **write, **rotation)
-        for x, result, target in zip((query, write["key"]), results, exact, strict=True):
-            torch.testing.assert_close(rope_in_pytorch(x.double(), **rotation), target)
-            assert result.dtype == query.dtype
-            assert largest_error(result, target) <= allowed_error(rope_in_pytorch(x, **rotation), target), (
+        for x, result, wanted in zip((query, write["key"]), results, exact, strict=True):
+            torch.testing.assert_close(sum(rope_terms(x.double(), **rotation)), wanted)
+            assert_rotated(result, x, **rotation, label=f"seed {seed}")
+            assert largest_error(result, wanted) <= allowed_error(sum(rope_terms(x, **rotation)), wanted), (
                 seed
             )
-        reference.write_kv_cache(**wanted | {"key": results[1]})
-        assert_same_caches(write, wanted, f"seed {seed}")
+        assert_written(before | {"key": results[1]}, write, f"seed {seed}")
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -129,9 +111,9 @@ def test_a_partial_rotation_stays_in_its_head(dtype, interleaved, wanted):
 def test_compress_with_any_windows_layouts_and_scales(seeds):
     for seed in seeds(80):
         call = draw_compress(Draw(seed))
-        wanted = with_own_caches(call)
-        assert torch.equal(attnkit.compress_kv_cache(**call), reference.compress_kv_cache(**wanted)), seed
-        assert_same_caches(call, wanted, f"seed {seed}", rtol=4 * torch.finfo(call["key"].dtype).eps)
+        before, lengths = with_own_caches(call), reference.compress_kv_cache(**with_own_caches(call))
+        assert torch.equal(attnkit.compress_kv_cache(**call), lengths), seed
+        assert_written(before, call, f"seed {seed}")
 
 
 @pytest.mark.cpu_only
