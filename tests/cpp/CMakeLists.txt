@@ -6,7 +6,7 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-# On the shared library, as users have it. It hides what overlap_test.cpp tests.
+# The tests link the shared library, as users do. It does not export overlap.cpp, so that is compiled in.
 add_executable(attnkit_tests ascend_test.cpp attention_test.cpp merge_test.cpp overlap_test.cpp
   plan_test.cpp training_test.cpp write_test.cpp ${PROJECT_SOURCE_DIR}/src/ops/common/overlap.cpp)
 attnkit_use_internals(attnkit_tests)

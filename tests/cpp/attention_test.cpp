@@ -11,7 +11,7 @@ class Attention : public ::testing::TestWithParam<Isa> {};
 INSTANTIATE_TEST_SUITE_P(, Attention, ::testing::ValuesIn(supported_isas()),
                          [](const auto& test) { return std::string(name_of(test.param)); });
 
-// In a workspace of exactly the plan's size, full of NaN.
+// Runs in a workspace of exactly the plan's size, which starts full of NaN.
 template <class Op>
 void run_in_exact_workspace(const Op& op, const Platform& platform) {
   const Plan schedule = plan(op, platform);
@@ -84,7 +84,7 @@ TEST_P(Attention, TheIndexerChoosesTheSameOnAnyPlatformWithinItsWorkspace) {
   }
 }
 
-TEST_P(Attention, TheLargestInt8ProductDoesNotOverflow) {
+TEST_P(Attention, TheLargestInt8DotProductDoesNotOverflow) {
   for (const int64_t channels : {512, 1024}) {
     AttentionCall call({.dtype = DType::kInt8, .length = 1, .kv_heads = 1, .channels = channels});
     const Buffer query(DType::kBFloat16, call.op.query.shape);

@@ -55,7 +55,7 @@ class Buffer {
   MutableTensor tensor_;
 };
 
-// One sequence, whose history fills its cache in order.
+// One sequence, whose keys and values fill its cache in order.
 struct AttentionCall {
   struct Sizes {
     DType dtype = DType::kFloat32;

@@ -67,7 +67,7 @@ TEST(Plan, IsRefusedForAnotherCallOrASmallWorkspace) {
       error_of([&] { plan(AttentionCall({}).op, {.threads = 0}); }).starts_with("paged_attention: platform"));
 }
 
-TEST(Plan, CutsOneLongHistoryForAllThreads) {
+TEST(Plan, SplitsOneLongKvSequenceOverAllThreads) {
   const AttentionCall call({.length = 65536, .kv_heads = 1});
   const Plan schedule = plan(call.op, {.threads = 16});
   EXPECT_EQ(schedule.threads(), 16);

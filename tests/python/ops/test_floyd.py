@@ -59,7 +59,7 @@ def test_heads_narrower_than_a_tile_of_weights(isa):
     check(operands(n=40, m=47, k=70, size=3, batch=1, heads=1, dtype=torch.bfloat16))
 
 
-def test_pivots_in_several_slabs_and_the_largest_head():
+def test_pivots_in_several_blocks_and_the_largest_head():
     check(operands(n=66, m=2, k=270, size=1024, batch=1, heads=1, dtype=torch.bfloat16))
 
 
@@ -147,7 +147,7 @@ def test_bad_input(change, message):
         {},
         {"scale": 0.7, "softmax_cap": 2.0},
         {"attn_mask": torch.rand(2, 1, 9, 1, 70) < 0.5},
-        {"attn_mask": torch.rand(9, 7, 1) < 0.5},  # whole rows: a plain mean, with no gradient for the scores
+        {"attn_mask": torch.rand(9, 7, 1) < 0.5},  # A row that is wholly excluded gives a plain mean.
         {"attn_mask": torch.rand(9, 7, 70) < 0.5, "inf": 1.5, "softmax_cap": 3.0},
         {"attn_mask": torch.randn(3, 1, 7, 70)},
         {"attn_mask": torch.arange(70) % 3},
@@ -173,7 +173,7 @@ def test_the_drop_in_serves_floydnets_own_block(floydnet, monkeypatch):
 
 
 def dropout_gains(n, m, k, chance, seed, heads=2):
-    """What each weight is multiplied by, read through flat scores and one channel for each pivot."""
+    """Reads dropout's factor for each weight, through flat scores and one channel for each pivot."""
     call = {name: 0 * x for name, x in operands(n, m, k, k, 1, heads, names=FLOYDNET_OPERANDS).items()}
     call["v_ij"] += torch.eye(k) * k
     torch.manual_seed(seed)

@@ -34,7 +34,7 @@ def assert_exact(call, label=""):
     return indices, scores
 
 
-def one_history(keys, query, weights=None):
+def one_sequence(keys, query, weights=None):
     """`keys` [L, D] in one page, and one token's `query` [H, D]."""
     return {
         "query": query[None],
@@ -57,14 +57,14 @@ def test_the_selection_is_exact_with_any_sizes_dtypes_and_layouts(seeds):
 def test_scores_are_pytorchs():
     keys, query, weights = torch.randn(500, 24), torch.randn(5, 24), torch.randn(5)
     wanted = (weights.double() @ (query.double() @ keys.double().T).relu()).topk(40)
-    indices, scores = assert_exact(one_history(keys, query, weights) | {"top_k": 40})
+    indices, scores = assert_exact(one_sequence(keys, query, weights) | {"top_k": 40})
     assert indices.flatten().tolist() == wanted.indices.tolist()
     assert torch.equal(scores.flatten(), wanted.values.float())
 
 
 def test_ties_go_to_the_lower_position():
     keys = torch.cat([torch.zeros(4086), torch.arange(10.0, 0, -1)])[:, None]
-    indices, _ = assert_exact(one_history(keys, torch.ones(1, 1)))
+    indices, _ = assert_exact(one_sequence(keys, torch.ones(1, 1)))
     assert indices.flatten().tolist() == [*range(4086, 4096), *range(2038)]
 
 
@@ -79,7 +79,7 @@ def test_near_ties_that_fp32_sums_would_get_wrong(dtype, threads):
     query = torch.randn(8, 64).repeat(2, 1).to(torch.float32 if dtype == torch.int8 else dtype)
     weights = torch.cat([torch.ones(8), torch.randn(8) * 1e-6 - 1])
     assert_exact(
-        one_history(keys, query, weights) | {"top_k": 200, "key_scale": 0.1 if dtype == torch.int8 else None}
+        one_sequence(keys, query, weights) | {"top_k": 200, "key_scale": 0.1 if dtype == torch.int8 else None}
     )
 
 
@@ -88,7 +88,7 @@ def test_near_ties_that_fp32_sums_would_get_wrong(dtype, threads):
 def test_nan_ranks_last_and_extremes_are_exact(top_k, size):
     keys = torch.randn(2000, 8) * size
     keys[::3, 0], keys[1, 1], keys[4, 1] = math.nan, math.inf, -math.inf
-    indices, scores = assert_exact(one_history(keys, torch.randn(1, 8), -torch.ones(1)) | {"top_k": top_k})
+    indices, scores = assert_exact(one_sequence(keys, torch.randn(1, 8), -torch.ones(1)) | {"top_k": top_k})
     if top_k == 3000:
         assert indices[0, 0, 1333:].tolist() == [*range(0, 2000, 3)] + [-1] * 1000
         assert (scores[0, 0, 2000:] == -math.inf).all()
@@ -96,7 +96,7 @@ def test_nan_ranks_last_and_extremes_are_exact(top_k, size):
 
 @pytest.mark.large
 def test_a_million_keys_in_ascending_order():
-    indices, _ = assert_exact(one_history(torch.arange(2.0**20)[:, None], torch.ones(1, 1)))
+    indices, _ = assert_exact(one_sequence(torch.arange(2.0**20)[:, None], torch.ones(1, 1)))
     assert indices.flatten().tolist() == list(range(2**20 - 1, 2**20 - 2049, -1))
 
 
@@ -105,17 +105,17 @@ def test_offsets_past_32_bits():
     shape = (131073, 16, 8, 128)
     cache = torch.frombuffer(mmap.mmap(-1, 2 * math.prod(shape)), dtype=torch.float16).view(shape)
     cache[131072, 1] = 7
-    history = (torch.tensor([[131072]], dtype=torch.int32), torch.tensor([2]))
+    paging = (torch.tensor([[131072]], dtype=torch.int32), torch.tensor([2]))
     query = torch.ones(1, 8, 128).half()
     indices, scores = attnkit.lightning_indexer(
-        query, cache, torch.ones(1, 8), *history, top_k=1, return_scores=True
+        query, cache, torch.ones(1, 8), *paging, top_k=1, return_scores=True
     )
     assert (scores == 7 * 128).all()
-    assert (attnkit.sparse_attention(query, cache, cache, indices, *history) == 7).all()
+    assert (attnkit.sparse_attention(query, cache, cache, indices, *paging) == 7).all()
 
 
 def sparse_in_pytorch(call, owners, dtype):
-    """Copies out each row's keys and values, as a dense history per head."""
+    """Copies out each row's keys and values, as a contiguous KV sequence for each head."""
     tokens, kv_heads, count = call["indices"].shape
     lengths = (call["indices"] >= 0).sum(2)
     dense = {"query": call["query"], "context_lens": lengths, "causal": False}
@@ -125,9 +125,9 @@ def sparse_in_pytorch(call, owners, dtype):
             tokens * kv_heads, count + 1, 1, call[f"{name}_cache"].shape[3:].numel(), dtype=dtype
         )
         for page, listed in enumerate(call["indices"].flatten(0, 1)):
-            history = (int(owners[page // kv_heads]), page % kv_heads)[: call["context_lens"].ndim]
+            sequence = (int(owners[page // kv_heads]), page % kv_heads)[: call["context_lens"].ndim]
             place = slots_of(
-                call["block_tables"][history], call["context_lens"][history], call["key_cache"].shape[1]
+                call["block_tables"][sequence], call["context_lens"][sequence], call["key_cache"].shape[1]
             )
             rows = cached_rows(call, name, [x[listed[listed >= 0]] for x in place], page % kv_heads, kv_heads)
             cache[page, : len(rows), 0] = rows
@@ -159,13 +159,13 @@ def test_sparse_attention_reads_only_what_is_listed(heads):
     keys, values = torch.full((2, 1, 4, 1, 8), math.nan)
     keys[0, 1:3], values[0, 1], values[0, 2] = 0, 3, 9
     indices = torch.tensor([[[-1] * 130 + [5, -1, 6, 6]], [[-1] * 134]])
-    history = (torch.tensor([[-7, 0, 99]]), torch.tensor([12]))
+    paging = (torch.tensor([[-7, 0, 99]]), torch.tensor([12]))
     out, lse = attnkit.sparse_attention(
         torch.zeros(2, heads, 8),
         keys,
         values,
         indices,
-        *history,
+        *paging,
         query_lens=torch.tensor([2]),
         return_lse=True,
     )

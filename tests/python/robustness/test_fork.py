@@ -20,7 +20,7 @@ ROWS = np.random.default_rng(0).standard_normal((3, 1, 200, 4, 32), np.float32)
 
 
 def attend(_=None):
-    """Large enough for two threads. PyTorch's own operators take no part."""
+    """The calls are large enough for two threads, and use none of PyTorch's own operators."""
     tensors = map(torch.from_numpy, ROWS)
     return attnkit.attention(*ROWS).tobytes() + attnkit.attention(*tensors).numpy().tobytes()
 
@@ -53,7 +53,7 @@ def fork_in_every_way():
 
     # Python's hooks do not see a fork that C code makes.
     fork_in_c = ctypes.PyDLL(None).fork
-    torch.ones(1 << 20).exp()  # so far, the pool is PyTorch's doing alone
+    torch.ones(1 << 20).exp()  # Only PyTorch has started OpenMP's threads so far.
     in_child(functools.partial(works, 1), fork_in_c)
     in_child(works)
     assert attend() == wanted

@@ -53,7 +53,7 @@ def assert_close(name, result, exact, tolerance):
 
 
 def assert_within_derived_bounds(entry, values, results):
-    """Where the call is finite and not empty, which is what the bounds are derived for."""
+    """The bounds apply only to the finite elements of a call that is not empty."""
     call = {name: x.item() if isinstance(x, np.generic) else x for name, x in values.items() if x is not None}
     if not entry.bounds or any(torch.is_tensor(x) and x.numel() == 0 for x in call.values()):
         return

@@ -39,7 +39,7 @@ def variants(entry):
     draws = [entry.draw(Draw(seed)) for seed in range(12)]
     sizes = [[x.numel() for x in call.values() if torch.is_tensor(x)] for call in draws]
     call = min(zip(draws, sizes, strict=True), key=lambda pair: (0 in pair[1], sum(pair[1])))[0]
-    _, second, *_, last = (name for name, x in call.items() if torch.is_tensor(x) and name != "pull")
+    _, second, *_, last = (name for name, x in call.items() if torch.is_tensor(x) and name != "grad_out")
     misshapen = call[last].new_ones(call[last].numel() + 1, 1, 1, 1, 1, 3)
     changes = {}, {last: misshapen}, {second: call[second].double()}, {last: object()}
     calls = [call | change for change in changes]

@@ -29,7 +29,7 @@ def room_for(size):
 
 
 def filled(library, *shape, value=1, dtype="float32"):
-    """It takes no memory."""
+    """Gives a tensor of any shape that takes no memory."""
     return library.broadcast_to(library.full((), value, dtype=getattr(library, dtype)), shape)
 
 
@@ -37,20 +37,20 @@ def calls_with_results_of(library, n):
     """Each result has `n` rows or more of 256 channels."""
     x, index = functools.partial(filled, library), functools.partial(filled, library, dtype="int32")
     rows, cache, lens = x(n, 1, 256), x(1, 1, 1, 256), index(n)
-    history, slots = (index(n, 1, value=0), lens), index(n, value=-1)
+    paging, slots = (index(n, 1, value=0), lens), index(n, value=-1)
     pairs, edges, edge = x(1, 1, n, 1, 256), x(1, 1, n, 1, 256), x(1, 1, 1, 1, 256)
     written = library.zeros((1, 1, 1, 256), dtype=library.float32)
     ring = (rows, x(1, 1, n, 8), x(1, 1, n, 8))
     operation = ascend.PagedAttentionOperation("any", headNum=1)
     return [
-        lambda: attnkit.paged_attention(rows, cache, cache, *history),
-        lambda: attnkit.sparse_attention(rows, cache, cache, index(n, 1, 1, value=0), *history),
-        lambda: attnkit.lightning_indexer(rows, cache, x(n, 1), *history, top_k=256),
+        lambda: attnkit.paged_attention(rows, cache, cache, *paging),
+        lambda: attnkit.sparse_attention(rows, cache, cache, index(n, 1, 1, value=0), *paging),
+        lambda: attnkit.lightning_indexer(rows, cache, x(n, 1), *paging, top_k=256),
         lambda: attnkit.rope_quant_kvcache(rows, rows, None, x(n, 2), x(n, 2), written, None, slots),
         lambda: attnkit.attention(rows[None], cache, cache),
         lambda: attnkit.floyd_attention(pairs, edges, edges, edge, edge),
         lambda: attnkit.merge_attention(rows, x(n, 1), rows, x(n, 1)),
-        lambda: operation(rows, cache, cache, *history),
+        lambda: operation(rows, cache, cache, *paging),
         lambda: ascend.npu_ring_attention_update(*ring, *ring),
         lambda: ascend.npu_fused_floyd_attention(
             pairs, edges, edges, edge, edge, atten_mask=x(1, 1, n, 1, 1, dtype="uint8")
@@ -69,7 +69,7 @@ def results_do_not_fit(library):
 
 
 def the_workspace_does_not_fit(library):
-    """A long history is cut into parts, whose states for 64 heads take 16 MiB. A write sorts its slots."""
+    """The KV splits of a long sequence keep 16 MiB of states for 64 heads. A write sorts its slots."""
     x = functools.partial(filled, library)
     cache, out = x(1, 2048, 1, 1024), library.zeros((1, 64, 1024), dtype=library.float32)
     query, narrow = x(1, 64, 1), x(1, 2048, 1, 1)
@@ -92,7 +92,7 @@ def the_workspace_does_not_fit(library):
 
 
 def a_cache_cannot_grow(library):
-    """Whichever of its arrays is the first that does not fit."""
+    """The result is the same whichever of the cache's arrays is the first that does not fit."""
     rows = filled(library, 3, 1, 1024)
     for room in 4, 24, 40, 56:
         cache = PagedKVCache(1, kv_heads=1, head_size=1024, layers=2, dtype=library.float32)

@@ -16,7 +16,7 @@ THREADS = 4
 
 
 def bits(entry, call, use_numpy):
-    """Of the results and of all that is written. Only the inputs are shared between threads."""
+    """Gives the bits of the results and of all that is written. The threads share only the inputs."""
     written = {name: call[name].clone() for name in entry.in_place if call.get(name) is not None}
     call = call | written
     if use_numpy and entry.takes_numpy:

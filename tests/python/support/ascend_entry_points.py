@@ -253,10 +253,8 @@ def exact_indexer(query, key, weights, layout_query, layout_key, sparse_count, r
     options = {"top_k": shape[-1], "causal": call["sparse_mode"] == 3, "return_scores": True}
     for k, q, w, positions, scores in zip(keys, *parts, strict=True):
         if len(k):
-            history = int32([[0]]), int32([len(k)])
-            found = reference.lightning_indexer(
-                q, k[None], w, *history, query_lens=int32([len(q)]), **options
-            )
+            paging = int32([[0]]), int32([len(k)])
+            found = reference.lightning_indexer(q, k[None], w, *paging, query_lens=int32([len(q)]), **options)
             positions[:], scores[:] = found
     return results[0], results[1] if return_value else torch.empty(0)
 

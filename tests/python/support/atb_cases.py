@@ -134,7 +134,7 @@ class Call:
         return self._each_row(self._result, x)
 
     def error_bound(self, x):
-        """For a float query."""
+        """Bounds each element's error, for a call with a float query."""
         return self._each_row(self._error_bound, x)
 
     def _each_row(self, function, x):

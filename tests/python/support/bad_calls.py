@@ -14,19 +14,19 @@ INT8_QUERY = SCALED | {"query": torch.zeros(2, 4, 16, dtype=torch.int8)}
 def good_call(operator):
     call = {"key_cache": torch.randn(4, 8, 2, 16), "value_cache": torch.randn(4, 8, 2, 16)}
     rows = {"key": torch.randn(3, 2, 16), "value": torch.randn(3, 2, 16)}
-    history = {
+    paged = {
         "query": torch.randn(2, 4, 16),
         "block_tables": T([[0, 1], [2, 3]]),
         "context_lens": T([5, 16]),
     }
     if operator == "lightning_indexer":
-        return history | {"key_cache": call["key_cache"], "weights": torch.randn(2, 4)}
+        return paged | {"key_cache": call["key_cache"], "weights": torch.randn(2, 4)}
     slots = rows | {"slots": T([0, 9, 31])}
     return (
         call
         | {
-            "paged_attention": history | {"out": torch.randn(2, 4, 16)},
-            "sparse_attention": history
+            "paged_attention": paged | {"out": torch.randn(2, 4, 16)},
+            "sparse_attention": paged
             | {"out": torch.randn(2, 4, 16), "indices": T([[[0, -1]] * 2, [[15, 3]] * 2])},
             "write_kv_cache": slots,
             "rope_quant_kvcache": slots

@@ -37,7 +37,7 @@ class Draw(random.Random):
         return self.random() < chance
 
     def view(self, x):
-        """The same values, at times with gaps between them or their axes in another order."""
+        """Gives the same values, at times with gaps between them or with their axes in another order."""
         if x.ndim == 0 or not self.sometimes():
             return x
         order = self.sample(range(x.ndim), x.ndim) if self.sometimes() else list(range(x.ndim))
@@ -50,7 +50,7 @@ class Draw(random.Random):
         return self.view(torch.as_tensor(values).to(self.choice((torch.int32, torch.int64))))
 
     def parameter(self, x, dtype):
-        """In fp32, or in the activations' dtype."""
+        """Gives a view of x in fp32, or at times in the activations' dtype."""
         return self.view(x.to(dtype if dtype in FLOATS and self.sometimes() else torch.float32))
 
     def cache(self, pages, slots, heads, channels, dtype):
@@ -68,5 +68,5 @@ class Draw(random.Random):
         return junk((pages, slots, heads, channels), dtype)
 
     def channel_shape(self, heads, channels):
-        """One that broadcasts to [Hkv, D]."""
+        """Gives a shape that broadcasts to [Hkv, D]."""
         return self.choice([(heads, channels), (heads, channels), (channels,), (heads, 1), ()])

@@ -89,23 +89,23 @@ def draw_merge(draw, may_have_out=True):
     return call
 
 
-def upstream_of(results, pull, dtype):
-    """The gradients of the results' sum, in which `pull` weighs the first if it fits."""
+def upstream_of(results, grad_out, dtype):
+    """The gradients of the results' sum, in which `grad_out` weighs the first if it fits."""
     upstream = [torch.ones((), dtype=x.dtype).expand(x.shape) for x in results]
-    if torch.is_tensor(pull) and pull.shape == results[0].shape and pull.is_floating_point():
-        upstream[0] = pull.to(dtype)
+    if torch.is_tensor(grad_out) and grad_out.shape == results[0].shape and grad_out.is_floating_point():
+        upstream[0] = grad_out.to(dtype)
     return upstream
 
 
-def gradients(function, operands, convert, pull, **call):
-    """As one vector, because the rounding left in a gradient of 0 is in proportion to the others."""
+def gradients(function, operands, convert, grad_out, **call):
+    """They come as one vector, because the rounding left in a gradient of 0 scales with the others."""
     leaves = {
         name: convert(x).detach().requires_grad_()
         for name in operands
         if torch.is_tensor(x := call.get(name)) and x.is_floating_point()
     }
     results = as_tuple(function(**call | leaves))
-    upstream = upstream_of(results, pull, call[operands[0]].dtype)
+    upstream = upstream_of(results, grad_out, call[operands[0]].dtype)
     parts = torch.autograd.grad(results, list(leaves.values()), upstream, materialize_grads=True)
     return torch.cat([part.flatten() for part in parts])
 
@@ -117,11 +117,11 @@ TRAINING_BOUNDS = {
 }
 
 
-def training_bounds(name, call, pull=None):
-    """Of a training operator's results and gradients, by name."""
+def training_bounds(name, call, grad_out=None):
+    """Bounds a training operator's results and gradients, by name."""
     results = as_tuple(getattr(reference, name)(**{n: x for n, x in call.items() if n != "out"}))
     dtype = call["out_a" if name == "merge_attention" else "query"].dtype
-    return TRAINING_BOUNDS[name](call, *upstream_of(results, pull, dtype))
+    return TRAINING_BOUNDS[name](call, *upstream_of(results, grad_out, dtype))
 
 
 def operator(name, draw, in_place=(), bounds=None):
@@ -136,23 +136,21 @@ def operator(name, draw, in_place=(), bounds=None):
 def gradient_of(name, draw_forward, operands):
     exact = functools.partial(gradients, getattr(reference, name), operands, torch.Tensor.double)
 
-    def draw_with_pull(draw):
+    def draw_with_grad_out(draw):
         call = draw_forward(draw)
         first, last = call[operands[0]], call[operands[2]]
-        return call | {"pull": draw.view(torch.randn(*first.shape[:-1], last.shape[-1]).to(first.dtype))}
+        return call | {"grad_out": draw.view(torch.randn(*first.shape[:-1], last.shape[-1]).to(first.dtype))}
 
     def bounds(call):
         """Each part is rounded to its own dtype before it joins the vector."""
-        pull, given = call.pop("pull", None), [n for n in operands if n in call]
-        named, parts = (
-            training_bounds(name, call, pull),
-            exact(pull, **call).split([call[n].numel() for n in given]),
-        )
+        grad_out, given = call.pop("grad_out", None), [n for n in operands if n in call]
+        named = training_bounds(name, call, grad_out)
+        parts = exact(grad_out, **call).split([call[n].numel() for n in given])
         each = [(named[n].flatten(), part.abs(), call[n].dtype) for n, part in zip(given, parts, strict=True)]
         return [torch.cat([bound + half_ulp(size + bound, dtype) for bound, size, dtype in each])]
 
     ours = functools.partial(gradients, getattr(attnkit, name), operands, lambda x: x)
-    return EntryPoint(draw_with_pull, ours, exact, takes_numpy=False, bounds=bounds)
+    return EntryPoint(draw_with_grad_out, ours, exact, takes_numpy=False, bounds=bounds)
 
 
 def draw_pivotal(draw):
@@ -180,8 +178,8 @@ def draw_cached_prompts(draw):
     heads, size, dtype = draw.randint(1, 2), draw.choice((4, 17)), draw.choice(FLOATS)
     key, value, query = (draw.view(torch.randn(sum(counts), h, size).to(dtype)) for h in (heads, heads, 4))
     sizes = {"kv_heads": heads, "head_size": size, "page_size": draw.choice((3, 16)), "layers": 2, "layer": 1}
-    history = {"sequences": torch.arange(len(counts)), "counts": draw.indices(counts)}
-    return {"key": key, "value": value, "query": query, "pages": 9} | sizes | history
+    appended = {"sequences": torch.arange(len(counts)), "counts": draw.indices(counts)}
+    return {"key": key, "value": value, "query": query, "pages": 9} | sizes | appended
 
 
 def attend_through_a_cache(key, value, query, sequences, counts, layer, **sizes):

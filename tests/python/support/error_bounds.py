@@ -47,7 +47,7 @@ def bound_of(spread):
 
 
 def sum_spread(count, total_squared, squared_terms):
-    """Of an fp32 sum, each of whose `count` steps rounds a partial sum: a drift to the total plus a walk."""
+    """Each of an fp32 sum's `count` steps rounds a partial sum: a drift to the total plus a random walk."""
     return U**2 * count * (total_squared + squared_terms)
 
 
@@ -191,7 +191,7 @@ class Attention:
         return bound_of(spread + int8_spread) + as_operand(out, self.dtype)
 
     def gradient_bounds(self, grad_out, grad_lse=0.0):
-        """Of the query's gradient, the keys' and the values'. Last come the sinks' terms, with spreads.
+        """Bounds dQ, dK and dV, and gives each row's term of the sinks' gradient with its spread.
 
         With dP = dO . V and delta = dO . O - dlse, the scores' gradient is dS = P (dP - delta). The kernels
         take delta from the output as it was rounded, and compute the scores anew, so that a score's error
@@ -259,7 +259,7 @@ def int8_out_bound(attention, scale, zero, levels):
 
 
 def paged_bounds(call, key_count=None):
-    """Of paged_attention's out and lse. An int8 query has to be in online mode."""
+    """Bounds paged_attention's out and lse. An int8 query has to be in online mode."""
     query = call["query"]
     dtype = query.dtype if query.is_floating_point() else torch.float32
     out = torch.zeros(result_shape(call), dtype=torch.float64)
@@ -301,7 +301,7 @@ def sparse_bounds(call):
 
 
 def dense_bounds(call, grad_out, grad_lse=None):
-    """Of attention's results and its operands' gradients, by name."""
+    """Bounds attention's results and its operands' gradients, by name."""
     query, key, value = (call[name].double() for name in ("query", "key", "value"))
     (batch, queries, heads, size), (_, keys, kv_heads, _) = query.shape, key.shape
 
@@ -331,7 +331,7 @@ def dense_bounds(call, grad_out, grad_lse=None):
 
 
 def floyd_bounds(call, grad_out, gains=1.0):
-    """Of floyd_attention's result and its operands' gradients, by name."""
+    """Bounds floyd_attention's result and its operands' gradients, by name."""
     query = call["query"]
     attention = Attention(
         *(Axes("bhnm", ("bhnj", "bhjm")), query.dtype, query.double()),
@@ -348,7 +348,7 @@ def floyd_bounds(call, grad_out, gains=1.0):
 
 
 def merge_bounds(call, grad_out, grad_lse):
-    """Of merge_attention's results and its operands' gradients, by name, in the worst case."""
+    """Bounds merge_attention's results and its operands' gradients, by name, in the worst case."""
     lses = torch.stack([call["lse_a"], call["lse_b"]]).double()
     below = (lses - lses.amax(0)).nan_to_num(-math.inf)
     shares = below.softmax(0).nan_to_num() * ~lses.isneginf()
@@ -358,23 +358,23 @@ def merge_bounds(call, grad_out, grad_lse):
     # PyTorch sums a dot product in blocks and lanes, so a term meets some log2(D) + 8 roundings.
     apart = (grad_out * (sides[0] - sides[1])).abs().sum(-1)
     depth = math.log2(max(sides.shape[-1], 1)) + 8
-    pull = ((errors * shares.flip(0)).sum(0) + U * depth * shares.prod(0)) * apart
+    via_out = ((errors * shares.flip(0)).sum(0) + U * depth * shares.prod(0)) * apart
     # The fp64 reference subtracts two such dot products where one side has all the weight.
-    pull += 2.0**-50 * (grad_out * sides).abs().sum((0, -1))
+    via_out += 2.0**-50 * (grad_out * sides).abs().sum((0, -1))
     bounds = {"out": (errors[..., None] * sides.abs()).sum(0), "lse": errors.sum(0)}
     for side, error in zip("ab", errors, strict=True):
         bounds[f"out_{side}"] = error[..., None] * grad_out.abs()
-        bounds[f"lse_{side}"] = error * grad_lse.abs() + pull
+        bounds[f"lse_{side}"] = error * grad_lse.abs() + via_out
     return bounds
 
 
 def rope_bound(magnitudes):
-    """Two products and their sum, given the sum of the products' magnitudes."""
+    """A rotation rounds two products and their sum. It takes the sum of the products' magnitudes."""
     return 2 * U * magnitudes
 
 
 def mean_bound(magnitudes):
-    """Given the mean magnitude: 8 plain additions, 2 U for the compensated sum of those, and a division."""
+    """A mean's terms meet 8 plain additions, 2 U in the compensated sum of those, and a division."""
     return 11 * U * magnitudes
 
 

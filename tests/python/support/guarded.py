@@ -20,7 +20,7 @@ def numpy_dtype(dtype):
 
 
 def tensor_copy(x):
-    """Of a tensor or an array, however it lies in memory."""
+    """Copies a tensor or an array into a new tensor, however it lies in memory."""
     if torch.is_tensor(x):
         return x.detach().clone()
     array = np.array(x, order="C")

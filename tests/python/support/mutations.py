@@ -11,7 +11,7 @@ DTYPES = (*FLOATS, torch.float64, torch.complex64, torch.bool, torch.uint8, torc
 DTYPES += (torch.int32, torch.int64)
 EXTREMES = (-1, -2, 2**31 - 1, -(2**31), 2**31, 2**32, 2**32 + 1, 2**62, 2**63 - 1, -(2**63))
 STRANGERS = (None, "1", [1], 1j)
-# No finite one is large: the scores would then be too far apart for any dtype to give fp64's answer.
+# No finite number is large, as the scores would be too far apart for any dtype to give fp64's answer.
 NUMBERS = (0, 0.0, -0.1, np.float32(0.1), 1e-30, 1e-300, 1e39, 10**400, math.inf, -math.inf, math.nan)
 OPTIONS = {
     "window": (0, 1, 2, 9, 2.0, 2**64, np.uint64(2**63), *EXTREMES),
@@ -21,7 +21,7 @@ OPTIONS = {
     "out_dtype": ("float8", float, torch.int8, torch.float64, np.int32),
     "dropout": (-1.0, 1.5, math.inf, math.nan),
     "inf": (math.inf, math.nan, 1e30),
-    "pages": (-1, 0, 1, 2.0, 2**31, 2**64),  # as the next, none that is valid and takes gigabytes
+    "pages": (-1, 0, 1, 2.0, 2**31, 2**64),  # Neither this list nor the next has a valid size of gigabytes.
     "sparse_count": (-1, 0, 1, 60, 2.0, 2**31, 2**64),
 }
 WORDS = ("", "TND", "BSND", "PA_BSND", "SBH", "page", "contiguous", "910B", "310P", "any", "\0")
@@ -57,7 +57,7 @@ class Mutant:
         return f"{name} = {(x.dtype, *x.shape) if torch.is_tensor(x) else x!a:.60}"
 
     def size(self):
-        """Of one axis, or of all that are as long, which often leaves a valid call."""
+        """Resizes one axis, or all the axes of its length, which often leaves a valid call."""
         name, x = self._pick(lambda x: x.ndim)
         if name is None:
             return None
@@ -89,7 +89,7 @@ class Mutant:
         return self._set(name, x.to(dtype))
 
     def layout(self):
-        """Transposed and with gaps, and then perhaps with an axis reversed, broadcast or overlapping."""
+        """Gives a tensor gaps and another axis order, and may reverse, broadcast or overlap an axis."""
         name, x = self._pick(lambda x: x.ndim)
         if name is None:
             return None
@@ -143,7 +143,7 @@ class Mutant:
         return self._set(name, self.draw.choice(values))
 
     def identity(self):
-        """Another argument, or something that is no array."""
+        """Replaces a tensor with another argument, or with something that is no array."""
         (name, _), (other, x) = self._pick(), self._pick()
         if self.draw.sometimes(0.5):
             return self._set(name, self.draw.choice((*STRANGERS, None, 0.02, 1e39, 10**400, np.complex64(1))))

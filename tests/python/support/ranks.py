@@ -50,7 +50,7 @@ def check_ring(group):
                 assert largest_error(mine, wanted) <= 2 * largest_error(single, wanted) + 4 * last_place, name
 
 
-def history(keys, values, starts, ends):
+def paged_stretches(keys, values, starts, ends):
     """These stretches of the sequences, in pages of one slot. What lies outside them is junk."""
     inside = (torch.arange(keys.shape[1]) >= starts[:, None]) & (torch.arange(keys.shape[1]) < ends[:, None])
     caches = [
@@ -77,10 +77,10 @@ def check_decode(group):
     ):
         query = torch.randn(8 if "query_lens" in options else 4, 4, 16)
         whole = attnkit.paged_attention(
-            query, *history(keys, values, 0 * lengths, lengths), **options, return_lse=True
+            query, *paged_stretches(keys, values, 0 * lengths, lengths), **options, return_lse=True
         )
         out = torch.empty_like(query)
-        stretch = history(keys, values, cuts[rank], cuts[rank + 1])
+        stretch = paged_stretches(keys, values, cuts[rank], cuts[rank + 1])
         results = context_parallel_decode(
             query + rank, *stretch, **options, group=group, return_lse=True, out=out
         )

@@ -11,7 +11,7 @@ FLOYD_OPERANDS = ("query", "key1", "value1", "key2", "value2")
 
 
 def draw_mask(draw, shape, dtype):
-    """Boolean or additive, broadcast along some axes, and at times hiding whole rows."""
+    """The mask is boolean or additive, is broadcast along some axes, and at times hides whole rows."""
     shape = [1 if draw.sometimes(0.4) else size for size in shape][draw.choice((0, 0, 1, 3)) :]
     visible = torch.rand(shape) < draw.choice((0.1, 0.7, 0.9))
     if draw.sometimes(0.5):
@@ -84,7 +84,7 @@ def unfused_weights(scores, softcap=None, mask=None, sinks=None):
 
 
 def matmul(a, b):
-    """The same rounding as a @ b, which for 16-bit dtypes is very slow on some CPUs."""
+    """Rounds as a @ b does, which for 16-bit dtypes is very slow on some CPUs."""
     return a @ b if a.itemsize > 2 else (a.float() @ b.float()).to(a.dtype)
 
 
@@ -110,7 +110,7 @@ def unfused_dense(query, key, value, *, causal, return_lse, scale=None, window=N
 
 
 def upstream_gradients(results):
-    """One for each result, from a fixed seed, in values that every dtype holds."""
+    """Draws a gradient for each result from a fixed seed, in values that every dtype holds."""
     generator = torch.Generator().manual_seed(1)
     return [(torch.randn(x.shape, generator=generator) * 16).round().to(x.dtype) / 16 for x in results]
 
