@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -10,14 +11,24 @@ import attnkit
 from attnkit import reference
 
 
-def assert_accurate(call, label):
+def expectations(call):
+    """For out and for lse: the exact result, each element's bound, and the largest error allowed."""
+    exact = reference.paged_attention(**call, return_lse=True)
+    allowed = map(allowed_error, unfused(call, call["query"].dtype), exact)
+    return list(zip(exact, paged_bounds(call), allowed, strict=True))
+
+
+@functools.lru_cache(400)  # one test's seeds, which its next instruction set uses again
+def drawn_expectations(seed, options):
+    return expectations(draw_call(seed, options))
+
+
+def assert_accurate(call, expected=None, label=""):
     results = attnkit.paged_attention(**call, return_lse=True)
     assert [result.dtype for result in results] == [call["query"].dtype, torch.float32]
-    exact = reference.paged_attention(**call, return_lse=True)
-    baselines = unfused(call, call["query"].dtype)
-    for result, wanted, bound, baseline in zip(results, exact, paged_bounds(call), baselines, strict=True):
-        assert_within(result, wanted, bound, label)
-        assert largest_error(result, wanted) <= allowed_error(baseline, wanted), label
+    for result, (exact, bound, allowed) in zip(results, expected or expectations(call), strict=True):
+        assert_within(result, exact, bound, label)
+        assert largest_error(result, exact) <= allowed, label
 
 
 def test_the_reference_agrees_with_pytorch_in_fp64(seeds):
@@ -31,12 +42,12 @@ def test_the_reference_agrees_with_pytorch_in_fp64(seeds):
 
 def test_any_sizes_dtypes_and_layouts(isa, seeds):
     for seed in seeds(120):
-        assert_accurate(draw_call(seed, options=False), f"seed {seed}")
+        assert_accurate(draw_call(seed, options=False), drawn_expectations(seed, False), f"seed {seed}")
 
 
 def test_any_combination_of_options(isa, seeds):
     for seed in seeds(400):
-        assert_accurate(draw_call(seed), f"seed {seed}")
+        assert_accurate(draw_call(seed), drawn_expectations(seed, True), f"seed {seed}")
 
 
 def test_an_int8_query_with_any_options(isa, seeds):
@@ -97,7 +108,7 @@ def test_sizes_that_closed_lists_leave_out(isa, dtype, heads, kv_heads, key_size
         "query_lens": torch.tensor([1, 3]),
         "causal": True,
     }
-    assert_accurate(call, "")
+    assert_accurate(call)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -107,7 +118,7 @@ def test_an_outlier_query_channel_over_an_int8_cache(isa, dtype):
     call = {"query": query.to(dtype), "key_cache": keys, "value_cache": codes(keys.shape), "causal": True}
     call |= {"block_tables": torch.tensor([[0]]), "context_lens": torch.tensor([300])}
     assert_accurate(
-        call | {name: (torch.rand(1, 300, 2, 1) + 1) / 70 for name in ("key_scale", "value_scale")}, ""
+        call | {name: (torch.rand(1, 300, 2, 1) + 1) / 70 for name in ("key_scale", "value_scale")}
     )
 
 

@@ -1,5 +1,6 @@
 """lightning_indexer and sparse_attention."""
 
+import functools
 import math
 import mmap
 
@@ -135,21 +136,24 @@ def sparse_in_pytorch(call, owners, dtype):
     return unfused(dense | {name: call[name] for name in call.keys() & {"scale"}}, dtype)
 
 
+@functools.lru_cache(100)  # the test's seeds, which its next instruction set uses again
+def sparse_expectations(seed):
+    """For out and for lse: the exact result, each element's bound, and the largest error allowed."""
+    call, owners = draw_sparse_call(seed)
+    exact = reference.sparse_attention(**call, return_lse=True)
+    if seed % 4 == 0:
+        torch.testing.assert_close(exact, sparse_in_pytorch(call, owners, torch.float64), msg=f"seed {seed}")
+    allowed = map(allowed_error, sparse_in_pytorch(call, owners, call["query"].dtype), exact)
+    return list(zip(exact, sparse_bounds(call), allowed, strict=True))
+
+
 def test_sparse_attention_with_any_indices_dtypes_and_layouts(seeds):
     for seed in seeds(100):
-        call, owners = draw_sparse_call(seed)
-        exact = reference.sparse_attention(**call, return_lse=True)
-        if seed % 4 == 0:
-            torch.testing.assert_close(
-                exact, sparse_in_pytorch(call, owners, torch.float64), msg=f"seed {seed}"
-            )
+        call, _ = draw_sparse_call(seed)
         results = attnkit.sparse_attention(**call, return_lse=True)
-        baselines = sparse_in_pytorch(call, owners, call["query"].dtype)
-        for result, wanted, bound, baseline in zip(
-            results, exact, sparse_bounds(call), baselines, strict=True
-        ):
-            assert_within(result, wanted, bound, f"seed {seed}")
-            assert largest_error(result, wanted) <= allowed_error(baseline, wanted), f"seed {seed}"
+        for result, (exact, bound, allowed) in zip(results, sparse_expectations(seed), strict=True):
+            assert_within(result, exact, bound, f"seed {seed}")
+            assert largest_error(result, exact) <= allowed, f"seed {seed}"
         torch.set_num_threads(1 + seed % 3)
         assert same_bits(attnkit.sparse_attention(**call, out=torch.empty_like(results[0])), results[0])
 
