@@ -20,7 +20,7 @@ from transformers import AutoConfig, DynamicCache, LlamaForCausalLM, LlamaModel
 import attnkit.hf
 from attnkit.hf import _MODEL_TYPES, PagedCache
 
-# One of each way to keep a history: whole, in a window, in both, as latents, and with an indexer.
+# One model for each way to keep a KV sequence: whole, in a window, in both, as latents, and with an indexer.
 KINDS = ("llama", "mistral", "gpt_oss", "deepseek_v3", "glm_moe_dsa")
 
 
@@ -111,7 +111,7 @@ def test_a_forward_pass_has_eager_attentions_logits_and_gradients(model_type):
     for model in stock, ours:
         model(**inputs).logits[tokens].square().mean().backward()
     gradients = [{n: p.grad for n, p in m.named_parameters() if p.grad is not None} for m in (ours, stock)]
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "deepseek_v32"])
@@ -122,7 +122,7 @@ def test_gradient_checkpointing(model_type):
     for model in stock, ours:
         model(ids, labels=ids).loss.backward()
     torch.testing.assert_close(
-        *[m.model.embed_tokens.weight.grad for m in (ours, stock)], atol=1e-4, rtol=1e-3
+        *[m.model.embed_tokens.weight.grad for m in (ours, stock)], atol=1e-4, rtol=1e-4
     )
 
 
