@@ -26,6 +26,11 @@ LENGTH = 4 * TILE
 PATHS = {"decode": (1, 4, 2), "prefill": (1, 32, 1), "prefill chunk": (TILE, 2, 1)}
 
 
+def on_path(*parameters):
+    """A test's parameters, which end in a path. On CUDA a chunk takes the same blocks as many heads do."""
+    return pytest.param(*parameters, marks=[pytest.mark.large] * (parameters[-1] == "prefill chunk"))
+
+
 # Plain calls
 
 
@@ -244,10 +249,11 @@ OPERATORS = {
 }
 # The plan is left out, as it changes no result and has tests of its own.
 OPTIONS = [
-    (operator, name)
+    on_path(operator, name, path)
     for operator in reference.__all__
     for name, parameter in inspect.signature(getattr(attnkit, operator)).parameters.items()
     if parameter.default is not parameter.empty and name != "plan"
+    for path in OPERATORS[operator][0]
 ]
 
 
@@ -256,25 +262,27 @@ def dropping(function, option, without, **call):
     return function(**call | ({option: without[option]} if option in without else {}))
 
 
-@pytest.mark.parametrize(("operator", "option"), OPTIONS)
-def test_an_option_alone_has_its_effect(operator, option):
-    paths, plain_call, cases_of, check = OPERATORS[operator]
+@pytest.mark.parametrize(("operator", "option", "path"), OPTIONS)
+def test_an_option_alone_has_its_effect(isa, operator, option, path):
+    _, plain_call, cases_of, check = OPERATORS[operator]
     function = getattr(attnkit, operator)
-    for path, dtype in itertools.product(paths, DTYPES):
+    for dtype in DTYPES:
         plain = plain_call(path, dtype)
         cases = [(value, plain | needs) for name, value, needs in cases_of(plain) if name == option]
         assert cases, f"{operator}'s {option} needs a case in this file"
         for value, without in cases:
-            print(path, dtype, getattr(value, "shape", value))  # shown if the case fails
+            print(dtype, getattr(value, "shape", value))  # shown if the case fails
             call = without | {option: value}
             check(function, call)
-            # The case would show a dropped option.
-            with pytest.raises(AssertionError):
-                check(functools.partial(dropping, function, option, without), call)
+            # The call without the option has to fail, or the case proves nothing. The bounds are the same on
+            # every instruction set, so one shows that for all.
+            if isa == "portable":
+                with pytest.raises(AssertionError):
+                    check(functools.partial(dropping, function, option, without), call)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", [on_path(path) for path in PATHS])
 @pytest.mark.parametrize(
     "outweighed_by", ["ALiBi", "negative ALiBi", "slot_bias", "key_scale", "sequence_scale"]
 )
@@ -303,7 +311,7 @@ def test_a_tile_under_a_large_finite_mask_is_not_skipped_if_an_option_outweighs_
 
 @pytest.mark.parametrize("window", [None, TILE - 1, TILE, TILE + 1, 2 * TILE])
 @pytest.mark.parametrize("length", [3 * TILE - 1, 3 * TILE, 3 * TILE + 1])
-@pytest.mark.parametrize("path", [*PATHS.values(), (TILE + 1, 1, 1)], ids=str)
+@pytest.mark.parametrize("path", [*map(on_path, PATHS), (TILE + 1, 1, 1)], ids=str)
 def test_causality_and_windows_at_the_edges_of_tiles(path, length, window):
     options = {"causal": True} | ({"window": window} if window else {})
     check_paged(attnkit.paged_attention, plain_paged(path, torch.float32, length) | options)

@@ -157,8 +157,9 @@ class Attention:
         self.sum_relative = self.passed_to_sum + U**2 * self.count
 
     def lse_bound(self):
-        """The lse is the largest score plus the logarithm of a sum of at most `count`."""
-        return bound_of(self.sum_relative[..., 0])
+        """An int8 cache's roundings can shift all of a row's scores alike, which only the lse shows."""
+        shift = row_sums((self.weights * self.slope**2 * self.int8_dot_spread).where(self.weights > 0, 0))
+        return bound_of((self.sum_relative + shift)[..., 0])
 
     def _weight_spread(self):
         # dp_j = p_j (ds_j - sum_k p_k ds_k), which vanishes for a key that has all the weight. A row's dp_j
@@ -245,8 +246,10 @@ def int8_out_bound(attention, scale, zero, levels):
     p, (values,) = attention.weights, attention.values
     apart = (values + zero * scale) ** 2 + (zero * scale).expand_as(values) ** 2
     spread = p**2 @ as_operand(values, attention.dtype) ** 2 + sum_spread(attention.count, 0, p**2 @ apart)
+    # Every code less the zero point has the same fraction, so widening can round them all the same way.
+    drift = p @ (as_operand(values, attention.dtype) * (zero != 0))
     if not levels or not p.numel():
-        return attention.out_bound(spread)
+        return attention.out_bound(spread) + drift
     # A step is a share of the largest scale-folded weight in a tile, whose keys are at most 63 apart. An int8
     # query's weights pass through fp16 on the way.
     folded = scale.abs().amax(-1)
@@ -255,7 +258,7 @@ def int8_out_bound(attention, scale, zero, levels):
         largest = largest.maximum(torch.nn.functional.max_pool1d(p, 127, 1, 63))
     rounding = on_a_grid(p, largest / (2 * levels)) + 2.0**-11 * p
     # The weights that round to 0 all err the same way, so their errors add up.
-    return attention.out_bound(spread + rounding**2 @ values**2) + (rounding @ values).abs()
+    return attention.out_bound(spread + rounding**2 @ values**2) + drift + (rounding @ values).abs()
 
 
 def paged_bounds(call, key_count=None):
