@@ -121,7 +121,7 @@ def _any_profile(profile):
 
 
 def test_every_operator_is_in_the_table():
-    others = {"check_errors", "isa", "PLATFORMS", "AscendError", "get_profile", "set_profile"}
+    others = {"check_errors", "isa", "plan", "Plan", "PLATFORMS", "AscendError", "get_profile", "set_profile"}
     others |= {"infer_shape", "tiling", "_npu_paged_attention_get_workspace"}  # which compute nothing
     names = {*attnkit.__all__} - others | {f"ascend.{name}" for name in {*ascend.__all__} - others}
     assert names <= ENTRY_POINTS.keys()

@@ -67,7 +67,7 @@ ATTENTION = [
     ({"value_cache": torch.zeros(3, 8, 2, 16)}, r"value_cache has \[P, S, Hkv\] = \[3, 8, 2\]"),
     (
         {"mask": torch.ones(2, 1, 15).bool()},
-        "mask covers 15 keys, but needs to cover the longest history, of 16",
+        "mask covers 15 keys, but needs to cover the longest KV sequence, of 16",
     ),
     ({"mask": torch.ones(3, 1, 16)}, r"mask has shape \[3, 1, 16\], but needs to broadcast"),
     ({"mask": torch.ones(16).long()}, "mask has dtype int64"),
