@@ -39,7 +39,8 @@ ATTNKIT_API Plan plan(const Op& op, std::span<std::byte> memory, const Stream& s
 // see the lengths: other `context_lens` give the right result, though maybe in other bits, and check_errors
 // reports other `query_lens`.
 template <class Op>
-ATTNKIT_API void run(const Op& op, const Plan& plan, std::span<std::byte> workspace, const Stream& stream);
+ATTNKIT_API void run_planned(const Op& op, const Plan& plan, std::span<std::byte> workspace,
+                             const Stream& stream);
 
 // A kernel skips a bad length, page, slot or index, and notes the first. This waits for every device that has
 // run an operator, and throws Error if one has a note, which it clears.

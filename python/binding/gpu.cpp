@@ -50,7 +50,7 @@ void run_on_gpu(const Op& op, const Plan* plan, int device) {
   const StreamAndMemory workspace(
       device, plan != nullptr ? plan->workspace_bytes() : cuda::workspace_bytes(op, device));
   const nb::gil_scoped_release released;
-  if (plan != nullptr) return cuda::run(op, *plan, workspace.memory, workspace.stream);
+  if (plan != nullptr) return cuda::run_planned(op, *plan, workspace.memory, workspace.stream);
   cuda::run(op, workspace.memory, workspace.stream);
 }
 

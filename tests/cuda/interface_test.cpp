@@ -98,7 +98,7 @@ TEST_F(CudaPlan, ListsTheItemsOnceForAllRuns) {
   EXPECT_EQ(std::exchange(stand_in::calls.launches, 0), 1);
   EXPECT_EQ(out_, -1);
   for (int layer = 0; layer < 3; ++layer) {
-    cuda::run(op_, plan, workspace_, {});
+    cuda::run_planned(op_, plan, workspace_, {});
     EXPECT_EQ(std::exchange(out_, -1), 299.5F);
     EXPECT_EQ(std::exchange(stand_in::calls.launches, 0), unplanned_launches - 1);
   }
@@ -112,7 +112,7 @@ TEST_F(CudaPlan, GivesTheRightResultForOtherContextLengths) {
     length_ = planned;
     const Plan plan = make_plan();
     for (length_ = 1; length_ <= kKeys; length_ += 97) {
-      cuda::run(op_, plan, workspace_, {});
+      cuda::run_planned(op_, plan, workspace_, {});
       EXPECT_EQ(out_, static_cast<float>(length_ - 1) / 2);
     }
   }
@@ -125,10 +125,10 @@ TEST_F(CudaPlan, ReportsOtherQueryLengths) {
   op_.block_tables = {&page_, DType::kInt32, {2, 1}, {0, 0}};
   op_.context_lens = {&length_, DType::kInt32, {2}, {0}};
   const Plan plan = make_plan();
-  cuda::run(op_, plan, workspace_, {});
+  cuda::run_planned(op_, plan, workspace_, {});
   EXPECT_NO_THROW(cuda::check_errors());
   std::swap(query_lens[0], query_lens[1]);
-  cuda::run(op_, plan, workspace_, {});
+  cuda::run_planned(op_, plan, workspace_, {});
   EXPECT_THROW(cuda::check_errors(), Error);
 }
 
@@ -136,12 +136,12 @@ TEST_F(CudaPlan, RefusesAnotherCallOrDeviceBeforeAnyLaunch) {
   const Plan plan = make_plan();
   stand_in::calls = {};
   EXPECT_THROW(cuda::plan(op_, std::span(memory_).subspan(2), {}), Error);
-  EXPECT_THROW(cuda::run(op_, plan, std::span(workspace_).subspan(1), {}), Error);
-  EXPECT_THROW(cuda::run(op_, plan, workspace_, {1, nullptr}), Error);
-  EXPECT_THROW(cuda::run(op_, attnkit::plan(op_), workspace_, {}), Error);
+  EXPECT_THROW(cuda::run_planned(op_, plan, std::span(workspace_).subspan(1), {}), Error);
+  EXPECT_THROW(cuda::run_planned(op_, plan, workspace_, {1, nullptr}), Error);
+  EXPECT_THROW(cuda::run_planned(op_, attnkit::plan(op_), workspace_, {}), Error);
   EXPECT_THROW(attnkit::run(op_, plan, workspace_), Error);
   op_.window = 100;
-  EXPECT_THROW(cuda::run(op_, plan, workspace_, {}), Error);
+  EXPECT_THROW(cuda::run_planned(op_, plan, workspace_, {}), Error);
   EXPECT_EQ(stand_in::calls.launches, 0);
   EXPECT_EQ(out_, -1);
 }

@@ -81,7 +81,7 @@ Plan plan(const Op& op, std::span<std::byte> memory, const Stream& stream) {
 }
 
 template <class Op>
-void run(const Op& op, const Plan& plan, std::span<std::byte> workspace, const Stream& stream) {
+void run_planned(const Op& op, const Plan& plan, std::span<std::byte> workspace, const Stream& stream) {
   Call call(op, stream);
   const detail::PlanState& state = detail::PlanAccess::state_of(plan);
   detail::check_plan_serves(state, call.problem.name(), stream.device,
@@ -95,7 +95,7 @@ void run(const Op& op, const Plan& plan, std::span<std::byte> workspace, const S
   template void run(const Op&, std::span<std::byte>, const Stream&);  \
   template size_t plan_bytes(const Op&, int);                         \
   template Plan plan(const Op&, std::span<std::byte>, const Stream&); \
-  template void run(const Op&, const Plan&, std::span<std::byte>, const Stream&);
+  template void run_planned(const Op&, const Plan&, std::span<std::byte>, const Stream&);
 
 ATTNKIT_FOR_EACH_OPERATOR(ATTNKIT_DEFINE)
 
