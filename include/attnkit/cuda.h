@@ -35,9 +35,9 @@ template <class Op>
 ATTNKIT_API Plan plan(const Op& op, std::span<std::byte> memory, const Stream& stream);
 
 // The workspace has the plan's `workspace_bytes`. It throws Error unless the call has the plan's device,
-// shapes, dtypes, causality and window, and has a mask or ALiBi just if the plan's call did. The host cannot
-// see the lengths: other `context_lens` give the right result, though maybe in other bits, and check_errors
-// reports other `query_lens`.
+// shapes, dtypes, causality and window. A plan that was made with a mask or ALiBi serves only calls with one
+// of them, and any other only calls with neither. The host cannot see the lengths: other `context_lens` give
+// the right result, though maybe in other bits, and check_errors reports other `query_lens`.
 template <class Op>
 ATTNKIT_API void run_planned(const Op& op, const Plan& plan, std::span<std::byte> workspace,
                              const Stream& stream);

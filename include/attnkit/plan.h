@@ -22,8 +22,9 @@ struct PlanState;
 // All three read lengths and indices, so they take only the CPU's memory; cuda.h has the GPU's life cycle.
 //
 // A plan holds no pointer to a tensor. It serves every call with the same shapes, dtypes, lengths, slots,
-// query positions, causality and window, such as all the like layers of one step; `run` refuses any other.
-// Plans are immutable and cheap to copy. Concurrent runs may share a plan, but not a workspace.
+// query positions, causality and window, such as all the like layers of one step; `run` refuses a call that
+// it cannot serve. Plans are immutable and cheap to copy. Concurrent runs may share a plan, but not a
+// workspace.
 class ATTNKIT_API Plan {
  public:
   // The workspace that `run` needs. It may have any alignment and contents.

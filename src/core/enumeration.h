@@ -26,6 +26,10 @@ inline constexpr auto kValuesOf = [] {
   return values;
 }();
 
+// Whether these are all of their enum's values. Code that tells values apart without a switch asserts it.
+template <auto First, auto... Others>
+inline constexpr bool kAreAll = 1 + sizeof...(Others) == kCountOf<decltype(First)>;
+
 // Returns body(the value as a Constant). It compiles `body` for every value.
 template <int Index = 0, class Enum, class Body>
 [[gnu::always_inline]] constexpr decltype(auto) with_constant(Enum value, Body&& body) {

@@ -9,6 +9,10 @@ def stream_and_memory(device: int, size: int) -> tuple[int, torch.Tensor]:
     return torch.cuda.current_stream(device).cuda_stream, memory
 
 
+# A captured graph holds only the address of a plan's lists, and may be replayed after the plan is gone.
+_CAPTURED_MEMORY: dict[int, torch.Tensor] = {}
+
+
 class PlanStream:
     """The stream on which a plan's kernel was just queued, to fill ``memory``."""
 
@@ -20,6 +24,8 @@ class PlanStream:
 
     def share_with_current_stream(self) -> None:
         """Makes the current stream wait for the plan, and the allocator wait for that stream."""
+        if torch.cuda.is_current_stream_capturing() and not self._captured:
+            _CAPTURED_MEMORY[self._memory.data_ptr()] = self._memory
         stream = torch.cuda.current_stream(self._memory.device)
         if stream == self._stream:
             return

@@ -10,7 +10,14 @@ from attnkit._arrays import dense_copy
 from attnkit._ops.torch_library import without_gradient
 from attnkit.distributed._ranks import Group, Ranks, describe, value_of
 
-_SHARED_OPTIONS = ("scale", "causal", "window", "softcap", "alibi_slopes", "sequence_scale")
+# A test checks that each of paged_attention's options is listed here. All ranks have to agree on the shared
+# ones, of which some depend on a query's position in the whole sequence.
+_POSITIONAL_OPTIONS = ("window", "alibi_slopes")
+_SHARED_OPTIONS = ("scale", "causal", "softcap", "sequence_scale", *_POSITIONAL_OPTIONS)
+_RANKS_OWN_OPTIONS = (
+    *("query_lens", "query_positions", "mask", "sinks", "slot_bias", "out_dtype", "plan"),
+    *("key_scale", "key_zero", "value_scale", "value_zero", "query_scale", "probability_scale"),
+)
 
 
 def _check_out(out: torch.Tensor, part: torch.Tensor) -> None:
@@ -32,7 +39,7 @@ def _positions(lengths: torch.Tensor, query_lens: torch.Tensor | None, tokens: i
 
 def _needs_positions(options: dict[str, Any]) -> bool:
     """Whether positions matter. They do not for a single new token with no window or ALiBi."""
-    uses = ["window", "alibi_slopes", *(["query_lens"] if options["causal"] else [])]
+    uses = [*_POSITIONAL_OPTIONS, *(["query_lens"] if options["causal"] else [])]
     return options.get("query_positions") is None and any(options.get(name) is not None for name in uses)
 
 
@@ -85,7 +92,9 @@ def _decode(
         claims += [describe("query", query), describe("context_lens", context_lens)]
         claims.append(f"positions derived={derives_positions}")
         if derives_positions and context_lens.ndim != 1:
-            raise ValueError("query_positions is missing, but these options need it with a history per head")
+            raise ValueError(
+                "query_positions is missing, but these options need it with a KV sequence per head"
+            )
     if ranks.size > 1:
         query = dense_copy(query)
         dist.broadcast(query, group=ranks.group, group_src=0)

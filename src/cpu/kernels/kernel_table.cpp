@@ -2,8 +2,10 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
+// NOLINTBEGIN(bugprone-macro-parentheses): template arguments
 #define ATTNKIT_KERNEL(Op, function) \
   {run_task<detail::ProblemOf<Op>>, reserve_workspace<detail::ProblemOf<Op>>},
+// NOLINTEND(bugprone-macro-parentheses)
 
 extern const Kernels kKernels{ATTNKIT_FOR_EACH_OPERATOR(ATTNKIT_KERNEL) read_memory, multiply_in_registers};
 

@@ -98,6 +98,7 @@ void order_by_cost(std::vector<AttentionItem>& items, const Schedule& schedule) 
 }
 
 std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& p, const Platform& platform) {
+  p.refuse_if(static_cast<bool>(p.rule.dropout), "dropout");
   auto schedule = std::make_shared<AttentionSchedule>(p.name(), platform);
   double total_cost = 0;
   p.for_each_kv_sequence([&](const KvSequence& kv) {

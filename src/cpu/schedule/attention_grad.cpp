@@ -6,6 +6,8 @@ namespace attnkit::cpu {
 
 // The tiles decide the order of each sum, so they depend on the lengths alone.
 std::shared_ptr<GradientSchedule> make_schedule(const AttentionGradProblem& p, const Platform& platform) {
+  p.refuse_if(static_cast<bool>(p.rule.dropout), "dropout");
+  p.refuse_if(p.layout.packed() || p.addressing.has_tables(), "packed queries or paged keys");
   const auto tiles_of = [](int64_t length) {
     constexpr int64_t kShortest = 256;
     constexpr int64_t kMostTiles = 32;

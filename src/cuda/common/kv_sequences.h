@@ -100,6 +100,7 @@ struct CacheRow {
 
   CacheRow() = default;
   ATTNKIT_DEVICE CacheRow(const detail::Cache& cache, Place place, int64_t head) {
+    static_assert(detail::kScalesArePerChannelOrToken);
     if (place.page < 0) return;
     data = cache.rows.at(place.page, place.slot, head);
     affine.scale = cache.format.scale_per_token() ? number(cache.scale, place.page, place.slot, head) : 1;

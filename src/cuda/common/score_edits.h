@@ -82,6 +82,17 @@ inline constexpr bool kIsBias = requires(const ScoreRule& rule, const RowRule& r
   bias(Constant<Edit>{}, rule, row, 0);
 };
 
+constexpr bool biases_come_last() {
+  bool after_bias = false;
+  bool in_order = true;
+  detail::for_each_constant<ScoreEdit>([&]<ScoreEdit Edit>(Constant<Edit>) {
+    in_order = in_order && (kIsBias<Edit> || !after_bias);
+    after_bias = after_bias || kIsBias<Edit>;
+  });
+  return in_order;
+}
+static_assert(biases_come_last(), "the edits would run in another order than ScoreEdit gives");
+
 }  // namespace edits
 
 constexpr bool has_bias(const ScoreRule& rule) {

@@ -196,6 +196,7 @@ struct ChannelAffine {
       : scales(layout.array<float>(padded(channels))), zeros(layout.array<float>(padded(channels))) {}
 
   ATTNKIT_DEVICE void fill(const detail::Cache& cache, int64_t head, Chunk chunk, bool scaled = true) const {
+    static_assert(detail::kScalesArePerChannelOrToken);
     for (int c = thread_index(); c < padded(chunk.width); c += block_threads()) {
       const bool real = c < chunk.width;
       const int channel = chunk.first + c;

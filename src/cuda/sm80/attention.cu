@@ -37,7 +37,8 @@ __global__ void __launch_bounds__(kThreads, 1) list_items(const __grid_constant_
   }
 }
 
-// An item without rows stands for a split that only another head's KV sequence has.
+// An item without rows stands for a split that only another head's KV sequence has, or that only the plan's
+// longer lengths had.
 ATTNKIT_DEVICE AttentionItem find_item(const AttentionPlan& plan, int list, int chunks, int chunk_channels,
                                        int64_t index) {
   const detail::AttentionProblem& p = plan.p;
@@ -233,6 +234,7 @@ void launch_attention(AttentionPlan plan, Launcher& launcher) {
 
 template <>
 void launch(const detail::AttentionProblem& p, Launcher& launcher) {
+  p.refuse_if(static_cast<bool>(p.rule.dropout), "dropout");
   AttentionPlan plan{{p, launcher.faults(), launcher.allocate<int64_t>(p.layout.sequences + 1, Stage::kPlan)},
                      {},
                      {},

@@ -49,7 +49,7 @@ struct AttentionKey {
   CacheRow key;
   CacheRow value;
   float bias;
-  bool spoils;  // whether its value is not finite
+  bool value_is_non_finite;
 };
 
 template <class T>
@@ -109,9 +109,9 @@ class AttentionBlock {
 #pragma unroll 1
     for (bool as_fallback = false;; as_fallback = true) {
       sweep(as_fallback);
-      float spoiled = 0;
-      outputs_.for_each([&](int, int, float x) { spoiled += x * 0; });
-      if (__syncthreads_or(spoiled != 0) == 0 || as_fallback) break;
+      float nan_probe = 0;
+      outputs_.for_each([&](int, int, float x) { nan_probe += x * 0; });
+      if (__syncthreads_or(nan_probe != 0) == 0 || as_fallback) break;
     }
     write_rows();
   }
@@ -187,7 +187,7 @@ class AttentionBlock {
     entry.key = CacheRow(p_.keys, place, h.kv_head);
     entry.value = CacheRow(p_.values, place, h.kv_head);
     entry.bias = p_.rule.slot_bias && place.page >= 0 ? number(p_.rule.slot_bias, place.page, place.slot) : 0;
-    entry.spoils = false;
+    entry.value_is_non_finite = false;
   }
 
   ATTNKIT_DEVICE void start_queries() const {
@@ -330,12 +330,13 @@ class AttentionBlock {
       for (int c = 0; c < a_.item->chunk.width; ++c) {
         if (is_finite(widen(*values.at(k, c)))) continue;
         *values.at(k, c) = {};
-        keys[k].spoils = true;
+        keys[k].value_is_non_finite = true;
       }
     }
     __syncthreads();
-    scores.for_each(
-        [&](int, int k, float& x) { x = keys[warp_key() + k].spoils && x != -INFINITY ? NAN : x; });
+    scores.for_each([&](int, int k, float& x) {
+      x = keys[warp_key() + k].value_is_non_finite && x != -INFINITY ? NAN : x;
+    });
   }
 
   // One step of the online softmax: it turns scores into weights, relative to each row's new maximum.

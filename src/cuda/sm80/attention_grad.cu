@@ -249,6 +249,8 @@ void launch_sweep(const detail::AttentionGradProblem& p, const RowTerms* terms, 
 
 template <>
 void launch(const detail::AttentionGradProblem& p, Launcher& launcher) {
+  p.refuse_if(static_cast<bool>(p.rule.dropout), "dropout");
+  p.refuse_if(p.layout.packed() || p.addressing.has_tables(), "packed queries or paged keys");
   const int64_t heads = p.query_heads;
   const auto by_head = [](const View& view) { return view.swapped(1, 2); };
   const RowTerms* terms = launch_row_terms({{p.layout.sequences, heads, p.layout.tokens, 1},

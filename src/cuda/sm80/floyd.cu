@@ -1,6 +1,6 @@
-// Floyd attention and its gradient. A block works on a cube of 16 n by 16 m by 16 pivots. The first pair's
-// GEMMs are matrix products for each n, and the second pair's for each m, so warp w takes n = w of the one
-// and m = w of the other. Their results meet in shared memory, where each thread takes 8 cells.
+// Floyd attention and its gradient. A block works on a cube of 16 n by 16 m by 16 pivots. The first pair has
+// one GEMM for each n, and the second pair one for each m, so warp w takes n = w of the one and m = w of the
+// other. Their results meet in shared memory, where each thread takes 8 cells.
 //
 // The gradients sum over three different axes. Each has a pass of its own, which recomputes the scores, so
 // that no sum needs an atomic and every bit repeats.

@@ -250,6 +250,7 @@ struct RescoreShared {
 
 // Each thread takes one candidate, whose position becomes its sort key.
 __global__ void __launch_bounds__(kTileKeys, 4) rescore(const __grid_constant__ Indexer x) {
+  static_assert(detail::kScalesArePerChannelOrToken);
   const detail::AttentionProblem& p = x.p;
   auto& queries = Shared<RescoreShared>{}[0].queries;
   const int64_t index = blockIdx.x / kRescoreBlocks;

@@ -65,6 +65,12 @@ struct AttentionProblem {
     return layout.position(token, kv.tokens, kv.length);
   }
 
+  // A problem can describe more than the operators offer. A back end refuses what its kernels would ignore.
+  void refuse_if(bool is_asked_for, std::string_view feature) const {
+    if (is_asked_for)
+      Checker(op).fail("the call has ", feature, ", but needs a kernel that this device lacks");
+  }
+
   // The smallest range that holds the keys that are visible to any of these tokens.
   Range visible_keys(const KvSequence& kv, Range tokens) const;
 

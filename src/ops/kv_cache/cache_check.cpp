@@ -8,6 +8,7 @@ namespace {
 enum class Role { kScale, kZero };
 
 Grouping grouping_of(const Tensor& parameter) {
+  static_assert(kScalesArePerChannelOrToken);
   return parameter.shape.rank() > 2 ? Grouping::kPerToken : Grouping::kPerChannel;
 }
 
@@ -39,6 +40,7 @@ View check_parameter(Checker& checker, std::string_view name, Role role, const T
 }  // namespace
 
 Cache check_cache(Checker& checker, const CacheNames& names, const Tensor& tensor) {
+  static_assert(kElementsHoldOneValue);
   checker.admit(names.cache, tensor, kCacheTypes);
   const int rank = tensor.shape.rank();
   if (rank != 4 && rank != 5) {

@@ -3,6 +3,7 @@
 // The formats of a KV cache. Code asks a format what it needs to know, and never compares a cache's dtype.
 // Each back end has a `Codec` for each encoding, and fails to build without one.
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string_view>
@@ -49,6 +50,33 @@ enum class Grouping : uint8_t {
   kPerChannel,  // [head, channel]: all the tokens share it
   kPerToken,    // [page, slot, head]: all the channels of a row share it
 };
+
+struct GroupingTraits {
+  std::string_view name;
+};
+
+constexpr GroupingTraits traits_of(Grouping grouping) {
+  switch (grouping) {
+    case Grouping::kNone: return {"none"};
+    case Grouping::kPerChannel: return {"per channel"};
+    case Grouping::kPerToken: return {"per token"};
+  }
+  return {};
+}
+
+// Each place that applies scales asserts this, so a new grouping fails to build until each of them has been
+// taught it.
+inline constexpr bool kScalesArePerChannelOrToken =
+    kAreAll<Grouping::kNone, Grouping::kPerChannel, Grouping::kPerToken>;
+
+// Each place that takes a tensor's element for one value asserts this, for an encoding that packs several
+// into a byte.
+inline constexpr bool kElementsHoldOneValue = std::ranges::all_of(
+    kEncodings, [](Encoding e) { return traits_of(e).bits == 8 * size_of(traits_of(e).storage); });
+
+static_assert(std::ranges::all_of(kEncodings,
+                                  [](Encoding e) { return encoding_of(traits_of(e).storage) == e; }),
+              "a cache's dtype has to tell its encoding");
 
 struct KvFormat {
   Encoding encoding = Encoding::kFloat32;

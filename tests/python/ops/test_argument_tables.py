@@ -16,6 +16,7 @@ from attnkit._ops.functions import CHOOSERS, implemented_by
 from attnkit._ops.tables import TABLES
 from attnkit._tools.bench.catalog import WORKLOADS
 from attnkit._tools.bench.workload import Shape
+from attnkit.distributed import _decode
 from attnkit.floydnet import pivotal_attention
 
 PUBLIC = [name for name in TABLES if name in attnkit.__all__]
@@ -147,3 +148,11 @@ def test_a_signature_that_differs_from_its_table_is_refused():
         TypeError, match="write_kv_cache: its signature and its forms differ in extra, value_zero"
     ):
         implemented_by(serving_operators.WRITE_KV_CACHE)(write_kv_cache)
+
+
+def test_context_parallel_decode_knows_the_kind_of_every_option():
+    """One that depends on positions would otherwise get a shard's positions, and give a wrong result."""
+    paged, own = (
+        inspect.signature(f).parameters for f in (attnkit.paged_attention, _decode.context_parallel_decode)
+    )
+    assert paged.keys() - own.keys() == {*_decode._SHARED_OPTIONS, *_decode._RANKS_OWN_OPTIONS}

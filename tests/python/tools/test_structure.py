@@ -33,7 +33,7 @@ OWNERS = {
     "names an encoding": (r"Encoding::k(?!Float32)", r"kv_format\.h|/codec\.h"),
     "treats int8 apart": (
         r"DType::kInt8",
-        r"kv_format\.h|/codec\.h|cache_check\.cpp|paged_attention\.cpp|limits\.cpp"
+        r"kv_format\.h|/codec\.h|cache_check\.cpp|paged_attention\.cpp|gemm/registry\.h"
         r"|tensor\.cpp|views\.cpp|formats/rows\.|numbers\.h|launcher\.h",
     ),
     "reads a score edit's terms": (
@@ -76,7 +76,12 @@ def test_every_micro_kernel_is_registered():
     folder = "src/cpu/kernels/gemm/"
     texts = [text for name, text in SOURCES.items() if name.startswith(folder)]
     # A micro-kernel, and also a dot instruction, says which operands it takes.
-    types = [t for text in texts for t in re.findall(r"struct (\w+)[^;{]*\{[^}]*?Operands kOperands", text)]
+    bodies = [
+        found
+        for text in texts
+        for found in re.findall(r"(?ms)^(?:struct|class) (\w+)[^;{]*\{$(.*?)^\};", text)
+    ]
+    types = [name for name, body in bodies if "Operands kOperands" in body]
     assert {"VectorMicroKernel", "FloatDot"} <= set(types)
     assert [name for name in types if not re.search(rf"\b{name}\b", SOURCES[folder + "registry.h"])] == []
 

@@ -36,7 +36,7 @@ class DecodePath {
       });
     }
     // Every head has the same tokens, and so sees the same keys.
-    const TileRule rule = s_.rule_for(tile, visibility_of(s_.all.rows, s_.head_rows));
+    const TileRule rule = s_.rule_for(tile, visibility_of(s_.all.rows, s_.head_rows, tile.keys()));
     for_heads(false, [&](Range heads, int64_t row) {
       s_.terms.load(s_.p, tile, heads.begin);
       OnlineSoftmax<Gemm>(s_.p, rule, s_.terms)
@@ -101,7 +101,7 @@ class PrefillPath {
     for (int64_t row = s_.first_row(head); row < end; row += kBlockRows<Gemm>) {
       Row* rows = s_.all.rows + row;
       const auto count = static_cast<int>(std::min<int64_t>(kBlockRows<Gemm>, end - row));
-      const Visibility visible = visibility_of(rows, count);
+      const Visibility visible = visibility_of(rows, count, tile.keys());
       const TileRule rule = s_.rule_for(tile, visible);
       if (rule.kind == TileKind::kHidden || skipper.can_skip_tile(rule, rows, count)) continue;
       if (values.words == nullptr) {
@@ -109,7 +109,7 @@ class PrefillPath {
             value_packers_.b_rows(s_.value_rows({head, head + 1}, 0, kTileKeys), s_.scratch.packed_values);
       }
       // On the causal diagonal the rows see only the tile's leading keys.
-      const auto seen = static_cast<int>(tile.keys().intersect(visible.to_any).end - tile.first_key);
+      const auto seen = static_cast<int>(visible.to_any.end - tile.first_key);
       const Matrix outputs = s_.all.outputs.at(row, 0);
       Gemm::multiply(s_.all.queries.at(row, 0), count, keys.first_columns(seen), {scores}, prefetcher);
       OnlineSoftmax<Gemm>(s_.p, rule, s_.terms).step(rows, count, scores, outputs, s_.scratch.gains);
@@ -156,17 +156,8 @@ void run_item(const AttentionProblem& p, const AttentionItem& item, const Attent
   finish_rows(p, item, path.output_order(), s.all, states);
 }
 
-// The narrowest operands that both caches load, and that are exact enough for the query.
-Operands operands_for(const AttentionProblem& p) {
-  if (p.int8_query) return Operands::kInt8;
-  if (p.query.dtype != DType::kBFloat16) return Operands::kFloat32;
-  // In 16-bit fixed point codes need no conversion to float, and an instruction does twice the products. That
-  // has 7 bits to spare for a bf16 query's outlier channels, and too few for an fp16 one's.
-  if (loads_as<Operands::kInt16>(p.keys.format) && loads_as<Operands::kInt16>(p.values.format))
-    return Operands::kInt16;
-  const bool loads_bf16 =
-      loads_as<Operands::kBFloat16>(p.keys.format) && loads_as<Operands::kBFloat16>(p.values.format);
-  return loads_bf16 ? Operands::kBFloat16 : Operands::kFloat32;
+Operands operands_of(const AttentionProblem& p) {
+  return operands_for(p.query.dtype, p.keys.format, p.values.format);
 }
 
 }  // namespace
@@ -174,8 +165,9 @@ Operands operands_for(const AttentionProblem& p) {
 template <>
 void reserve_workspace(const AttentionProblem& problem, AttentionSchedule& schedule) {
   Arena counter;
-  with_micro_kernel(operands_for(problem),
-                    [&](auto gemm) { const AttentionScratch counted(gemm, problem, schedule, counter); });
+  with_micro_kernel(operands_of(problem), [&](auto gemm) {
+    [[maybe_unused]] const AttentionScratch counted(gemm, problem, schedule, counter);
+  });
   schedule.scratch_bytes = counter.used();
 }
 
@@ -184,7 +176,7 @@ void run_task(const AttentionProblem& problem, const AttentionSchedule& schedule
   auto* states = reinterpret_cast<float*>(task.shared);
   if (task.phase == 1) return merge_splits(problem, schedule.merge[task.item], states);
   const AttentionItem& item = schedule.attend[task.item];
-  detail::with_constant(operands_for(problem), [&]<Operands Kind>(Constant<Kind>) {
+  detail::with_constant(operands_of(problem), [&]<Operands Kind>(Constant<Kind>) {
     Arena arena(task.scratch);
     const AttentionScratch scratch(MicroKernelFor<Kind>{}, problem, schedule, arena);
     if (item.prefill) return run_item<PrefillPath<MicroKernelFor<Kind>>>(problem, item, scratch, states);

@@ -67,6 +67,7 @@ TileRows KvTileReader::rows(Range heads, int first_lane, int lanes) {
 }
 
 void KvTileReader::gather(const std::byte* const* rows, int64_t offset, int count) {
+  static_assert(detail::kElementsHoldOneValue);
   const int64_t group_bytes = cache_.format.bytes(cache_.group);
   if (cache_.groups_are_dense()) {
     if (group_bytes == 16) return gather_dense_groups<16>(cache_, rows, offset, count, staging_);

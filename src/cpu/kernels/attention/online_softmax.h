@@ -17,15 +17,16 @@ struct Row {
   float max;
   float key_offset;         // the query's dot product with the keys' zero point
   float probability_scale;  // 0 to choose one for each tile
-  float query_norm;  // An upper bound on the query's norm. It is set only on the prefill path, if there is a
-                     // mask.
-  RowRule rule;      // its keys are limited to the item's
+  // An upper bound on the query's norm. It is set only on the prefill path, and only if there is a mask.
+  float query_norm;
+  RowRule rule;  // its keys are limited to the item's
 };
 
-inline Visibility visibility_of(const Row* rows, int count) {
+// What these rows see of a tile's keys.
+inline Visibility visibility_of(const Row* rows, int count, Range keys) {
   Visibility visible{{INT64_MAX, 0}, {0, INT64_MAX}};
   for (const Row* row = rows; row != rows + count; ++row) {
-    const auto [begin, end] = row->rule.keys;
+    const auto [begin, end] = row->rule.keys.intersect(keys);
     visible.to_any = {std::min(+visible.to_any.begin, begin < end ? begin : INT64_MAX),
                       std::max(+visible.to_any.end, +end)};
     visible.to_all = {std::max(+visible.to_all.begin, +begin), std::min(+visible.to_all.end, +end)};
@@ -49,6 +50,7 @@ struct KeyTerms {
   float value_zero[kTileKeys + kLanes];
 
   void load(const AttentionProblem& p, const KvTile& tile, int64_t head) {
+    static_assert(detail::kScalesArePerChannelOrToken);
     if (p.rule.slot_bias) tile.load_per_slot(p.rule.slot_bias, 0, slot_bias);
     if (p.keys.format.scale_per_token()) tile.load_per_slot(p.keys.scale, head, key_scale);
     if (p.keys.format.zero_per_token()) tile.load_per_slot(p.keys.zero, head, key_zero);

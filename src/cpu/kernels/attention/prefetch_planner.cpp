@@ -21,22 +21,25 @@ PrefetchPlanner::PrefetchPlanner(const AttentionProblem& p, const AttentionItem&
     rate_ /= static_cast<int>(ceil_div(item.rows.size(), kDecodeTileRows));
     if (values_lie_in_keys_) rate_ = rate_ * p.keys.channels / (p.keys.channels + p.values.channels) + 1;
   }
-  const auto watch = [&](const View& view) {
-    terms_[term_count_++] = {{.rows = view, .channels = 1, .group = 1}, item.kv_heads};
+  const auto per_token = [](Grouping grouping, const View& view) {
+    return grouping == Grouping::kPerToken ? &view : nullptr;
   };
-  for (const Cache* cache : {&p.keys, &p.values}) {
-    if (cache->format.scale_per_token()) watch(cache->scale);
-    if (cache->format.zero_per_token()) watch(cache->zero);
+  const View* terms[kMaxTerms] = {
+      per_token(p.keys.format.scales, p.keys.scale), per_token(p.keys.format.zeros, p.keys.zero),
+      per_token(p.values.format.scales, p.values.scale), per_token(p.values.format.zeros, p.values.zero),
+      p.rule.slot_bias ? &p.rule.slot_bias : nullptr};
+  for (const View* term : terms) {
+    if (term != nullptr) terms_[term_count_++] = {{.rows = *term, .channels = 1, .group = 1}, item.kv_heads};
   }
-  if (p.rule.slot_bias) watch(p.rule.slot_bias);
 }
 
 void PrefetchPlanner::list(Footprint& footprint, const KvTile& tile, Range lanes) {
   for (const KvTile::Run* run = tile.runs; run != tile.runs + tile.run_count && run->lane < lanes.end;
        ++run) {
-    const Range split = lanes.intersect({run->lane, run->lane + run->count});
-    if (split.empty()) continue;
-    footprint.append(run->page, run->slot + split.begin - run->lane, static_cast<int>(split.size()), list_);
+    const Range overlap = lanes.intersect({run->lane, run->lane + run->count});
+    if (overlap.empty()) continue;
+    footprint.append(run->page, run->slot + overlap.begin - run->lane, static_cast<int>(overlap.size()),
+                     list_);
   }
 }
 

@@ -92,6 +92,7 @@ void write_result(const AttentionProblem& p, const RowPlace& place, SoftmaxState
 // nothing but codes.
 void load_queries(const AttentionProblem& p, const AttentionItem& item, const QueryPacking& packing,
                   const ItemRows& rows) {
+  static_assert(detail::kScalesArePerChannelOrToken);
   const Cache& keys = p.keys;
   const int channels = keys.channels;
   const bool scale_per_head = keys.format.scale_per_channel() && keys.scale.strides[1] == 0;
@@ -130,6 +131,7 @@ void load_queries(const AttentionProblem& p, const AttentionItem& item, const Qu
 
 void finish_rows(const AttentionProblem& p, const AttentionItem& item, const ChannelOrder& order,
                  const ItemRows& rows, float* states) {
+  static_assert(detail::kScalesArePerChannelOrToken);
   const Cache& values = p.values;
   const int channels = values.channels;
   FloatRow buffer;

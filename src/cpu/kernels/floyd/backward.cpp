@@ -103,7 +103,7 @@ class FloydBackward {
   }
 
   void will_use(const Pair& pair) {
-    for (const TileView* slice : {&pair.key, &pair.query, &pair.grad_out}) gemm_.will_read(*slice);
+    for (const TileView* tile : {&pair.key, &pair.query, &pair.grad_out}) gemm_.will_read(*tile);
     gemm_.will_read(pair.scores, pair.query.rows, pair.key.rows);
     gemm_.will_read(pair.gradients, pair.query.rows, pair.key.rows);
   }

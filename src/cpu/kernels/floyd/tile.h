@@ -1,6 +1,6 @@
 #pragma once
 
-// The first pair's GEMMs are matrix products for each n, and the second pair's for each m. So a tile is
+// The first pair has one GEMM for each n, and the second pair one for each m. So a tile is
 // crossed three times, and keeps its scores in between:
 //
 //   by n   the first pair's scores

@@ -107,6 +107,8 @@ concept MicroKernel = requires(Matrix a, PackedB b, Target c, float* row, int si
 
   // C (+)= A x B for this many rows. It steps the prefetcher as it goes.
   Gemm::multiply(a, size, b, c, prefetcher);
+  // Runs only its instruction for that many steps, and returns the operations done. It sets the benchmark's floor.
+  { Gemm::multiply_in_registers(int64_t{size}) } -> std::same_as<double>;
 };
 
 // The backward passes, whose operands are floats, also multiply by a transposed A.

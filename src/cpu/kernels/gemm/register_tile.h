@@ -3,7 +3,7 @@
 // The inner loop of the vector GEMMs, C (+)= A x B. Words of A are broadcast. B gives whole vectors, from a
 // packed panel or straight from a cache.
 
-#include <algorithm>
+#include <type_traits>
 
 #include "cpu/kernels/gemm/dot.h"
 #include "cpu/kernels/gemm/micro_kernel.h"

@@ -6,6 +6,27 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
+// The narrowest operands that caches of both these formats load, and that are exact enough for a query of
+// this dtype.
+inline Operands operands_for(DType query, const KvFormat& keys, const KvFormat& values,
+                             bool may_round_query = false) {
+  if (query == DType::kInt8) return Operands::kInt8;
+  const bool is_bf16 = query == DType::kBFloat16;
+  // In 16-bit fixed point codes need no conversion to float, and an instruction does twice the products. That
+  // has 7 bits to spare for a bf16 query's outlier channels, and too few for an fp16 one's.
+  if ((is_bf16 || may_round_query) && loads_as<Operands::kInt16>(keys) && loads_as<Operands::kInt16>(values))
+    return Operands::kInt16;
+  return is_bf16 && loads_as<Operands::kBFloat16>(keys) && loads_as<Operands::kBFloat16>(values)
+             ? Operands::kBFloat16
+             : Operands::kFloat32;
+}
+
+// The same where the query, the keys and the values have one dtype.
+inline Operands operands_for(DType dtype) {
+  const KvFormat format{detail::encoding_of(dtype).value_or(Encoding::kFloat32)};
+  return operands_for(dtype, format, format);
+}
+
 // Where the instruction set lacks a narrow instruction, a wider one that holds the same values takes its
 // place.
 template <Operands Kind>

@@ -6,19 +6,18 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 
 TileGemm::TileGemm(DType dtype, int most_channels, Arena& arena)
     : dtype_(dtype),
-      packers_(packers_for(with_gemm(dtype, [](auto gemm) { return gemm.kOperands; }),
-                           *detail::encoding_of(dtype))),
+      operands_(operands_for(dtype)),
+      packers_(packers_for(operands_, *detail::encoding_of(dtype))),
       staging_(arena.take<std::byte>(kTileKeys * padded(most_channels) * size_of(dtype))),
       // A holds rows of queries, or of weights.
-      packed_a_(arena.take<float>(
-          kTileKeys *
-          with_gemm(dtype,
-                    [&](auto gemm) { return gemm.a_words(std::max(padded(most_channels), +kTileKeys)); }))),
+      packed_a_(arena.take<float>(kTileKeys * with_gemm([&](auto gemm) {
+                                    return gemm.a_words(std::max(padded(most_channels), +kTileKeys));
+                                  }))),
       packed_b_(arena.take<float>(packed_floats(most_channels))),
       list_(arena.take<Bundle>(kMaxBundles), kMaxBundles) {}
 
 int64_t TileGemm::packed_floats(int channels) const {
-  return with_gemm(dtype_, [&](auto gemm) {
+  return with_gemm([&](auto gemm) {
     return std::max(gemm.b_words(padded(channels), kTileKeys), gemm.b_words(kTileKeys, padded(channels)));
   });
 }
@@ -49,12 +48,12 @@ PackedB TileGemm::pack(const TileView& values, float* memory) {
 
 void TileGemm::qk(const TileView& rows, const PackedB& keys, const Target& scores) {
   const Matrix a = packers_.a_rows(locate(rows), packed_a_);
-  with_gemm(dtype_, [&](auto gemm) { gemm.multiply(a, rows.rows, keys, scores, prefetcher_); });
+  with_gemm([&](auto gemm) { gemm.multiply(a, rows.rows, keys, scores, prefetcher_); });
 }
 
 void TileGemm::pv(Matrix weights, int rows, const PackedB& values, const Target& sums) {
   if (values.depth == 0 && !sums.accumulate) clear(sums.matrix, rows, values.columns);
-  with_gemm(dtype_, [&](auto gemm) {
+  with_gemm([&](auto gemm) {
     gemm.multiply(gemm.pack_a(weights, rows, values.depth, packed_a_), rows, values, sums, prefetcher_);
   });
 }
@@ -62,7 +61,7 @@ void TileGemm::pv(Matrix weights, int rows, const PackedB& values, const Target&
 void TileGemm::pv_transposed(Matrix weights, int keys, const TileView& rows, const Target& sums) {
   if (rows.rows == 0 && !sums.accumulate) clear(sums.matrix, keys, rows.channels);
   const PackedB b = pack(rows);
-  with_gemm(dtype_, [&](auto gemm) {
+  with_gemm([&](auto gemm) {
     gemm.multiply_transposed(gemm.pack_a_transposed(weights, rows.rows, keys, packed_a_), keys, b, sums,
                              prefetcher_);
   });

@@ -19,19 +19,19 @@ class TileGemm {
   TileGemm(const TileGemm&) = delete;
   TileGemm& operator=(const TileGemm&) = delete;
 
-  // Returns body(the micro-kernel for tensors of this dtype).
+  // Returns body(the micro-kernel). The tensors are floats, so it takes one of these two kinds of operands.
   template <class Body>
-  static decltype(auto) with_gemm(DType dtype, Body body) {
+  decltype(auto) with_gemm(Body body) const {
     static_assert(TrainingMicroKernel<MicroKernelFor<Operands::kBFloat16>> &&
                   TrainingMicroKernel<MicroKernelFor<Operands::kFloat32>>);
-    if (dtype == DType::kBFloat16) return body(MicroKernelFor<Operands::kBFloat16>{});
+    if (operands_ == Operands::kBFloat16) return body(MicroKernelFor<Operands::kBFloat16>{});
     return body(MicroKernelFor<Operands::kFloat32>{});
   }
 
   // Runs `work`, which may multiply, with the thread set up for the micro-kernel.
   template <class Work>
   void set_up_and_run(Work work) const {
-    with_gemm(dtype_, [&]<class Gemm>(Gemm) {
+    with_gemm([&]<class Gemm>(Gemm) {
       [[maybe_unused]] const typename Gemm::ThreadSetup setup;
       work();
     });
@@ -68,6 +68,7 @@ class TileGemm {
   void list(const std::byte* start, int64_t stride, int rows, int64_t bytes);
 
   DType dtype_;
+  Operands operands_;
   const Packers& packers_;
   std::byte* staging_;
   float* packed_a_;

@@ -148,6 +148,22 @@ struct VectorMicroKernel {
     multiply_as<ALayout::kTransposed>(a, rows, b, c, prefetcher);
   }
 
+  [[gnu::flatten]] static double multiply_in_registers(int64_t steps) {
+    constexpr int kChains = kRegisters * 3 / 4;  // enough to hide the latency, and too few to spill
+    // This is read and written as volatile, so that the compiler can neither fold the loop nor drop it.
+    volatile float opaque = 1;
+    const Vec factor = splat(opaque - 1);
+    typename Dot::Sum sums[kChains];
+    unroll<kChains>([&](auto i) { sums[i] = as<typename Dot::Sum>(splat(opaque)); });
+    for (int64_t step = 0; step < steps; ++step) {
+      // Each sum is also a factor, so that no product can be hoisted where multiply and add are apart.
+      unroll<kChains>(
+          [&](auto i) { sums[i] = in_register(Dot::multiply_add(as<Vec>(sums[i]), factor, sums[i])); });
+    }
+    unroll<kChains>([&](auto i) { opaque = Dot::as_float(sums[i])[0]; });
+    return 2.0 * static_cast<double>(steps) * kChains * kLanes * Dot::kDepth;
+  }
+
   // It takes long to compile, so vector_micro_kernel.cpp instantiates it.
   template <ALayout Layout>
   static void multiply_as(Matrix a, int rows, const PackedB& b, const Target& c, Prefetcher& prefetcher);

@@ -84,6 +84,7 @@ detail::Place ExactScores::place_of(int64_t position) const {
 }
 
 void ExactScores::load_key(int64_t position, double* target) const {
+  static_assert(detail::kScalesArePerChannelOrToken);
   const Cache& keys = p_.keys;
   const auto [page, slot] = place_of(position);
   FloatRow row;

@@ -126,6 +126,7 @@ class IndexerRun {
   }
 
   [[gnu::flatten]] void score_tile(const KvTile& tile, const PackedB& keys, Prefetcher& prefetcher) {
+    static_assert(detail::kScalesArePerChannelOrToken);
     const bool scaled = p_.keys.format.scale_per_token();
     float key_norm = Gemm::largest_column_norm(keys);
     if (scaled) {
@@ -201,11 +202,8 @@ void merge_lists(const IndexerProblem& p, const IndexerSchedule& schedule, const
 }
 
 // The error bound covers any rounding of the query, so codes take fixed point with every dtype of query.
-Operands operands_for(const IndexerProblem& p) {
-  if (loads_as<Operands::kInt16>(p.keys.format)) return Operands::kInt16;
-  const bool both_are_bf16 =
-      p.query.dtype == DType::kBFloat16 && loads_as<Operands::kBFloat16>(p.keys.format);
-  return both_are_bf16 ? Operands::kBFloat16 : Operands::kFloat32;
+Operands operands_of(const IndexerProblem& p) {
+  return operands_for(p.query.dtype, p.keys.format, p.keys.format, true);
 }
 
 }  // namespace
@@ -213,14 +211,15 @@ Operands operands_for(const IndexerProblem& p) {
 template <>
 void reserve_workspace(const IndexerProblem& problem, IndexerSchedule& schedule) {
   Arena counter;
-  with_micro_kernel(operands_for(problem),
-                    [&](auto gemm) { const Scratch counted(gemm, problem, schedule, counter); });
+  with_micro_kernel(operands_of(problem), [&](auto gemm) {
+    [[maybe_unused]] const Scratch counted(gemm, problem, schedule, counter);
+  });
   schedule.scratch_bytes = counter.used();
 }
 
 template <>
 void run_task(const IndexerProblem& problem, const IndexerSchedule& schedule, const Task& task) {
-  with_micro_kernel(operands_for(problem), [&]<class Gemm>(Gemm gemm) {
+  with_micro_kernel(operands_of(problem), [&]<class Gemm>(Gemm gemm) {
     Arena arena(task.scratch);
     const Scratch scratch(gemm, problem, schedule, arena);
     if (task.phase == 1)

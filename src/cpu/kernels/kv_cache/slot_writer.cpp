@@ -24,6 +24,7 @@ void SlotWriter::quantize_per_channel(int64_t head, float* row) const {
 }
 
 void SlotWriter::write(int64_t head, const std::byte* row, DType dtype, int64_t stride) const {
+  static_assert(detail::kElementsHoldOneValue);
   std::byte* target = cache_.rows.at(page_, offset_, head);
   if (dtype == cache_.rows.dtype) {
     for (int c = 0; c < cache_.channels; c += cache_.group, target += cache_.group_stride) {

@@ -114,7 +114,7 @@ class RowEdits {
 
   template <int Count>
   void edit(Constant<ScoreEdit::kSoftcap>, int /*first_lane*/, Vec* x, Vec* slopes) const {
-    constexpr int kTogether = Count < 4 ? Count : 4;
+    constexpr int kTogether = std::min(Count, 4);
     const float softcap = rule_.softcap;
     const float inverse = rule_.inverse_softcap;
     unroll<Count>([&](int v) { x[v] *= inverse; });

@@ -60,7 +60,7 @@ struct RunningSoftmax {
   float sum[kTileKeys];
 };
 
-// Replaces dot GEMMs with weights, relative to each row's new maximum. What a row has added up so far
+// Replaces dot products with weights, relative to each row's new maximum. What a row has added up so far
 // has to be multiplied by its decay.
 void scores_to_weights(const ScoreBlock& block, Matrix scores, RunningSoftmax& state, float* decays);
 
