@@ -23,6 +23,12 @@ struct RowRule {
   int64_t position;
   const std::byte* mask;  // the entry of key 0
 
+  // The same row with its keys counted from this one. That leaves the compiler fewer terms to keep in
+  // registers.
+  ATTNKIT_DEVICE RowRule from_key(const ScoreRule& rule, int64_t key) const {
+    return {scale, alibi_slope, position - key, rule.mask ? mask + key * rule.mask.key_stride : nullptr};
+  }
+
   ATTNKIT_DEVICE float mask_entry(const ScoreRule& rule, int64_t key) const {
     return load_number(mask + key * rule.mask.key_stride, rule.mask.rows.dtype);
   }

@@ -28,6 +28,7 @@ struct Side {
 template <class T>
 struct Arguments {
   detail::AttentionGradProblem p;
+  int64_t first_position;  // of each sequence's first query
   const RowTerms* terms;
   Side<T> kept, swept;
   int chunks;
@@ -68,11 +69,8 @@ class GradientBlock {
 
   static ATTNKIT_DEVICE int warp_row() { return warp_index() * kStep; }
   ATTNKIT_DEVICE int64_t length() const { return p_.addressing.capacity; }
-  ATTNKIT_DEVICE int64_t first_position() const {
-    return detail::QueryLayout::first_position(p_.layout.tokens, length());
-  }
-  ATTNKIT_DEVICE Range positions_of(Range tokens) const { return tokens.shifted(first_position()); }
-  ATTNKIT_DEVICE Range tokens_at(Range positions) const { return positions.shifted(-first_position()); }
+  ATTNKIT_DEVICE Range positions_of(Range tokens) const { return tokens.shifted(a_.first_position); }
+  ATTNKIT_DEVICE Range tokens_at(Range positions) const { return positions.shifted(-a_.first_position); }
   ATTNKIT_DEVICE Chunk chunk_of(int operand, int index) const {
     return Chunk::of(a_.kept.layouts[operand].channels, index, kChunk);
   }
@@ -150,15 +148,21 @@ class GradientBlock {
       const RowRule row{scale_for(p_.rule, batch_), 0, 0, nullptr};
       return each([&](int, int, float dot) { return score_of(p_.rule, TileKind::kPlain, row, 0, dot); });
     }
+    // Rows and keys count from the tile's corner, so the test for each score takes 32 bits and few registers.
+    const int64_t position = a_.first_position + queries.begin;
+    const auto within_tile = [](int64_t x) {
+      return static_cast<int>(larger(smaller(x, kKeptRows), -kKeptRows));
+    };
+    const int rows = within_tile(p_.layout.tokens - queries.begin);
+    const int columns = within_tile(length() - keys.begin);
+    const int band_begin = within_tile(p_.rule.band.begin + position - keys.begin);
+    const int band_end = within_tile(p_.rule.band.end + position - keys.begin);
     each([&](int row, int column, float dot) {
-      const int64_t query = queries.begin + row;
-      const int64_t key = keys.begin + column;
-      const int64_t position = first_position() + query;
-      if (query >= p_.layout.tokens || key >= length() ||
-          !p_.rule.band.contains({key - position, key - position + 1}))
+      if (row >= rows || column >= columns || column - row < band_begin || column - row >= band_end)
         return Score{-INFINITY, 0};
-      const RowRule own = rule_for_row(p_.rule, batch_, query, KeepsKeys ? swept_head : head_, position);
-      return score_of(p_.rule, TileKind::kMixed, own, key, dot);
+      const RowRule own =
+          rule_for_row(p_.rule, batch_, queries.begin + row, KeepsKeys ? swept_head : head_, position + row);
+      return score_of(p_.rule, TileKind::kMixed, own.from_key(p_.rule, keys.begin + column), 0, dot);
     });
   }
 
@@ -233,6 +237,7 @@ void launch_sweep(const detail::AttentionGradProblem& p, const RowTerms* terms, 
     return made;
   };
   Arguments<T> a{p,
+                 detail::QueryLayout::first_position(p.layout.tokens, p.addressing.capacity),
                  terms,
                  side(KeepsKeys, kKeptRows, 1),
                  side(!KeepsKeys, kSweptRows, 2),
