@@ -31,6 +31,10 @@ struct KvSequences {
       find_token_starts(p.layout.lengths, p.layout.sequences, p.layout.tokens, token_starts, scratch, faults);
   }
 
+  bool has_values_to_check() const {
+    return p.keys.format.quantized() || p.values.format.quantized() || p.layout.lengths;
+  }
+
   // One block of each run calls it, for the values that may differ between the layers that share a plan.
   ATTNKIT_DEVICE void check_values() const {
     faults.check_quantization(p.keys, p.kv_heads);

@@ -70,8 +70,6 @@ template <class T, class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, kIsFloat32<T> ? 1 : Shape::kBlocks)
     attend(const __grid_constant__ AttentionArguments<T> a) {
   const AttentionPlan& plan = a.plan;
-  // The last block has the least work, if it has any.
-  if (a.checks_values && blockIdx.x == gridDim.x - 1) plan.check_values();
   // The next item's index stays in shared memory, as the tallest block has no register to spare for it.
   if (thread_index() == 0) a.item->next_index = blockIdx.x;
   for (;;) {
@@ -91,6 +89,8 @@ __global__ void __launch_bounds__(Shape::kThreads, kIsFloat32<T> ? 1 : Shape::kB
 // A few lanes take each head of each sequence.
 __global__ void __launch_bounds__(kThreads, 2) merge_splits(const __grid_constant__ AttentionPlan plan) {
   const detail::AttentionProblem& p = plan.p;
+  // It saves a launch to check here. In the main kernel the checks would make registers spill.
+  if (blockIdx.x == 0) plan.check_values();
   int64_t sequence = grid_thread_index() / kResultLanes;
   const int64_t head = peel(sequence, p.query_heads);
   if (sequence >= p.layout.sequences) return;
@@ -116,6 +116,10 @@ __global__ void __launch_bounds__(kThreads, 2) merge_splits(const __grid_constan
       return total;
     });
   }
+}
+
+__global__ void __launch_bounds__(kThreads, 1) check_values(const __grid_constant__ AttentionPlan plan) {
+  plan.check_values();
 }
 
 bool is_same_view(const View& a, const View& b) {
@@ -210,7 +214,6 @@ void launch_attention(AttentionPlan plan, Launcher& launcher) {
   }
   launcher.set_plan_key({plan.tile_rows[0], plan.tile_rows[1], plan.states_each, has_bias(p.rule) ? 1 : 0});
   launcher.launch(list_items, 1, kThreads, kThreads / kWarp * sizeof(int64_t), plan, Stage::kPlan);
-  choices[choices[0].kernel != nullptr ? 0 : 1].arguments.checks_values = true;
   for (Choice<T>& choice : choices) {
     if (choice.kernel == nullptr) continue;
     // A block takes every so many items, and ends at once if there are fewer than this estimate.
@@ -225,7 +228,10 @@ void launch_attention(AttentionPlan plan, Launcher& launcher) {
     launcher.launch(choice.kernel, smaller(items, kMostWaves * launcher.multiprocessors()), choice.threads,
                     choice.shared_bytes, choice.arguments);
   }
-  if (plan.states_each == 0) return;
+  if (plan.states_each == 0) {
+    if (plan.has_values_to_check()) launcher.launch(check_values, 1, kThreads, 0, plan);
+    return;
+  }
   launcher.launch(merge_splits, ceil_div(p.layout.sequences * p.query_heads * kResultLanes, kThreads),
                   kThreads, 0, plan);
 }

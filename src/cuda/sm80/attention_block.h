@@ -59,7 +59,6 @@ struct AttentionArguments {
   int chunks;
   RowLayout query_layout, key_layout, value_layout;
   bool values_in_keys;
-  bool checks_values;  // true for one kernel of a run
 
   Shared<AttentionItem> item;
   Shared<AttentionRow> rows;
