@@ -116,7 +116,10 @@ class FloydBlock {
   ATTNKIT_DEVICE void start(int buffer, const Operand& operand, int axes, int chunk) const {
     const int slice = (axes == 2 ? m_ : n_) + warp_index();
     const int first = axes == 0 ? m_ : k_;
-    const int64_t rows = slice < (axes == 2 ? p_.m : p_.n) ? (axes == 0 ? p_.m : p_.pivots) - first : 0;
+    // Either type holds the count. Each pass has the one with which it spills no register on sm_80 or sm_90.
+    using Count = std::conditional_t<kSweepsM, int64_t, int>;
+    const auto rows =
+        static_cast<Count>(slice < (axes == 2 ? p_.m : p_.n) ? (axes == 0 ? p_.m : p_.pivots) - first : 0);
     start_copy(a_.operands[buffer].slice(warp_index()), kEdge, operand.layout, chunk_of(chunk),
                {lane_index(), kWarp},
                [&](int r) { return r < rows ? operand.view.at(batch_, head_, slice, first + r) : nullptr; });
