@@ -12,6 +12,10 @@
 namespace attnkit {
 
 // Dense attention, with PagedAttention's formula. Query i stands at position Lk - Lq + i.
+//
+// B sequences of different lengths may be *packed*: one follows another along the tokens, `cu_seqlens_q` and
+// `cu_seqlens_k` say where each starts, and every tensor below with the axes [B, L, ...] has [T, ...]
+// instead.
 struct Attention {
   Tensor query = {};  // [B, Lq, Hq, D]
   Tensor key = {};    // [B, Lk, Hkv, D]
@@ -30,6 +34,16 @@ struct Attention {
   std::optional<MutableTensor> lse = {};
   std::optional<MutableTensor> softmax_max = {};
   std::optional<MutableTensor> softmax_sum = {};
+
+  // [B + 1] each: they rise from 0 to the tokens of the query and of the keys. A mask then counts tokens from
+  // the start of their sequence, and has to cover the longest.
+  std::optional<Tensor> cu_seqlens_q = {};
+  std::optional<Tensor> cu_seqlens_k = {};
+  bool top_left = false;                    // query i stands at position i instead
+  std::optional<int64_t> lookahead = {};    // a query sees at most this many keys past its own position
+  std::optional<Tensor> alibi_slopes = {};  // [Hq] or [B, Hq]
+  double dropout = 0;                       // the chance that a weight is dropped
+  std::optional<Tensor> seed = {};          // [], int64: with the shapes, decides which ones are
 };
 
 // The gradients of a loss, each in the dtype of what it is the gradient of, or in fp32. Where `forward` has
@@ -43,6 +57,7 @@ struct AttentionGrad {
   MutableTensor grad_key = {};
   MutableTensor grad_value = {};
   std::optional<MutableTensor> grad_sinks = {};
+  std::optional<MutableTensor> grad_mask = {};  // fp32, in the shape of a float mask
 };
 
 ATTNKIT_API void check(const Attention& op);

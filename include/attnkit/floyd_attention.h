@@ -31,7 +31,7 @@ struct FloydAttention {
   // new one.
   std::optional<Tensor> seed = {};
 
-  MutableTensor out = {};  // [B, H, N, M, D]
+  MutableTensor out = {};  // [B, H, N, M, D], in the query's dtype or fp32
   // [B, H, N, M], fp32: each pair's largest score, and its sum of exp(score - largest).
   std::optional<MutableTensor> softmax_max = {};
   std::optional<MutableTensor> softmax_sum = {};
@@ -47,6 +47,7 @@ struct FloydAttentionGrad {
   MutableTensor grad_value1 = {};
   MutableTensor grad_key2 = {};
   MutableTensor grad_value2 = {};
+  std::optional<MutableTensor> grad_mask = {};  // for a float mask; it is always fp32
 };
 
 ATTNKIT_API void check(const FloydAttention& op);

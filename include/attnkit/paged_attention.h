@@ -29,7 +29,7 @@ struct PagedAttention {
   std::optional<int64_t> window = {};
   std::optional<double> softcap = {};
   std::optional<Tensor> mask = {};            // broadcasts to [T, Hq, longest length or more]
-  std::optional<Tensor> alibi_slopes = {};    // [Hq]
+  std::optional<Tensor> alibi_slopes = {};    // [Hq] or [B, Hq]
   std::optional<Tensor> sinks = {};           // [Hq]
   std::optional<Tensor> sequence_scale = {};  // [B]
   std::optional<Tensor> slot_bias = {};       // [P, S]
@@ -46,6 +46,9 @@ struct PagedAttention {
 
   MutableTensor out = {};                 // [T, Hq, Dv]: the query's dtype, or any float for int8
   std::optional<MutableTensor> lse = {};  // [T, Hq], fp32
+
+  // Without `causal`, a query sees at most this many keys past its own position.
+  std::optional<int64_t> lookahead = {};
 };
 
 ATTNKIT_API void check(const PagedAttention& op);

@@ -25,7 +25,7 @@ inline auto table_of(PagedAttention& op) {
                ROW(query_lens), ROW(query_positions), ROW(scale), ROW(causal), ROW(window), ROW(softcap),
                ROW(mask), ROW(alibi_slopes), ROW(sinks), ROW(sequence_scale), ROW(slot_bias),
                SCALE(key_scale), SCALE(key_zero), SCALE(value_scale), SCALE(value_zero), SCALE(query_scale),
-               SCALE(probability_scale), ROW(out), ROW(lse));
+               SCALE(probability_scale), ROW(out), ROW(lse), ROW(lookahead));
 }
 
 inline auto table_of(SparseAttention& op) {
@@ -55,12 +55,14 @@ inline auto table_of(CompressKvCache& op) {
 
 inline auto table_of(Attention& op) {
   return Table(op, ROW(query), ROW(key), ROW(value), ROW(scale), ROW(causal), ROW(window), ROW(softcap),
-               ROW(mask), ROW(sinks), ROW(out), ROW(lse), ROW(softmax_max), ROW(softmax_sum));
+               ROW(mask), ROW(sinks), ROW(out), ROW(lse), ROW(softmax_max), ROW(softmax_sum),
+               ROW(cu_seqlens_q), ROW(cu_seqlens_k), ROW(top_left), ROW(lookahead), ROW(alibi_slopes),
+               ROW(dropout), ROW(seed));
 }
 
 inline auto table_of(AttentionGrad& op) {
   return Table(op, ReadOnly{table_of(op.forward)}, ROW(grad_out), ROW(grad_lse), ROW(grad_query),
-               ROW(grad_key), ROW(grad_value), ROW(grad_sinks));
+               ROW(grad_key), ROW(grad_value), ROW(grad_sinks), ROW(grad_mask));
 }
 
 inline auto table_of(FloydAttention& op) {
@@ -71,7 +73,7 @@ inline auto table_of(FloydAttention& op) {
 
 inline auto table_of(FloydAttentionGrad& op) {
   return Table(op, ReadOnly{table_of(op.forward)}, ROW(grad_out), ROW(grad_query), ROW(grad_key1),
-               ROW(grad_value1), ROW(grad_key2), ROW(grad_value2));
+               ROW(grad_value1), ROW(grad_key2), ROW(grad_value2), ROW(grad_mask));
 }
 
 inline auto table_of(MergeAttention& op) {

@@ -26,6 +26,7 @@ def paged_attention(
     scale: float | None = None,
     causal: bool = True,
     window: int | None = None,
+    lookahead: int | None = None,
     softcap: float | None = None,
     mask: Array | None = None,
     alibi_slopes: Array | None = None,
@@ -46,7 +47,8 @@ def paged_attention(
     """Attention of T packed query tokens, from B sequences, over a KV cache of P pages of S slots.
 
     Token i of a sequence of length L stands at position ``p = L - query_lens[b] + i``. It sees key j unless
-    ``causal`` and j > p, or j <= p - ``window``, or the mask hides it. A row that sees no key gives 0.
+    ``causal`` and j > p, or j > p + ``lookahead``, or j <= p - ``window``, or the mask hides it. A row that
+    sees no key gives 0.
 
     Args:
         query: [T, Hq, D].
@@ -59,7 +61,7 @@ def paged_attention(
         scale: 1 / sqrt(D) by default.
         softcap: scores become ``softcap * tanh(s / softcap)``.
         mask: broadcasts to [T, Hq, the longest length or more]. True attends; a float is added to the score.
-        alibi_slopes: [Hq]. ``slope * |p - j|`` is taken from the score.
+        alibi_slopes: [Hq] or [B, Hq]. ``slope * |p - j|`` is taken from the score.
         sinks: [Hq]. One more logit, with no value.
         sequence_scale: [B]. Multiplies ``scale``.
         slot_bias: [P, S]. Added to ``q . k`` before scaling.

@@ -19,6 +19,13 @@ def attention(
     softcap: float | None = None,
     sinks: Array | None = None,
     return_lse: bool = False,
+    lookahead: int | None = None,
+    top_left: bool = False,
+    alibi_slopes: Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    dropout: float = 0.0,
+    seed: Array | None = None,
 ) -> Any:
     """Dense attention, with :func:`paged_attention`'s options. Query i stands at position ``Lk - Lq + i``.
 
@@ -43,6 +50,13 @@ def attention(
         window=window,
         softcap=softcap,
         sinks=sinks,
+        lookahead=lookahead,
+        top_left=top_left,
+        alibi_slopes=alibi_slopes,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        dropout=dropout,
+        seed=seed,
     )
     return (results.out, results.lse) if return_lse else results.out
 

@@ -79,6 +79,7 @@ floyd_attention_grad = keyword_function(
             "grad_key2": lambda key2: empty_like(key2),
             "grad_value2": lambda value2: empty_like(value2),
         },
+        without=["grad_mask"],
     )
 )
 
@@ -97,11 +98,11 @@ _DENSE_GRADIENTS = {
 }
 # The gradient uses the forward's two statistics, and not its lse.
 attention_grad = keyword_function(
-    Form("attention_grad", _DENSE_GRADIENTS, without=["lse", "sinks", "grad_sinks"], extra=[_IN_FLOAT32]),
+    Form("attention_grad", _DENSE_GRADIENTS, without=["lse", "sinks", "grad_sinks", "grad_mask"], extra=[_IN_FLOAT32]),
     Form(
         "attention_grad.with_sinks",
         {**_DENSE_GRADIENTS, "grad_sinks": lambda sinks, in_float32: _dense_gradient(sinks, in_float32)},
-        without=["lse"],
+        without=["lse", "grad_mask"],
         extra=[_IN_FLOAT32],
     ),
 )

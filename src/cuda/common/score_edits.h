@@ -40,8 +40,8 @@ ATTNKIT_DEVICE float scale_for(const ScoreRule& rule, int64_t sequence) {
 
 ATTNKIT_DEVICE RowRule rule_for_row(const ScoreRule& rule, int64_t sequence, int64_t token, int64_t head,
                                     int64_t position) {
-  return {scale_for(rule, sequence), rule.alibi_slopes ? number(rule.alibi_slopes, head) : 0, position,
-          rule.mask.rows.at(sequence, token, head)};
+  return {scale_for(rule, sequence), rule.alibi_slopes ? number(rule.alibi_slopes, sequence, head) : 0,
+          position, rule.mask.rows.at(sequence, token, head)};
 }
 
 // Each edit has one of two overloads. `bias` is for a term that is added to the score and does not depend on

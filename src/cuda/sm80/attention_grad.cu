@@ -237,7 +237,7 @@ void launch_sweep(const detail::AttentionGradProblem& p, const RowTerms* terms, 
     return made;
   };
   Arguments<T> a{p,
-                 detail::QueryLayout::first_position(p.layout.tokens, p.addressing.capacity),
+                 p.layout.first_position(p.layout.tokens, p.addressing.capacity),
                  terms,
                  side(KeepsKeys, kKeptRows, 1),
                  side(!KeepsKeys, kSweptRows, 2),

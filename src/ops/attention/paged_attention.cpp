@@ -105,9 +105,10 @@ void check_query_rows(Checker& checker, const PagedAttention& op, AttentionProbl
 }
 
 void check_rule(Checker& checker, const PagedAttention& op, AttentionProblem& p) {
-  p.rule = check_score_options(checker, {op.scale, p.keys.channels, op.causal, op.window, op.softcap});
+  p.rule = check_score_options(checker,
+                               {op.scale, p.keys.channels, op.causal, op.window, op.softcap, op.lookahead});
   const Axis heads{"Hq", p.query_heads};
-  p.rule.alibi_slopes = checker.exact("alibi_slopes", op.alibi_slopes, kFloatTypes, {heads});
+  p.rule.alibi_slopes = check_alibi_slopes(checker, op.alibi_slopes, {"B", p.layout.sequences}, heads);
   p.rule.sinks = checker.exact("sinks", op.sinks, kFloatTypes, {heads});
   p.rule.sequence_scale =
       checker.exact("sequence_scale", op.sequence_scale, kFloatTypes, {{"B", p.layout.sequences}});

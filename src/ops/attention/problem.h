@@ -38,6 +38,11 @@ struct AscendQuirks {
   bool weights_round_through_fp16 = false;
 };
 
+template <class Visit, class... Numbers>
+void visit_each(Visit& visit, Numbers... numbers) {
+  (visit(static_cast<int64_t>(numbers)), ...);
+}
+
 // Paged, sparse or dense attention. They differ only in `layout` and `addressing`.
 struct AttentionProblem {
   std::string_view name() const { return op; }
@@ -49,7 +54,7 @@ struct AttentionProblem {
 
   QueryLayout layout;
   KeyAddressing addressing;
-  ScoreRule rule;  // its mask's rows are [sequence, token, head]
+  ScoreRule rule;  // its mask's rows are [sequence, layout.mask_row(token), head]
   Int8Query int8_query;
   AscendQuirks quirks;
 
@@ -63,6 +68,11 @@ struct AttentionProblem {
 
   int64_t position(const KvSequence& kv, int64_t token) const {
     return layout.position(token, kv.tokens, kv.length);
+  }
+
+  // The number by which dropout knows a row.
+  constexpr int64_t row_number(int64_t sequence, int64_t token, int64_t head) const {
+    return layout.token_number(sequence, token) * query_heads + head;
   }
 
   // A problem can describe more than the operators offer. A back end refuses what its kernels would ignore.
@@ -100,18 +110,19 @@ struct AttentionProblem {
 
   template <class Visit>
   void for_each_plan_key(Memory memory, Visit visit) const {
-    const auto visit_all = [&](auto... numbers) { (visit(static_cast<int64_t>(numbers)), ...); };
-    visit_all(query.dtype, keys.format.encoding, values.format.encoding);
-    visit_all(query_heads, kv_heads, keys.channels, values.channels);
+    visit_each(visit, query.dtype, keys.format.encoding, values.format.encoding);
+    visit_each(visit, query_heads, kv_heads, keys.channels, values.channels);
     // A block of rows keeps its own range of keys, which the KV sequence's range does not determine.
-    visit_all(rule.band.begin, rule.band.end, layout.positions ? layout.tokens : -1);
+    visit_each(visit, rule.band.begin, rule.band.end, layout.positions ? layout.tokens : -1);
+    visit_each(visit, layout.top_left, rule.dropout.threshold != 0);
     if (memory == Memory::kDevice) {
-      return visit_all(layout.sequences, layout.tokens, layout.lengths.given, addressing.most_keys());
+      return visit_each(visit, layout.sequences, layout.tokens, layout.lengths.given, layout.starts.given,
+                        addressing.most_keys());
     }
     for (int64_t token = 0; layout.positions && token < layout.tokens; ++token)
       visit(layout.positions.integer(token));
     for_each_kv_sequence([&](const KvSequence& kv) {
-      visit_all(kv.sequence, kv.tokens.end, kv.kv_heads.end, kv.length, kv.keys.begin, kv.keys.end);
+      visit_each(visit, kv.sequence, kv.tokens.end, kv.kv_heads.end, kv.length, kv.keys.begin, kv.keys.end);
     });
   }
 };
@@ -121,12 +132,18 @@ struct AttentionProblem {
 struct AttentionGradProblem : AttentionProblem {
   View grad_out, grad_lse;
   View grad_query, grad_key, grad_value, grad_sinks;
+  MaskGradient grad_mask;
 
   template <class Visit>
-  void for_each_plan_key(Memory /*memory*/, Visit visit) const {
-    const auto visit_all = [&](auto... numbers) { (visit(static_cast<int64_t>(numbers)), ...); };
-    visit_all(query.dtype, grad_sinks.given, layout.sequences, layout.tokens, addressing.capacity);
-    visit_all(kv_heads, group, keys.channels, values.channels);
+  void for_each_plan_key(Memory memory, Visit visit) const {
+    visit_each(visit, query.dtype, grad_sinks.given, layout.sequences, layout.tokens, addressing.capacity);
+    visit_each(visit, kv_heads, group, keys.channels, values.channels, layout.packed());
+    visit_each(visit, rule.mask.rows.given, rule.dropout.threshold != 0);
+    for (const int64_t size : grad_mask.sizes) visit(size);
+    if (memory == Memory::kDevice || !layout.packed()) return;
+    for (int64_t sequence = 0; sequence < layout.sequences; ++sequence) {
+      visit_each(visit, layout.starts.integer(sequence), addressing.starts.integer(sequence));
+    }
   }
 };
 

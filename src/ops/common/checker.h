@@ -105,7 +105,7 @@ class Checker {
     std::string_view name;
     const Tensor* tensor = nullptr;
   };
-  static constexpr int kMaxArguments = 24;
+  static constexpr int kMaxArguments = 28;
 
   std::string_view op_;
   Memory memory_;

@@ -46,13 +46,23 @@ inline constexpr DTypes kMaskTypes = {DType::kBool, DType::kFloat32, DType::kFlo
 struct Mask {
   View rows;  // its first four axes are those of the problem's query rows
   int64_t key_stride = 0;
-  int64_t width = kMaxLength;  // the keys that it covers
+  int64_t width = kMaxLength;   // the keys that it covers
+  int64_t height = kMaxLength;  // the tokens of a sequence that it covers
   // If set, a true entry replaces its score with `excluded_score`, and a false one changes nothing.
   bool excludes = false;
   float excluded_score = 0;
 
   constexpr explicit operator bool() const { return rows.given; }
   constexpr bool is_additive() const { return rows.dtype != DType::kBool; }
+};
+
+// The gradient of a float mask, in fp32. Along an axis of size 1 it is the sum over all that the mask serves.
+// An entry that meets no visible score gets 0.
+struct MaskGradient {
+  View entries;  // [batch, head, n, m, key]; dense attention's tokens are n, and its m has size 1
+  std::array<int64_t, View::kAxes> sizes = {};
+
+  constexpr explicit operator bool() const { return entries.given; }
 };
 
 // What the band leaves visible to some rows.
@@ -77,9 +87,10 @@ struct ScoreRule {
   View slot_bias = {};       // [page, slot]; is added to the dot product
   float softcap = 0;         // 0 for none
   float inverse_softcap = 0;
-  View alibi_slopes = {};  // [head]
+  View alibi_slopes = {};  // [sequence, head]
   Mask mask = {};
-  // Causality and the window: the query at position p sees key j only if j - p lies in this range.
+  // Causality, the window and the lookahead: the query at position p sees key j only if j - p lies in this
+  // range.
   Range band = {-kUnbounded, kUnbounded};
   View sinks = {};  // [head]
   Dropout dropout = {};
@@ -153,8 +164,14 @@ struct ScoreOptions {
   bool causal = false;
   std::optional<int64_t> window = {};
   std::optional<double> softcap = {};
+  std::optional<int64_t> lookahead = {};
 };
 
 ScoreRule check_score_options(const Checker& checker, const ScoreOptions& options);
+View check_alibi_slopes(Checker& checker, const std::optional<Tensor>& slopes, Axis sequences, Axis heads);
+Dropout check_dropout(Checker& checker, double chance, const std::optional<Tensor>& seed);
+// `axes` are those that the mask broadcasts to, as indices into a MaskGradient's.
+MaskGradient check_mask_gradient(Checker& checker, const Tensor& gradient, const std::optional<Tensor>& mask,
+                                 std::initializer_list<int> axes);
 
 }  // namespace attnkit::detail

@@ -26,8 +26,9 @@ class FloydChecker : public Checker {
         *this, {.scale = op.scale, .default_scale_channels = 2 * d_.size, .softcap = op.softcap});
     p_.rule.mask = {mask, mask.strides[4]};
     if (op.excluded_score) check_exclusion(*op.excluded_score);
-    check_dropout(op.dropout, op.seed);
-    p_.out = like_query("out", op.out);
+    p_.rule.dropout = check_dropout(*this, op.dropout, op.seed);
+    p_.out =
+        exact("out", op.out, {op.out.dtype == DType::kFloat32 ? op.out.dtype : dtype_}, {b_, h_, n_, m_, d_});
     if (op.softmax_max) p_.softmax_max = statistic("softmax_max", *op.softmax_max);
     if (op.softmax_sum) p_.softmax_sum = statistic("softmax_sum", *op.softmax_sum);
   }
@@ -79,14 +80,6 @@ class FloydChecker : public Checker {
     p_.rule.mask.excluded_score = score < -FLT_MAX ? -INFINITY : static_cast<float>(score);
   }
 
-  void check_dropout(double chance, const std::optional<Tensor>& seed) {
-    if (!(chance >= 0 && chance <= 1)) fail("dropout is ", chance, ", but needs to be from 0 to 1");
-    p_.rule.dropout.threshold = static_cast<uint32_t>(std::round(chance * UINT32_MAX));
-    p_.rule.dropout.kept_gain = chance < 1 ? static_cast<float>(1 / (1 - chance)) : 0;
-    if (chance > 0 && !seed) fail("seed is missing, but dropout needs it");
-    p_.rule.dropout.seed = exact("seed", seed, {DType::kInt64}, {});
-  }
-
   FloydProblem& p_;
   DType dtype_ = DType::kFloat32;
   Axis b_{"B"}, h_{"H"}, n_{"N"}, m_{"M"}, k_{"K"}, d_{"D"};
@@ -115,6 +108,10 @@ FloydGradProblem make_problem(const FloydAttentionGrad& op, Memory memory) {
   p.gradients =
       checker.check_operands({"grad_query", "grad_key1", "grad_value1", "grad_key2", "grad_value2"},
                              op.grad_query, op.grad_key1, op.grad_value1, op.grad_key2, op.grad_value2);
+  if (op.grad_mask) {
+    p.grad_mask = check_mask_gradient(checker, *op.grad_mask, op.forward.mask, {0, 1, 2, 3, 4});
+    checker.check_output(*op.grad_mask);
+  }
   for (const Tensor* gradient :
        {&op.grad_query, &op.grad_key1, &op.grad_value1, &op.grad_key2, &op.grad_value2}) {
     checker.check_output(*gradient);

@@ -35,7 +35,7 @@ struct FloydProblem {
 
   template <class Visit>
   void for_each_plan_key(Memory /*memory*/, Visit visit) const {
-    visit(static_cast<int64_t>(out.dtype));
+    visit(static_cast<int64_t>(inputs.query.dtype));
     for (const int64_t size : {batch, heads, n, m, pivots, int64_t{channels}}) visit(size);
   }
 };
@@ -45,6 +45,13 @@ struct FloydGradProblem : FloydProblem {
 
   View grad_out;
   FloydOperands gradients;
+  MaskGradient grad_mask;
+
+  template <class Visit>
+  void for_each_plan_key(Memory memory, Visit visit) const {
+    FloydProblem::for_each_plan_key(memory, visit);
+    for (const int64_t size : grad_mask.sizes) visit(size);
+  }
 };
 
 FloydProblem make_problem(const FloydAttention& op, Memory memory = Memory::kHost);

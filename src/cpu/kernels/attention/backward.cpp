@@ -69,7 +69,7 @@ class DenseBackward {
     sequence_ = item.head / p_.kv_heads;
     kv_head_ = item.head % p_.kv_heads;
     length_ = p_.addressing.length(sequence_, kv_head_);
-    first_position_ = detail::QueryLayout::first_position(p_.layout.tokens, length_);
+    first_position_ = p_.layout.first_position(p_.layout.tokens, length_);
     if (item.along_keys.first) for_query_tiles(item.n, [&](const Queries& queries) { start(queries); });
     gemm_.set_up_and_run([&] { for_tiles(item.keys, [&](Range keys) { differentiate(keys); }); });
     if (!item.along_keys.last) return;

@@ -62,8 +62,8 @@ float to_fixed_point(float* row, int channels) {
 
 Row describe_row(const AttentionProblem& p, const AttentionItem& item, const RowPlace& place) {
   Row row;
-  row.rule = rule_for_row(p.rule, place.sequence, place.token, place.head, p.position(item.kv, place.token),
-                          item.kv.length);
+  row.rule = rule_for_row(p.rule, place.sequence, p.layout.mask_row(place.token, item.kv.tokens), place.head,
+                          p.position(item.kv, place.token), item.kv.length);
   row.rule.keys = row.rule.keys.intersect(item.keys);
   if (p.int8_query) row.rule.dot_scale *= p.int8_query.scale.number(place.token, place.head);
   row.probability_scale =

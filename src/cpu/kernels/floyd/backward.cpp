@@ -17,7 +17,7 @@ class FloydBackward {
         schedule_(s),
         width_(padded(p.channels)),
         tile_keys_(p.pivots < kTileKeys ? p.pivots : kTileKeys),
-        gemm_(p.out.dtype, p.channels, scratch),
+        gemm_(p.inputs.query.dtype, p.channels, scratch),
         scores_(take_scores(scratch)),
         gradients_(take_scores(scratch)),
         query_sums_(s.keys.count() > 1, s.heads_at_once * s.n.count() * s.m.count(),

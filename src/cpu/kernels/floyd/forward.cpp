@@ -15,7 +15,7 @@ class FloydForward {
       : p_(p),
         in_(p.inputs),
         schedule_(schedule),
-        gemm_(p.out.dtype, p.channels, arena),
+        gemm_(p.inputs.query.dtype, p.channels, arena),
         scores_(take_cube(arena, score_width(p))),
         outputs_(take_cube(arena, padded(p.channels))),
         states_(arena.take<RunningSoftmax>(schedule.m.length)) {}

@@ -31,7 +31,7 @@ inline RowRule rule_for_row(const ScoreRule& rule, int64_t sequence, int64_t tok
   const float scale = rule.scale * (rule.sequence_scale ? rule.sequence_scale.number(sequence) : 1);
   return {.dot_scale = scale,
           .bias_scale = scale,
-          .alibi_slope = rule.alibi_slopes ? rule.alibi_slopes.number(head) : 0,
+          .alibi_slope = rule.alibi_slopes ? rule.alibi_slopes.number(sequence, head) : 0,
           .position = position,
           .keys = rule.visible_keys(length, position),
           .mask = rule.mask.rows.at(sequence, token, head)};
