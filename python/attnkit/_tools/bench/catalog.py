@@ -1,12 +1,13 @@
-"""The workloads and their targets, which are for bf16 on 2 threads."""
+"""The workloads and their targets, which are for their own shapes on 2 threads."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from attnkit._tools.bench import ascend, attention, deepseek, sparse, training, writes
+from attnkit._tools.bench import ascend, attention, deepseek, encoders, sparse, training, writes
 from attnkit._tools.bench.attention import against_plain, against_sdpa
-from attnkit._tools.bench.workload import Shape, Workload
+from attnkit._tools.bench.workload import Shape, Trial, Workload
 
 _GQA = Shape(batch=16)
 _MLA = Shape(batch=4, heads=128, kv_heads=1, head_size=576, page_size=64)
@@ -17,6 +18,10 @@ _CHUNK = Shape(length=256)
 _INDEXER = Shape(batch=4, heads=64, kv_heads=1, length=32768, page_size=64)
 _FLOYD = Shape(heads=4, kv_heads=1, head_size=64, length=256)
 _FLOYD_FP32 = replace(_FLOYD, dtype="float32")
+_DENSE_TRAIN = Shape(heads=16, kv_heads=4)
+_DOCUMENTS = Shape(batch=8, heads=9, kv_heads=3, head_size=64, length=256, queries=256, dtype="float32")
+_padded = partial(encoders.encoder, make_mask=encoders.padding)
+_biased = partial(encoders.encoder, make_mask=encoders.bias_for_each_head)
 _floyd_forward = partial(training.floyd, train=False)
 _floyd_step = partial(training.floyd, train=True)
 _ragged = partial(against_sdpa, ragged=True)
@@ -48,6 +53,29 @@ _NEAR_PREFILL = (
 )
 _NEAR_INDEXER = (*_DTYPES, *_each("heads", 16, 32), {"head_size": 64}, {"page_size": 16}, {"queries": 4})
 _NEAR_FLOYD = (*_DTYPES, *_each("head_size", 32, 48, 128), *_each("length", 100, 200))
+
+
+def _lengths(*lengths: int) -> tuple[dict[str, Any], ...]:
+    return tuple({"length": length, "queries": length} for length in lengths)
+
+
+_BF16 = {"dtype": "bfloat16"}
+_NEAR_EMBEDDER = (_BF16, *_each("head_size", 26, 40, 64), *_lengths(100, 129, 512), {"batch": 1})
+_NEAR_SHORT = (_BF16, *_each("head_size", 26, 64), *_lengths(8, 17, 33, 65))
+_NEAR_VIT = (_BF16, *_each("head_size", 72, 80), *_lengths(50, 257, 577))
+_NEAR_DIFFUSION = (_BF16, *_each("head_size", 64, 80), *_lengths(1024), *_each("length", 16, 77))
+_NEAR_WINDOWS = (_BF16, *_each("head_size", 24, 30), *_lengths(64, 144))
+_NEAR_DOCUMENTS = (_BF16, *({"batch": 2048 // n, "length": n, "queries": n} for n in (30, 100, 1000)))
+
+
+def _encoder(
+    name: str, sizes: tuple[int, int, int, int], prepare: Callable[[Shape], Trial], target: float, **more: Any
+) -> Workload:
+    """`sizes` are the batch, the tokens, the heads and their size."""
+    batch, tokens, heads, head_size = sizes
+    shape = Shape(batch, heads, heads, head_size, length=tokens, queries=tokens, dtype="float32")
+    return Workload(name, shape, prepare, "SDPA", target, crosses=True, **more)
+
 
 WORKLOADS = (
     Workload("decode-gqa", _GQA, against_sdpa, "folded SDPA", 2.5, neighbours=_NEAR_DECODE),
@@ -113,7 +141,35 @@ WORKLOADS = (
         "",
         only_by_name=True,
     ),
-    Workload("dense-train", Shape(heads=16, kv_heads=4), training.dense_step, "SDPA", 1.3, slow=True),
+    Workload("dense-train", _DENSE_TRAIN, training.dense_step, "SDPA", 1.3, slow=True),
+    Workload(
+        "dropout", _DENSE_TRAIN, training.dropout_step, "our dense-train", 0.8, slow=True, neighbours=_DTYPES
+    ),
+    _encoder("embedder", (32, 128, 12, 32), _padded, 1.6, neighbours=_NEAR_EMBEDDER),
+    _encoder(
+        "embedder-train",
+        (32, 128, 12, 32),
+        partial(_padded, train=True),
+        1.5,
+        slow=True,
+        neighbours=_NEAR_EMBEDDER,
+    ),
+    _encoder("short", (256, 24, 12, 32), _padded, 1.3, neighbours=_NEAR_SHORT),
+    _encoder("vit", (16, 197, 12, 64), encoders.encoder, 1.4, neighbours=_NEAR_VIT),
+    _encoder("diffusion", (2, 4096, 8, 40), encoders.encoder, 1.25, slow=True, neighbours=_NEAR_DIFFUSION),
+    _encoder("windows", (256, 49, 3, 32), _biased, 1.3, neighbours=_NEAR_WINDOWS),
+    *(
+        Workload(
+            f"packed-{form}",
+            _DOCUMENTS,
+            partial(encoders.packed_step, by_mask=form == "mask"),
+            "our batch",
+            target,
+            slow=True,
+            neighbours=_NEAR_DOCUMENTS,
+        )
+        for form, target in (("mask", 0.7), ("lengths", 0.95))
+    ),
     Workload("merge", _MERGE, training.merge, "torch.lerp", 0.9, neighbours=(*_DTYPES, *_HEAD_SIZES)),
     Workload("write", _CHUNK, writes.write, "index_copy_"),
     Workload("rope", _CHUNK, writes.rope, "eager", 4, neighbours=(*_DTYPES, *_HEAD_SIZES)),

@@ -55,7 +55,7 @@ def _choose(arguments: Namespace) -> list[Workload]:
 def _reshaped(workload: Workload, shape: Shape) -> Workload:
     if shape.heads % shape.kv_heads:
         raise ValueError(f"--heads is {shape.heads}, but needs to be a multiple of {shape.kv_heads} KV heads")
-    if shape.queries > shape.length:
+    if not workload.has_room_for_queries(shape):
         raise ValueError(f"--queries is {shape.queries}, but needs to be at most the length, {shape.length}")
     if shape == workload.shape:
         return workload
@@ -71,7 +71,8 @@ def _sweep(workload: Workload) -> list[Workload]:
     swept = [workload]
     for change in workload.neighbours:
         shape = dataclasses.replace(workload.shape, **change)
-        if shape != workload.shape and shape.heads % shape.kv_heads == 0 and shape.queries <= shape.length:
+        is_valid = shape.heads % shape.kv_heads == 0 and workload.has_room_for_queries(shape)
+        if is_valid and shape != workload.shape:
             text = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in change.items())
             swept.append(dataclasses.replace(_reshaped(workload, shape), change=text))
     return swept

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -15,7 +16,7 @@ Tensors = Sequence[torch.Tensor]
 
 
 @torch.enable_grad()
-def _step(function: Callable[..., torch.Tensor], operands: Tensors, grad_out: torch.Tensor) -> Tensors:
+def step(function: Callable[..., torch.Tensor], operands: Tensors, grad_out: torch.Tensor) -> Tensors:
     """The output, and each operand's gradient."""
     leaves = [operand.detach().requires_grad_() for operand in operands]
     out = function(*leaves)
@@ -41,7 +42,7 @@ def _floyd_error(results: Tensors, operands: Tensors, grad_out: torch.Tensor) ->
             return x[-1:, -1:].narrow(axis, -1, 1) if cut else x[-1:, -1:]
 
         inputs = [sample(x, index in (0, *indices)).double() for index, x in enumerate(operands)]
-        exact = _step(reference.floyd_attention, inputs, sample(grad_out))
+        exact = step(reference.floyd_attention, inputs, sample(grad_out))
         checked = (0, 1, *(index + 1 for index in indices))[: len(results)]
         errors += [relative_error(sample(results[index]), exact[index]) for index in checked]
     return max(errors)
@@ -52,7 +53,7 @@ def floyd(s: Shape, *, train: bool, with_baseline: bool = True) -> Trial:
     *operands, grad_out = (s.random(s.batch, s.heads, s.length, s.length, s.head_size) for _ in range(6))
 
     def run(function: Callable[..., torch.Tensor]) -> Tensors:
-        return _step(function, operands, grad_out) if train else [function(*operands)]
+        return step(function, operands, grad_out) if train else [function(*operands)]
 
     baseline = functools.partial(run, _einsum_floyd)
     return Trial(
@@ -72,23 +73,54 @@ def dense_step(s: Shape) -> Trial:
     query, grad_out = (s.random(s.batch, s.length, s.heads, s.head_size) for _ in range(2))
     operands = [query, *(s.random(s.batch, s.length, s.kv_heads, s.head_size) for _ in range(2))]
     *head_major, head_major_grad = (x.transpose(1, 2).contiguous() for x in (*operands, grad_out))
-    ours = functools.partial(_step, functools.partial(attnkit.attention, causal=True), operands, grad_out)
+    ours = functools.partial(step, functools.partial(attnkit.attention, causal=True), operands, grad_out)
 
     def error() -> float:
         """The error in the last 64 tokens, whose keys no other query sees."""
         inputs = [query[-1:, -64:].double(), *(x[-1:].double() for x in operands[1:])]
-        exact = _step(functools.partial(reference.attention, causal=True), inputs, grad_out[-1:, -64:])
+        exact = step(functools.partial(reference.attention, causal=True), inputs, grad_out[-1:, -64:])
         return max(relative_error(x[-1:, -64:], y[:, -64:]) for x, y in zip(ours(), exact, strict=True))
 
     return Trial(
         ours=ours,
-        baseline=lambda: _step(
+        baseline=lambda: step(
             functools.partial(sdpa, is_causal=True, enable_gqa=True), head_major, head_major_grad
         ),
         error=error,
         tolerance=rounding_tolerance(query.dtype),
         operand=query,
         operations=7 * query.numel() * (s.length + 1),
+    )
+
+
+def dropout_step(s: Shape) -> Trial:
+    """dense_step with a tenth of the weights dropped, beside the same call without."""
+    heads = s.heads, s.kv_heads, s.kv_heads, s.heads
+    *operands, grad_out = (s.random(s.batch, s.length, count, s.head_size) for count in heads)
+    options: dict[str, Any] = {"causal": True, "dropout": 0.1, "seed": torch.tensor(1)}
+    attend = functools.partial(attnkit.attention, **options)
+
+    def error() -> float:
+        """The error in the first 256 tokens, which drop the same weights without the rest.
+
+        The other tokens get no gradient here, as they would add to these keys'.
+        """
+        early = torch.zeros_like(grad_out)
+        early[:1, :256] = grad_out[:1, :256]
+        inputs = [x[:1, :256].double() for x in operands]
+        exact = step(functools.partial(reference.attention, **options), inputs, early[:1, :256])
+        results = step(attend, operands, early)
+        return max(relative_error(x[:1, :256], y) for x, y in zip(results, exact, strict=True))
+
+    return Trial(
+        ours=functools.partial(step, attend, operands, grad_out),
+        baseline=functools.partial(
+            step, functools.partial(attnkit.attention, causal=True), operands, grad_out
+        ),
+        error=error,
+        tolerance=rounding_tolerance(grad_out.dtype),
+        operand=grad_out,
+        operations=7 * grad_out.numel() * (s.length + 1),
     )
 
 

@@ -1,5 +1,6 @@
 """What a workload is."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -67,12 +68,18 @@ class Workload:
     target_seconds: float | None = None
     slow: bool = False  # left out by --quick
     only_by_name: bool = False  # it takes minutes, so it runs only if a filter names it
+    crosses: bool = False  # its queries may be of another sequence, and so outnumber the keys
     neighbours: tuple[Mapping[str, Any], ...] = ()  # changes to the shape, for --sweep
     change: str = ""  # the change that made this workload, if it is a neighbour
 
+    def has_room_for_queries(self, shape: Shape) -> bool:
+        return self.crosses or shape.queries <= shape.length
+
 
 def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
-    return float((result.double() - exact).abs().max() / exact.abs().max().clamp(min=1e-30))
+    """A NaN counts as infinite, since Python's `max` of several errors could pass over it."""
+    error = float((result.double() - exact).abs().max() / exact.abs().max().clamp(min=1e-30))
+    return math.inf if math.isnan(error) else error
 
 
 def rounding_tolerance(dtype: torch.dtype) -> float:
