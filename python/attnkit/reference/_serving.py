@@ -72,6 +72,7 @@ def paged_attention(
     scale: float | None = None,
     causal: bool = True,
     window: int | None = None,
+    lookahead: int | None = None,
     softcap: float | None = None,
     mask: AnyArray = None,
     alibi_slopes: AnyArray = None,
@@ -96,6 +97,7 @@ def paged_attention(
     group, page_size = heads // kv_heads, key_cache.shape[1]
     ends = np.cumsum(np.ones(len(tables), int) if query_lens is None else _numpy(query_lens))
     queries = _f64(query) * (1 if query_scale is None else _f64(query_scale)[..., None])
+    most_ahead = 0 if causal else np.inf if lookahead is None else lookahead
     if mask is not None:
         mask = np.where(_numpy(mask), 0, -np.inf) if "bool" in str(mask.dtype) else _f64(mask)
         mask = np.broadcast_to(mask, (tokens, heads, mask.shape[-1] if mask.ndim else 1))
@@ -113,7 +115,7 @@ def paged_attention(
         j = np.arange(lengths[sequence])
         p = lengths[sequence] - ends[b] + t if query_positions is None else _numpy(query_positions)[t]
         distance = p[:, None, None] - j
-        visible = ((distance >= 0) | (not causal)) & (distance < (np.inf if window is None else window))
+        visible = (-distance <= most_ahead) & (distance < (np.inf if window is None else window))
         used = visible.any((0, 1))  # the table may hold anything elsewhere
         j, distance, visible = j[used], distance[..., used], visible[..., used]
         slots = tables[sequence][j // page_size] * page_size + j % page_size
@@ -127,7 +129,7 @@ def paged_attention(
         if softcap:
             s = softcap * np.tanh(s / softcap)
         if alibi_slopes is not None:
-            s = s - _f64(alibi_slopes)[h, None] * abs(distance)
+            s = s - np.broadcast_to(_f64(alibi_slopes), (len(tables), heads))[b, h, None] * abs(distance)
         if mask is not None:
             bias = mask[t, h][..., j if mask.shape[-1] > 1 else 0 * j]
             s, visible = s + bias, visible & (bias != -np.inf)

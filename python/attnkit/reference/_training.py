@@ -1,11 +1,13 @@
 """The training operators. They stay in the arrays' own library, so PyTorch can differentiate them."""
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
 from attnkit._arrays import AnyArray, indices, library_of
+from attnkit.reference._dropout import dropout_gains
 
 
 def _f64(x: AnyArray) -> AnyArray:
@@ -32,6 +34,14 @@ def _softmax(scores: AnyArray) -> tuple[AnyArray, AnyArray]:
     return weights / total[..., None], xp.where(empty, -math.inf, top + xp.log(total))
 
 
+def _part_of_mask(mask: AnyArray, sequence: int, queries: int, keys: int) -> AnyArray:
+    """What one of the packed sequences takes of a mask."""
+    if mask is None:
+        return None
+    mask = mask[(None,) * (4 - mask.ndim)]
+    return mask[sequence if len(mask) > 1 else 0, :, :queries, :keys]
+
+
 def attention(
     query: AnyArray,
     key: AnyArray,
@@ -44,21 +54,52 @@ def attention(
     softcap: float | None = None,
     sinks: AnyArray = None,
     return_lse: bool = False,
+    lookahead: int | None = None,
+    top_left: bool = False,
+    alibi_slopes: AnyArray = None,
+    cu_seqlens_q: AnyArray = None,
+    cu_seqlens_k: AnyArray = None,
+    dropout: float = 0.0,
+    seed: AnyArray = None,
 ) -> Any:
+    """It draws no seed, so ``dropout`` needs one."""
     xp = library_of(query)
-    (_, queries, heads, size), keys = query.shape, key.shape[1]
-    kv_head = [head * key.shape[2] // heads for head in range(heads)]
-    scores = xp.einsum("bihd,bjhd->bhij", _f64(query), _f64(key)[:, :, kv_head])
-    scores = _edited(scores * (size**-0.5 if scale is None else scale), softcap, mask)
-    behind = indices(query, range(keys - queries, keys))[:, None] - indices(query, range(keys))
-    scores = xp.where(((behind >= 0) | (not causal)) & (behind < (window or math.inf)), scores, -math.inf)
-    if sinks is not None:
-        scores = xp.concatenate(
-            [scores, (xp.zeros_like(scores.sum(-1)) + _f64(sinks)[:, None])[..., None]], -1
-        )
-    weights, lse = _softmax(scores)
-    out = xp.einsum("bhij,bjhd->bihd", weights[..., :keys], _f64(value)[:, :, kv_head])
-    return (out, lse.swapaxes(1, 2)) if return_lse else out
+    heads, size = query.shape[-2:]
+    kv_head = [head * key.shape[-2] // heads for head in range(heads)]
+    most_ahead = 0 if causal else math.inf if lookahead is None else lookahead
+
+    def attend(q: AnyArray, k: AnyArray, v: AnyArray, mask: AnyArray, slopes: AnyArray, start: int) -> Any:
+        """Sequences [B, L, H, D] of one length, whose first query is the call's token number ``start``."""
+        batch, queries, keys = *q.shape[:2], k.shape[1]
+        first_position = 0 if top_left else keys - queries
+        behind = first_position + indices(q, range(queries))[:, None] - indices(q, range(keys))
+        scores = xp.einsum("bihd,bjhd->bhij", _f64(q), _f64(k)[:, :, kv_head])
+        scores = _edited(scores * (size**-0.5 if scale is None else scale), softcap, mask)
+        if slopes is not None:
+            scores = scores - _f64(slopes)[..., None, None] * abs(behind)
+        scores = xp.where((-behind <= most_ahead) & (behind < (window or math.inf)), scores, -math.inf)
+        if sinks is not None:
+            sink_scores = xp.zeros_like(scores.sum(-1)) + _f64(sinks)[:, None]
+            scores = xp.concatenate([scores, sink_scores[..., None]], -1)
+        weights, lse = _softmax(scores)
+        weights = weights[..., :keys]
+        if dropout:
+            rows = start * heads + np.arange(batch * queries * heads).reshape(batch, queries, heads)
+            gains = dropout_gains(dropout, int(seed), rows.swapaxes(1, 2), keys)
+            weights = weights * (gains if xp is np else xp.asarray(gains, device=q.device))
+        return xp.einsum("bhij,bjhd->bihd", weights, _f64(v)[:, :, kv_head]), lse.swapaxes(1, 2)
+
+    if cu_seqlens_q is None:
+        out, lse = attend(query, key, value, mask, alibi_slopes, 0)
+    else:
+        parts = [attend(query[None, :0], key[None, :0], value[None, :0], None, None, 0)]  # B may be 0
+        starts = zip(cu_seqlens_q.tolist(), cu_seqlens_k.tolist(), strict=True)
+        for b, ((i, j), (next_i, next_j)) in enumerate(itertools.pairwise(starts)):
+            operands = query[None, i:next_i], key[None, j:next_j], value[None, j:next_j]
+            slopes = alibi_slopes[b] if getattr(alibi_slopes, "ndim", 0) == 2 else alibi_slopes
+            parts.append(attend(*operands, _part_of_mask(mask, b, next_i - i, next_j - j), slopes, i))
+        out, lse = (xp.concatenate(results, 1)[0] for results in zip(*parts, strict=True))
+    return (out, lse) if return_lse else out
 
 
 def merge_attention(
