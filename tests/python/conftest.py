@@ -60,6 +60,14 @@ def seeds():
     return lambda count: range(math.ceil(count * SEED_FACTOR))
 
 
+@pytest.fixture
+def nan_in_new_tensors():
+    """Makes an element that a kernel leaves unwritten show, where fresh memory would often hold a right 0."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_threads_restored():
     torch.manual_seed(0)

@@ -149,7 +149,7 @@ def test_floyd_attention_and_its_gradient(isa, mask_dtype):
     # In native terms, a row with nothing left has a mask that cancels its scores.
     mask = torch.where(largest == -FLT_MAX, -0.2 * along_channels(q, k1, k2), (scores != -FLT_MAX).log())
     native = dict(zip(FLOYD_OPERANDS, (x.detach() for x in operands), strict=True))
-    bounds = floyd_bounds(native | {"scale": 0.2, "mask": mask}, dy)
+    bounds = floyd_bounds(native | {"scale": 0.2, "mask": mask}, dy, out_is_rounded=True)
     wanted = (out, along_pivots(ds, k1, k2), *pairs)
     for name, x, exact in zip(("out", *FLOYD_OPERANDS), (result, *gradients), wanted, strict=True):
         assert_within(x[0, 0].detach(), exact, bounds[name][0, 0], name)

@@ -153,6 +153,8 @@ def test_a_sequence_has_the_same_bits_alone_in_other_pages_on_other_threads(isa,
         for name, x in call.items():
             if name in ("block_tables", "context_lens", "query_lens", "sequence_scale"):
                 alone[name] = x[b : b + 1]
+            elif name == "alibi_slopes":
+                alone[name] = x.expand(len(query_lens), heads)[b]
             elif name in ("query", "query_positions"):
                 alone[name] = x[rows]
             elif name == "mask":

@@ -2,9 +2,10 @@ import math
 
 import pytest
 import torch
+from dense_cases import draw_dense
 from drawing import same_bits
 from error_bounds import dense_bounds
-from training_cases import assert_accurate, draw_dense, results_and_gradients, unfused_dense
+from training_cases import assert_accurate, results_and_gradients, unfused_dense
 
 import attnkit
 from attnkit import reference
@@ -29,7 +30,7 @@ def step(call):
 
 def test_random_calls_match_fp64_autograd(isa, seeds):
     for seed in seeds(40):
-        check(draw_dense(seed), f"seed {seed}")
+        check(draw_dense(seed, extremes=False), f"seed {seed}")
 
 
 @pytest.mark.parametrize(

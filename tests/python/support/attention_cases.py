@@ -136,6 +136,10 @@ def draw_options(draw, call, used, longest):
     ):
         if draw.sometimes(0.25):
             call[name] = draw.parameter(values, dtype)
+    if "alibi_slopes" in call and draw.sometimes(0.5):
+        call["alibi_slopes"] = draw.parameter(torch.rand(len(call["block_tables"]), heads) ** 4, dtype)
+    if not call["causal"] and draw.sometimes(0.5):
+        call["lookahead"] = draw.choice((0, 1, 4, 33))
 
 
 def quantization_of(call, name, place, head, kv_heads):
@@ -170,7 +174,7 @@ class KvHead:
     slot_bias: torch.Tensor
     sequence_scale: float
     alibi: torch.Tensor
-    mask: torch.Tensor  # additive, and -inf wherever the mask, causality or the window hides a key
+    mask: torch.Tensor  # additive, and -inf wherever the mask or the band hides a key
     sinks: torch.Tensor
 
 
@@ -183,7 +187,7 @@ def kv_heads_of(call):
     kv_heads = tables.shape[1] if tables.ndim == 3 else call["key_cache"].shape[2]
     query_lens = call["query_lens"].tolist() if "query_lens" in call else [1] * len(tables)
     mask = additive(call.get("mask"))
-    slopes = call.get("alibi_slopes", torch.zeros(heads)).double()
+    slopes = call.get("alibi_slopes", torch.zeros(heads)).double().expand(len(tables), heads)
     sinks = call.get("sinks", torch.full((heads,), -math.inf)).double()
     for b, rows in enumerate(torch.arange(tokens).split(query_lens)):
         for head, members in enumerate(torch.arange(heads).chunk(kv_heads)):
@@ -193,9 +197,6 @@ def kv_heads_of(call):
             last = torch.arange(length - len(rows), length)
             positions = call["query_positions"][rows] if "query_positions" in call else last
             behind = positions[:, None, None] - torch.arange(length)
-            hidden = (behind >= call.get("window", math.inf)) | (
-                (behind < 0) & bool(call.get("causal", True))
-            )
             own_mask = mask.expand(tokens, heads, max(mask.shape[-1], length))[index][..., :length]
             yield KvHead(
                 index=index,
@@ -205,10 +206,17 @@ def kv_heads_of(call):
                 values=cached_rows(call, "value", place, head, kv_heads),
                 slot_bias=call["slot_bias"][place].double() if "slot_bias" in call else torch.zeros(()),
                 sequence_scale=float(call["sequence_scale"][b]) if "sequence_scale" in call else 1.0,
-                alibi=-slopes[members, None] * behind.abs(),
-                mask=own_mask.masked_fill(hidden, -math.inf),
+                alibi=-slopes[b, members, None] * behind.abs(),
+                mask=own_mask.masked_fill(outside_the_band({"causal": True} | call, behind), -math.inf),
                 sinks=sinks[members, None],
             )
+
+
+def outside_the_band(call, behind):
+    """Whether causality, the window or the lookahead hides a key that lies so far behind its query."""
+    hidden = behind >= (call.get("window") or math.inf)
+    lookahead = 0 if call.get("causal") else call.get("lookahead")
+    return hidden if lookahead is None else hidden | (behind < -lookahead)
 
 
 def additive(mask):

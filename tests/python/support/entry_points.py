@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 import torch
 from attention_cases import QUERY_AND_KEYS, draw_call, draw_sparse_call
+from dense_cases import draw_dense
 from drawing import FLOATS, junk
 from error_bounds import dense_bounds, floyd_bounds, half_ulp, merge_bounds, paged_bounds, sparse_bounds
-from training_cases import FLOYD_OPERANDS, draw_dense, draw_floyd
+from training_cases import FLOYD_OPERANDS, draw_floyd
 from write_cases import WRITTEN, draw_compress, draw_rope, draw_write
 
 import attnkit

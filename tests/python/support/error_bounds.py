@@ -17,6 +17,7 @@ import math
 
 import torch
 from attention_cases import additive, kv_heads_of, quantization_of, result_shape
+from dense_cases import batches_of, joined
 
 DEVIATIONS = 4
 U = 2.0**-24  # fp32's unit roundoff
@@ -95,6 +96,28 @@ def row_sums(x):
 
 
 @dataclasses.dataclass
+class Terms:
+    """What the gradient of a broadcast operand adds up: a term for each score, or for each row."""
+
+    values: torch.Tensor
+    spread: torch.Tensor
+    shared: tuple = ()  # the `a` of each error that is the same for all the keys of a row
+
+    def sums_to(self, shape, regroup=lambda x: x):
+        """The count, the total, the squares and the spread of each element's terms. They add across calls."""
+        spread = self.spread
+        for a in self.shared:
+            spread = spread + (a * row_sums(a) if shape[-1:] in ((), (1,)) else a**2)
+        parts = torch.ones_like(self.values), self.values, self.values**2, spread
+        return torch.stack([regroup(x).sum_to_size(shape) for x in parts])
+
+
+def bound_of_sums(sums):
+    count, total, squared_terms, spread = sums
+    return bound_of(spread.clamp(min=0) + sum_spread(count, total**2, squared_terms))
+
+
+@dataclasses.dataclass
 class Attention:
     """Any of the attentions in fp64, with the spreads of its steps. Its GEMMs' operands have `dtype`."""
 
@@ -135,8 +158,10 @@ class Attention:
             self.slope = self.scale * (1 - tanh**2)
             self.slope_spread = (2 * self.scale * tanh) ** 2 * tanh_spread
         for bias in self.biases:
+            # A bias such as finfo.min absorbs the score, and its error, in fp64 as it does in fp32.
+            absorbs = bias.abs() > 2.0**55 * (scores.abs() + 1)
             scores = scores + bias
-            spread = spread + U**2 * (bias**2 + scores**2)
+            spread = (spread + U**2 * (bias**2 + scores**2)).masked_fill(absorbs, 0)
         self.scores, self.score_spread = scores, spread
 
     def _softmax(self):
@@ -161,12 +186,12 @@ class Attention:
         shift = row_sums((self.weights * self.slope**2 * self.int8_dot_spread).where(self.weights > 0, 0))
         return bound_of((self.sum_relative + shift)[..., 0])
 
-    def _weight_spread(self):
+    def _weight_spread(self, rounded=True):
         # dp_j = p_j (ds_j - sum_k p_k ds_k), which vanishes for a key that has all the weight. A row's dp_j
         # add up to 0, and so are not independent: that can double the spread.
         p = self.weights
         own = 2 * p**2 * ((1 - 2 * p) * self.relative + self.passed_to_sum).clamp(min=0)
-        return (own + as_operand(p, self.dtype) ** 2) * self.gains**2
+        return (own + as_operand(p, self.dtype) ** 2 if rounded else own) * self.gains**2
 
     def _over_keys(self, factors, spread, keys):
         """The sum of factors * keys, and its spread. (a + b)^2 is at most 2 (a^2 + b^2)."""
@@ -182,29 +207,46 @@ class Attention:
         each = zip(counts, totals, terms, passed, strict=True)
         return [bound_of(own + sum_spread(count, total**2, term)) for count, total, term, own in each]
 
-    def _out(self):
-        out, spread = self._over_keys(self.weights * self.gains, self._weight_spread(), self.values)
+    def _out(self, rounded=True):
+        out, spread = self._over_keys(self.weights * self.gains, self._weight_spread(rounded), self.values)
         return out, spread + U**2 * self.count * out**2  # the divisor is a sum too
 
     def out_bound(self, int8_spread=0.0):
         out, spread = self._out()
-        # Equal weights are all rounded the same way, so their errors add up.
+        # Equal weights are all rounded the same way, so their errors add up. The same term covers a divisor
+        # that sums the weights as they were rounded.
         return bound_of(spread + int8_spread) + as_operand(out, self.dtype)
 
-    def gradient_bounds(self, grad_out, grad_lse=0.0):
-        """Bounds dQ, dK and dV, and gives each row's term of the sinks' gradient with its spread.
+    def _delta(self, grad_out, grad_lse, dp, out_is_rounded):
+        """dO . O - dlse, and its spread."""
+        out, out_spread = self._out(rounded=False)
+        terms = grad_out * out
+        along_out = row_sums(terms)
+        delta = along_out - grad_lse
+        spread = row_sums(grad_out**2 * out_spread)
+        spread += row_sums(
+            self._weight_spread(rounded=False) * dp**2
+        )  # a weight's error reaches every channel
+        spread += sum_spread(out.shape[-1], along_out**2 + delta**2, row_sums(terms**2))
+        # The output's divisor sums the weights as they were rounded, so what all the values share cancels.
+        # Dropout's gain may come before the rounding, and the two sums then round apart.
+        drops = torch.as_tensor(self.gains).ne(1).any()
+        levers = (dp * self.gains) ** 2 + along_out**2 if drops else (dp - along_out) ** 2
+        spread += row_sums(as_operand(self.weights, self.dtype) ** 2 * levers)
+        if out_is_rounded:
+            spread += row_sums((grad_out * as_operand(out, self.dtype)) ** 2)
+        return delta, spread
+
+    def gradient_bounds(self, grad_out, grad_lse=0.0, out_is_rounded=False):
+        """Bounds dQ, dK and dV, and gives the terms of the sinks' gradient and of a mask's.
 
         With dP = dO . V and delta = dO . O - dlse, the scores' gradient is dS = P (dP - delta). The kernels
-        take delta from the output as it was rounded, and compute the scores anew, so that a score's error
-        no longer cancels against the row's sum.
+        take delta from the output that they are given, which is fp32 unless `out_is_rounded`. They compute
+        the scores anew, so that a score's error no longer cancels against the row's sum.
         """
-        p, (out, out_spread) = self.weights, self._out()
+        p = self.weights
         dp, dp_spread = self._dots(grad_out, self.values)
-        terms = grad_out * out
-        delta = row_sums(terms) - grad_lse
-        delta_spread = row_sums(grad_out**2 * (out_spread + as_operand(out, self.dtype) ** 2))
-        delta_spread += row_sums(self._weight_spread() * dp**2)  # a weight's error reaches every channel
-        delta_spread += sum_spread(out.shape[-1], row_sums(terms) ** 2 + delta**2, row_sums(terms**2))
+        delta, delta_spread = self._delta(grad_out, grad_lse, dp, out_is_rounded)
 
         relative, before_slope = self.relative + self.sum_relative, p * (dp * self.gains - delta)
         ds, per_delta = before_slope * self.slope, p * self.slope
@@ -220,10 +262,16 @@ class Attention:
         values = self._over_rows(
             kept, kept**2 * relative + as_operand(kept, self.dtype) ** 2, grad_out, self.values
         )
+        # Equal weights are all rounded the same way, so their errors add up.
+        totals = self.axes.over_rows(kept, grad_out)
+        values = [bound + as_operand(x, self.dtype) for bound, x in zip(values, totals, strict=True)]
         sink_spread = self.sink_weight**2 * (
             delta_spread + delta**2 * (self.sink_relative + self.sum_relative)
         )
-        return bound_of(dq_spread), keys, values, (self.sink_weight * delta, sink_spread)
+        own = before_slope**2 * self.relative + kept**2 * dp_spread
+        shared = (p * delta_spread.sqrt(), before_slope * self.sum_relative.sqrt())
+        for_sinks, for_mask = Terms(self.sink_weight * delta, sink_spread), Terms(before_slope, own, shared)
+        return bound_of(dq_spread), keys, values, for_sinks, for_mask
 
 
 ONE_HEAD = Axes("ig", ("j",))
@@ -303,37 +351,54 @@ def sparse_bounds(call):
     return paged_bounds(call | {"mask": mask, "causal": False}, indices.shape[2])
 
 
-def dense_bounds(call, grad_out, grad_lse=None):
+def dense_bounds(call, grad_out, grad_lse=None, *, out_is_rounded=False):
     """Bounds attention's results and its operands' gradients, by name."""
-    query, key, value = (call[name].double() for name in ("query", "key", "value"))
-    (batch, queries, heads, size), (_, keys, kv_heads, _) = query.shape, key.shape
+    (heads, size), kv_heads = call["query"].shape[-2:], call["key"].shape[-2]
+    grad_lse = torch.zeros(grad_out.shape[:-1]) if grad_lse is None else grad_lse
+    sinks = call.get("sinks", torch.full((heads,), -math.inf)).double()
+    mask_shape = call["mask"].shape if "mask" in call else ()
 
     def grouped(x):
-        """[B, Lq, Hq, X] as [B, Hkv, group, Lq, X]."""
-        return x.double().transpose(1, 2).unflatten(1, (kv_heads, -1))
+        """[B, Hq, Lq, X] as [B, Hkv, group, Lq, X]."""
+        return x.double().unflatten(1, (kv_heads, heads // kv_heads))
 
     def ungrouped(x):
-        return x.flatten(1, 2).transpose(1, 2)
+        return x.flatten(1, 2)
 
-    behind = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
-    hidden = (behind >= (call.get("window") or math.inf)) | ((behind < 0) & bool(call.get("causal")))
-    mask = additive(call.get("mask")).expand(batch, heads, queries, keys).masked_fill(hidden, -math.inf)
-    attention = Attention(
-        *(Axes("bhgi", ("bjh",)), call["query"].dtype, grouped(query), [key], [value]),
-        scale=call.get("scale", size**-0.5),
-        softcap=call.get("softcap"),
-        biases=(mask.unflatten(1, (kv_heads, -1)),),
-        sinks=call["sinks"].double().reshape(kv_heads, -1, 1, 1) if "sinks" in call else -math.inf,
-    )
-    grad_lse = 0.0 if grad_lse is None else grouped(grad_lse[..., None])
-    dq, (dk,), (dv,), for_sinks = attention.gradient_bounds(grouped(grad_out), grad_lse)
-    terms, spread = (ungrouped(x).flatten(0, 1)[..., 0] for x in for_sinks)
-    sinks = bound_of(spread.sum(0) + sum_spread(len(terms), terms.sum(0) ** 2, (terms**2).sum(0)))
-    results = {"out": ungrouped(attention.out_bound()), "lse": ungrouped(attention.lse_bound())}
-    return results | {"query": ungrouped(dq), "key": dk, "value": dv, "sinks": sinks}
+    parts = {name: [] for name in ("out", "lse", "query", "key", "value")}
+    sink_sums = torch.zeros(4, heads, 1, 1, dtype=torch.float64)
+    mask_sums = torch.zeros(4, *(1,) * (4 - len(mask_shape)), *mask_shape, dtype=torch.float64)
+    for batch in batches_of(call):
+        query, *upstream = (
+            grouped(x[batch.rows].transpose(1, 2)) for x in (call["query"], grad_out, grad_lse[..., None])
+        )
+        attention = Attention(
+            *(
+                Axes("bhgi", ("bjh",)),
+                call["query"].dtype,
+                query,
+                [batch.key.double()],
+                [batch.value.double()],
+            ),
+            scale=call.get("scale", size**-0.5),
+            softcap=call.get("softcap"),
+            biases=(grouped(batch.alibi),) * ("alibi_slopes" in call) + (grouped(batch.mask),),
+            sinks=sinks.reshape(kv_heads, -1, 1, 1),
+            gains=grouped(batch.gains) if call.get("dropout") else 1.0,
+        )
+        dq, (dk,), (dv,), for_sinks, for_mask = attention.gradient_bounds(*upstream, out_is_rounded)
+        by_row = [ungrouped(x).transpose(1, 2) for x in (attention.out_bound(), attention.lse_bound(), dq)]
+        for name, bound in zip(parts, (*by_row, dk, dv), strict=True):
+            parts[name].append(bound)
+        sink_sums += for_sinks.sums_to((heads, 1, 1), ungrouped)
+        if "mask" in call:
+            own_sums = mask_sums[(..., *batch.part_of(mask_sums.shape[1:]))]
+            own_sums += for_mask.sums_to(own_sums.shape[1:], ungrouped)
+    summed = {"sinks": bound_of_sums(sink_sums).flatten(), "mask": bound_of_sums(mask_sums).view(mask_shape)}
+    return {name: joined(call, bounds) for name, bounds in parts.items()} | summed
 
 
-def floyd_bounds(call, grad_out, gains=1.0):
+def floyd_bounds(call, grad_out, gains=1.0, *, out_is_rounded=False):
     """Bounds floyd_attention's result and its operands' gradients, by name."""
     query = call["query"]
     attention = Attention(
@@ -345,9 +410,10 @@ def floyd_bounds(call, grad_out, gains=1.0):
         biases=(additive(call["mask"]),) if "mask" in call else (),
         gains=gains,
     )
-    dq, keys, values, _ = attention.gradient_bounds(grad_out.double())
+    dq, keys, values, _, for_mask = attention.gradient_bounds(grad_out.double(), 0.0, out_is_rounded)
     names = ("out", "query", "key1", "key2", "value1", "value2")
-    return dict(zip(names, (attention.out_bound(), dq, *keys, *values), strict=True))
+    bounds = dict(zip(names, (attention.out_bound(), dq, *keys, *values), strict=True))
+    return bounds | ({"mask": bound_of_sums(for_mask.sums_to(call["mask"].shape))} if "mask" in call else {})
 
 
 def merge_bounds(call, grad_out, grad_lse):

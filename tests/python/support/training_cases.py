@@ -4,6 +4,7 @@ import math
 
 import torch
 from attention_cases import allowed_error, largest_error
+from dense_cases import batches_of, joined
 from drawing import FLOATS, Draw
 from error_bounds import DEVIATIONS, assert_within
 
@@ -42,28 +43,6 @@ def draw_floyd(seed, sizes=None):
     )
 
 
-def draw_dense(seed):
-    draw = Draw(seed)
-    dtype = draw.choice(FLOATS)
-    batch, kv_heads, group = draw.randint(1, 2), draw.randint(1, 2), draw.choice((1, 1, 2, 3))
-    queries, keys = (draw.randint(2, draw.choice((9, 140, 140, 800))) for _ in range(2))
-    keys = queries if draw.sometimes() else keys
-    size = draw.choice((5, 16, 32, 40, 64, 160))
-    value_size = draw.choice((7, 32, 96)) if draw.sometimes() else size
-    call = {
-        "query": torch.randn(batch, queries, kv_heads * group, size) * draw.choice((0.5, 3)),
-        "key": torch.randn(batch, keys, kv_heads, size),
-        "value": torch.randn(batch, keys, kv_heads, value_size),
-    }
-    call = {name: draw.view(x.to(dtype)) for name, x in call.items()}
-    call |= draw_options(draw, (batch, kv_heads * group, queries, keys), dtype)
-    if draw.sometimes():
-        call["window"] = draw.randint(2, 300)
-    if draw.sometimes():
-        call["sinks"] = draw.parameter(torch.randn(kv_heads * group) + 2, dtype)
-    return call | {"causal": draw.sometimes(0.5), "return_lse": True}
-
-
 def unfused_weights(scores, softcap=None, mask=None, sinks=None):
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
@@ -97,16 +76,18 @@ def unfused_floyd(query, key1, value1, key2, value2, *, scale=None, gains=1, **o
     return matmul(weights, value1) + matmul(weights.transpose(2, 3), value2.transpose(2, 3)).transpose(2, 3)
 
 
-def unfused_dense(query, key, value, *, causal, return_lse, scale=None, window=None, mask=None, **options):
-    key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2).transpose(1, 2) for x in (key, value))
-    scores = matmul(query.transpose(1, 2), key.mT) * (scale or query.shape[-1] ** -0.5)
-    band, diagonal = torch.ones(scores.shape[2:], dtype=torch.bool), key.shape[2] - query.shape[1]
-    band = band.tril(diagonal) if causal else band
-    band = band.triu(diagonal - window + 1) if window else band
-    if mask is not None:
-        band = band & mask if mask.dtype == torch.bool else torch.where(band, mask, -math.inf)
-    weights, lse = unfused_weights(scores, mask=band, **options)
-    return matmul(weights, value).transpose(1, 2), lse.transpose(1, 2)
+def unfused_dense(**call):
+    """Each step as one PyTorch call in the query's dtype."""
+    query, results = call["query"], []
+    scale = query.shape[-1] ** -0.5 if call.get("scale") is None else call["scale"]
+    for batch in batches_of(call):
+        q, k, v = (x.transpose(1, 2) for x in (batch.query, batch.key, batch.value))
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        mask = batch.mask + batch.alibi
+        weights, lse = unfused_weights(matmul(q, k.mT) * scale, call.get("softcap"), mask, call.get("sinks"))
+        results.append((matmul(weights * batch.gains.to(q.dtype), v).transpose(1, 2), lse.transpose(1, 2)))
+    out, lse = (joined(call, parts) for parts in zip(*results, strict=True))
+    return (out, lse) if call.get("return_lse") else out
 
 
 def upstream_gradients(results):
@@ -116,8 +97,9 @@ def upstream_gradients(results):
 
 
 def results_and_gradients(function, call, operands, convert=lambda x: x):
-    """The results, as `out` and `lse`, and each operand's gradient under its own name."""
-    leaves = {name: convert(call[name]).detach().requires_grad_() for name in operands if name in call}
+    """The results, as `out` and `lse`, and each operand's gradient under its own name. A bool mask has none."""
+    names = [name for name in operands if name in call and call[name].is_floating_point()]
+    leaves = {name: convert(call[name]).detach().requires_grad_() for name in names}
     results = function(**call | leaves)
     results = [results] if torch.is_tensor(results) else results
     upstream = upstream_gradients(results)
@@ -126,14 +108,22 @@ def results_and_gradients(function, call, operands, convert=lambda x: x):
     return {name: x.detach() for name, x in named.items()}
 
 
+def exact_and_bounds(exact_function, bounds_of, call, operands):
+    exact = results_and_gradients(exact_function, call, operands, torch.Tensor.double)
+    return exact, bounds_of(call, *upstream_gradients([exact[n] for n in ("out", "lse") if n in exact]))
+
+
+def assert_all_within(ours, exact, bounds, label):
+    assert ours.keys() == exact.keys(), label
+    for name, result in ours.items():
+        assert_within(result, exact[name], bounds[name], f"{label}, {name}")
+
+
 def assert_within_bounds(function, exact_function, bounds_of, call, operands, label):
     """Holds every element of the results and the gradients to its own bound."""
     ours = results_and_gradients(function, call, operands)
-    exact = results_and_gradients(exact_function, call, operands, torch.Tensor.double)
-    assert ours.keys() == exact.keys(), label
-    bounds = bounds_of(call, *upstream_gradients([exact[name] for name in ("out", "lse") if name in exact]))
-    for name, result in ours.items():
-        assert_within(result, exact[name], bounds[name], f"{label}, {name}")
+    exact, bounds = exact_and_bounds(exact_function, bounds_of, call, operands)
+    assert_all_within(ours, exact, bounds, label)
     return ours, exact, bounds
 
 
@@ -144,7 +134,7 @@ def assert_accurate(function, exact_function, unfused, bounds_of, call, operands
     for name, result in ours.items():
         allowed = allowed_error(baseline[name].to(call[operands[0]].dtype), exact[name])
         if name in operands and not exact[name].any():
-            continue  # PyTorch gets this 0 exactly, but a fused backward pass keeps the output's rounding
+            continue  # PyTorch gets this 0 exactly, but a fused backward pass sums dO . V and dO . O apart
         if name in operands and ours["out"].shape[:-1].numel() < 1000:
             # Over few rows PyTorch's largest error is often small by luck, so one rounding is allowed beside
             # it: one as large as all of the worst element's together.
