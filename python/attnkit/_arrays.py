@@ -36,6 +36,10 @@ def is_array(x: Any) -> bool:
     return isinstance(x, np.ndarray) or (HAVE_TORCH and isinstance(x, torch.Tensor))
 
 
+def is_compiling() -> bool:
+    return HAVE_TORCH and torch.compiler.is_compiling()
+
+
 def is_list(x: Any) -> bool:
     """Whether ``x`` can be iterated over. An array with no axes is an ``Iterable``, but cannot."""
     return isinstance(x, Iterable) and getattr(x, "ndim", None) != 0

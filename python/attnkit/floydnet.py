@@ -6,6 +6,7 @@ import torch
 
 from attnkit._arrays import autocast
 from attnkit._ops import training_operators
+from attnkit._ops.seeds import draw_seed
 
 __all__ = ["pivotal_attention"]
 
@@ -28,7 +29,7 @@ def pivotal_attention(
 
     Args:
         attn_mask: broadcasts to [B, H, i, k, j]. True **excludes**, and makes the score ``-inf``; any other
-            dtype is added to the score.
+            dtype is added to the score, and gets a gradient if it needs one.
         dropout: the chance that a weight is dropped. Each call draws one seed from PyTorch's generator.
         inf: finite by default, so that a pair whose pivots are all excluded gets their plain mean.
         softmax_cap: the softcap, if above 0.
@@ -57,6 +58,6 @@ def pivotal_attention(
         softcap=softmax_cap if softmax_cap > 0 else None,
         excluded_score=-inf if excludes else None,
         dropout=max(dropout, 0.0),
-        seed=torch.randint(1 << 62, (), device=q_ik.device) if dropout > 0 else None,
+        seed=draw_seed(q_ik) if dropout > 0 else None,
     ).out
     return out

@@ -5,7 +5,7 @@ NumPy arrays go straight to the kernel. Tensors go through ``torch.ops.attnkit``
 
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,15 +13,12 @@ from attnkit import _core
 from attnkit._arrays import HAVE_TORCH, AnyArray, in_huge_pages
 from attnkit._ops import plans
 from attnkit._ops.codegen import call_by_name, define
-from attnkit._ops.tables import TABLES, Argument
+from attnkit._ops.tables import TABLES, Argument, Gradient, Named, Schema
 
 if TYPE_CHECKING or HAVE_TORCH:
     import torch
-    from torch.autograd import forward_ad
 
     from attnkit._ops import torch_library
-
-Named = dict[str, Any]
 
 # What the dispatcher, the allocation or the binding may raise for an object of the wrong kind.
 _KIND_ERRORS = (AttributeError, ImportError, RuntimeError, TypeError, BufferError)
@@ -33,13 +30,8 @@ _SCALAR_KINDS: dict[str, tuple[Any, str]] = {
 }
 
 
-class Gradient(NamedTuple):
-    """``backward(arguments, results, the results' gradients)`` gives ``grad_x`` for each operand ``x``."""
-
-    backward: Callable[[Named, Named, Named], Named]
-    operands: tuple[str, ...]
-    statistics: tuple[str, ...] = ()  # results that only the backward pass uses
-    needs_results: bool = True
+def _is_one_element_tensor(x: Any) -> bool:
+    return HAVE_TORCH and isinstance(x, torch.Tensor) and x.numel() == 1
 
 
 class Form:
@@ -52,6 +44,7 @@ class Form:
         only: leaves out all the rows that have a default, except these.
         without: leaves out these rows. The kernel gets the default of a row that is left out.
         extra: parameters that the kernel's table does not have.
+        added: parameters that the released schema did not have. They come last, in this order.
     """
 
     def __init__(
@@ -62,6 +55,7 @@ class Form:
         only: Collection[str] | None = None,
         without: Collection[str] = (),
         extra: Sequence[Argument] = (),
+        added: Sequence[str] = (),
         gradient: Gradient | None = None,
     ) -> None:
         self.name = name
@@ -71,17 +65,18 @@ class Form:
             raise TypeError(f"{name}: the operator's table has no {', '.join(unknown)}")
         self.results = tuple(results)
         rows = [row for row in table if only is None or row.required or row.name in only]
-        self.parameters = [*(row for row in rows if row.name not in (*results, *without)), *extra]
-        self.takes_out = any(p.name == "out" and p.written for p in self.parameters)
+        parameters = {p.name: p for p in (*rows, *extra) if p.name not in (*results, *without)}
+        last = [parameters.pop(parameter)._replace(added=True) for parameter in added]
+        self.parameters = [*parameters.values(), *last]
+        schema = Schema(name, self.parameters, self.results)
+        self.takes_out = schema.takes_out
         self._differentiable = gradient is not None
-        self._float_options = [(i, p.name) for i, p in enumerate(self.parameters) if p.kind == "float"]
+        self._float_options = [i for i, p in enumerate(self.parameters) if p.kind == "float"]
 
         allocate, self._run, self._kernel_arguments = self._define_steps(table, results)
         self._torch_op = self._run
         if HAVE_TORCH:
-            self._torch_op = torch_library.register(name, self.parameters, len(results), self._run, allocate)
-            if gradient is not None:
-                torch_library.register_gradient(name, self.parameters, self.results, **gradient._asdict())
+            self._torch_op = torch_library.register(schema, self._run, allocate, gradient)
 
     def call(self, *arguments: Any) -> Any:
         """Takes the parameters in order. Returns None, the one result, or the results in order."""
@@ -89,24 +84,25 @@ class Form:
         try:
             if isinstance(arguments[0], np.ndarray):
                 return self._run(*arguments)
-            if HAVE_TORCH and forward_ad._current_level >= 0:
-                torch_library.refuse_tangents(self.operator, arguments)
-            if self.takes_out and HAVE_TORCH:
-                torch_library.refuse_tracked_out(self.operator, arguments)
-            if self._differentiable and HAVE_TORCH and torch.is_grad_enabled():
-                # PyTorch turns a tensor given for a float into a number, and so would drop its gradient.
-                for index, name in self._float_options:
-                    torch_library.refuse_tracked_option(self.operator, name, arguments[index])
-            results = self._torch_op(*arguments)
+            for index in self._float_options:
+                x = arguments[index]
+                if x is not None and type(x) is not float and _is_one_element_tensor(x):
+                    return self._call_with_tensor_for_float(arguments, index)
+            return self._torch_op(*arguments)
         except _KIND_ERRORS:
             self._check_kinds(arguments)
             raise
-        if results is None or self._differentiable:
-            return results
-        # Integer results, which never require grad, come first.
-        if (results[-1] if len(self.results) > 1 else results).requires_grad:
-            return torch_library.without_gradient(self.operator, results, arguments)
-        return results
+
+    def _call_with_tensor_for_float(self, arguments: Sequence[Any], index: int) -> Any:
+        """PyTorch would make it a number before the dispatcher sees it, and so drop its derivative."""
+        tensor, name = arguments[index], self.parameters[index].name
+        before, after = arguments[:index], arguments[index + 1 :]
+        if self._differentiable or self.takes_out:
+            return self.call(*before, float(torch_library.constant(tensor, self.operator, name)), *after)
+        results = self.call(*before, float(tensor.detach()), *after)
+        if len(self.results) == 1:
+            return torch_library.depend_on(results, tensor.to(results.device), self.operator)
+        return [torch_library.depend_on(x, tensor.to(x.device), self.operator) for x in results]
 
     def plan(self, arguments: Sequence[Any], threads: int | None) -> _core.Plan:
         """Checks and plans what ``call(*arguments)`` would run. Its results are allocated, not touched."""
@@ -136,8 +132,9 @@ class Form:
         closure: Named = {f"make_{name}": make for name, make in results.items()}
         closure |= {"kernel": getattr(_core, self.operator), "in_huge_pages": in_huge_pages}
         closure |= {"native_plan": plans.from_argument}
+        listed = ", ".join(p.name + f"={p.default!r}" * p.added for p in self.parameters)
         return [
-            define(step, f"{self.name}, {step}", ", ".join(names), allocation + ending, closure)
+            define(step, f"{self.name}, {step}", listed, allocation + ending, closure)
             for step, ending in endings.items()
         ]
 
@@ -159,6 +156,8 @@ class Form:
                 continue
             types, need = kinds[parameter.kind]
             subject = f"{self.operator}: {parameter.given_as}"
+            if parameter.kind == "float" and _is_one_element_tensor(value):
+                continue
             if not isinstance(value, types):
                 raise TypeError(
                     f"{subject} has type {type(value).__name__}, but needs to be {need}"

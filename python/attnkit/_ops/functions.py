@@ -65,7 +65,7 @@ def keyword_function(*forms: Form) -> Callable[..., Any]:
 
 
 def _parameters_of(forms: Sequence[Form]) -> list[Argument]:
-    return list(dict.fromkeys(parameter for form in forms for parameter in form.parameters))
+    return list({parameter.name: parameter for form in forms for parameter in form.parameters}.values())
 
 
 def _split_scale(like: AnyArray, scale: Any) -> tuple[Any, Any]:
@@ -109,8 +109,9 @@ def _define_function(
     start += _conversions(parameters, operator)
     calling, choosing = [], []
     for index, form in enumerate(forms):
-        fits = " and ".join(_is_left_out(p) for p in parameters if p not in form.parameters) or "True"
-        arguments = ", ".join(p.name for p in form.parameters)
+        names = [p.name for p in form.parameters]
+        fits = " and ".join(_is_left_out(p) for p in parameters if p.name not in names) or "True"
+        arguments = ", ".join(names)
         assignment = f"{', '.join(form.results)} = " if form.results else ""
         if results_type is None:
             returned = ", ".join(["out"] * form.takes_out + [*form.results])
@@ -126,8 +127,7 @@ def _define_function(
     closure |= {f"check_{name}": check for name, check in checks.items()}
     closure |= {f"form_{index}": form.call for index, form in enumerate(forms)}
     listed = str(signature)[1:-1]
-    function = define(operator, operator, listed, start + calling + end, closure)
-    CHOOSERS[function] = define(
-        operator, f"{operator}, choice of form", listed, start + choosing + end, closure
-    )
+    label = forms[0].name
+    function = define(operator, label, listed, start + calling + end, closure)
+    CHOOSERS[function] = define(operator, f"{label}, choice of form", listed, start + choosing + end, closure)
     return function

@@ -4,6 +4,7 @@ An allocator takes arrays of any rank and returns some array. The kernel's check
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from attnkit._arrays import AnyArray, DType, empty, library_of
@@ -34,14 +35,14 @@ def _lse(query: AnyArray) -> AnyArray:
     return empty(query, query.shape[:2], library_of(query).float32)
 
 
-def _attention_forms(name: str, out: Any, *for_out: Argument) -> list[Form]:
+def _attention_forms(name: str, out: Any, *for_out: Argument, added: Sequence[str] = ()) -> list[Form]:
     """With and without ``out=``, and with and without the lse. ``for_out`` serve only to allocate ``out``."""
     return_lse = flag("return_lse")
     return [
-        Form(name, {"out": out}, without=["lse"], extra=[*for_out, PLAN]),
-        Form(f"{name}.with_lse", {"out": out, "lse": _lse}, extra=[*for_out, return_lse, PLAN]),
-        Form(f"{name}_out", {}, without=["lse"], extra=[PLAN]),
-        Form(f"{name}_out.with_lse", {"lse": _lse}, extra=[return_lse, PLAN]),
+        Form(name, {"out": out}, without=["lse"], extra=[*for_out, PLAN], added=added),
+        Form(f"{name}.with_lse", {"out": out, "lse": _lse}, extra=[*for_out, return_lse, PLAN], added=added),
+        Form(f"{name}_out", {}, without=["lse"], extra=[PLAN], added=added),
+        Form(f"{name}_out.with_lse", {"lse": _lse}, extra=[return_lse, PLAN], added=added),
     ]
 
 
@@ -63,7 +64,9 @@ def _scores(indices: AnyArray) -> AnyArray:
 PAGED_ATTENTION = [
     # PyTorch's dispatcher spends time on each parameter, given or not, so common calls get a short schema.
     Form("paged_attention.plain", {"out": _out}, only=["query_lens", "scale", "causal"], extra=[PLAN]),
-    *_attention_forms("paged_attention", _out_of_any_query, option("out_dtype", "ScalarType")),
+    *_attention_forms(
+        "paged_attention", _out_of_any_query, option("out_dtype", "ScalarType"), added=["lookahead"]
+    ),
 ]
 SPARSE_ATTENTION = _attention_forms("sparse_attention", _out)
 LIGHTNING_INDEXER = [
