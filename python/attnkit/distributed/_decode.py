@@ -1,19 +1,20 @@
 """Context-parallel decode: each rank attends over its shard of a KV sequence, and the results are merged."""
 
+import contextlib
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 import attnkit
-from attnkit._arrays import dense_copy
+from attnkit._arrays import as_array
 from attnkit._ops.torch_library import without_gradient
 from attnkit.distributed._ranks import Group, Ranks, describe, value_of
 
 # A test checks that each of paged_attention's options is listed here. All ranks have to agree on the shared
-# ones, of which some depend on a query's position in the whole sequence.
+# ones, of which some depend on a query's position in the whole sequence. The others describe a rank's own
+# shard, except that the first rank's `sinks` and `query_scale` serve for all.
 _POSITIONAL_OPTIONS = ("window", "alibi_slopes")
-_SHARED_OPTIONS = ("scale", "causal", "softcap", "sequence_scale", *_POSITIONAL_OPTIONS)
+_SHARED_OPTIONS = ("scale", "causal", "lookahead", "softcap", "sequence_scale", *_POSITIONAL_OPTIONS)
 _RANKS_OWN_OPTIONS = (
     *("query_lens", "query_positions", "mask", "sinks", "slot_bias", "out_dtype", "plan"),
     *("key_scale", "key_zero", "value_scale", "value_zero", "query_scale", "probability_scale"),
@@ -39,8 +40,24 @@ def _positions(lengths: torch.Tensor, query_lens: torch.Tensor | None, tokens: i
 
 def _needs_positions(options: dict[str, Any]) -> bool:
     """Whether positions matter. They do not for a single new token with no window or ALiBi."""
-    uses = [*_POSITIONAL_OPTIONS, *(["query_lens"] if options["causal"] else [])]
+    hides_later_keys = options["causal"] or options.get("lookahead") is not None
+    uses = [*_POSITIONAL_OPTIONS, *(["query_lens"] if hides_later_keys else [])]
     return options.get("query_positions") is None and any(options.get(name) is not None for name in uses)
+
+
+def _share_query(ranks: Ranks, query: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    """Returns the first rank's query, and puts what belongs to it in the other ranks' options."""
+    if ranks.rank > 0:
+        options["sinks"] = None  # the merged softmax has to count them once
+    if ranks.size > 1 and query.dtype == torch.int8:
+        scale = query.new_zeros(query.shape[:2], dtype=torch.float32)
+        if ranks.rank == 0:
+            with contextlib.suppress(RuntimeError, TypeError):  # paged_attention words the error
+                scale.copy_(as_array(query, options.get("query_scale")))
+            ranks.from_first(scale)
+        else:
+            options["query_scale"] = ranks.from_first(scale)
+    return ranks.from_first(query)
 
 
 def context_parallel_decode(
@@ -57,9 +74,9 @@ def context_parallel_decode(
 ) -> Any:
     """:func:`attnkit.paged_attention` over KV sequences of which each rank holds a shard, or nothing.
 
-    The arguments describe this rank's shard. The query and the sinks are the first rank's, and every rank
-    gets the same result. Unless ``query_positions`` says otherwise, the shards follow one another in the
-    order of the ranks, and the new tokens end the whole sequence.
+    The arguments describe this rank's shard. The query, its scale and the sinks are the first rank's, and
+    every rank gets the same result. Unless ``query_positions`` says otherwise, the shards follow one another
+    in the order of the ranks, and the new tokens end the whole sequence.
     """
     ranks = Ranks("context_parallel_decode", group)
     shard = {
@@ -70,7 +87,7 @@ def context_parallel_decode(
     }
     arguments = [query, *shard.values(), *options.values()]
     tracked = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments)
-    results = _decode(ranks, query, shard, out, options, tracked)
+    results = ranks.uncompiled(_decode)(ranks, query, shard, out, options, tracked)
     results = without_gradient(ranks.operator, results, arguments) if tracked else results
     out, lse = results
     return (out, lse) if return_lse else out
@@ -90,24 +107,21 @@ def _decode(
     with ranks.agreement() as claims:
         derives_positions = ranks.size > 1 and _needs_positions(options)
         claims += [describe("query", query), describe("context_lens", context_lens)]
+        claims += [ranks.check_device("query", query), ranks.check_device("context_lens", context_lens)]
         claims.append(f"positions derived={derives_positions}")
         if derives_positions and context_lens.ndim != 1:
             raise ValueError(
                 "query_positions is missing, but these options need it with a KV sequence per head"
             )
-    if ranks.size > 1:
-        query = dense_copy(query)
-        dist.broadcast(query, group=ranks.group, group_src=0)
-    onward = sum(ranks.gather(context_lens.long())[ranks.rank :]) if derives_positions else None
+    query = _share_query(ranks, query, options)
+    onward = ranks.gather(context_lens.long())[ranks.rank :].sum(0) if derives_positions else None
 
     with ranks.agreement() as claims:
         query_lens = options.get("query_lens")
         if query_lens is not None:
-            claims.append(f"{describe('query_lens', query_lens)} {query_lens.tolist()}")
-        if isinstance(onward, torch.Tensor) and query.ndim == 3:
+            claims.append(f"{describe('query_lens', query_lens)} {value_of(query_lens)}")
+        if onward is not None and query.ndim == 3:
             options["query_positions"] = _positions(onward, query_lens, len(query))
-        if ranks.rank > 0:
-            options["sinks"] = None
         part, lse = attnkit.paged_attention(query, **shard, **options, return_lse=True)
         claims.append(describe("out", part))
         claims += [f"{name}={value_of(options.get(name))}" for name in _SHARED_OPTIONS]
@@ -115,8 +129,9 @@ def _decode(
             _check_out(out, part)
             if tracked:
                 raise ValueError("out is given, but needs torch.no_grad() as a tensor requires grad")
+        message = torch.cat([part.float(), lse[..., None]], -1)
 
-    first, *others = ranks.gather(torch.cat([part.float(), lse[..., None]], -1))
+    first, *others = ranks.gather(message)
     merged, lse = first[..., :-1], first[..., -1].contiguous()
     for other in others:
         merged, lse = attnkit.merge_attention(merged, lse, other[..., :-1], other[..., -1], out=merged)
