@@ -19,7 +19,7 @@ _INDEXER = Shape(batch=4, heads=64, kv_heads=1, length=32768, page_size=64)
 _FLOYD = Shape(heads=4, kv_heads=1, head_size=64, length=256)
 _FLOYD_FP32 = replace(_FLOYD, dtype="float32")
 _DENSE_TRAIN = Shape(heads=16, kv_heads=4)
-_DOCUMENTS = Shape(batch=8, heads=9, kv_heads=3, head_size=64, length=256, queries=256, dtype="float32")
+_DOCUMENTS = Shape(batch=8, heads=9, kv_heads=3, head_size=64, length=256, dtype="float32")
 _padded = partial(encoders.encoder, make_mask=encoders.padding)
 _biased = partial(encoders.encoder, make_mask=encoders.bias_for_each_head)
 _floyd_forward = partial(training.floyd, train=False)
@@ -59,13 +59,13 @@ def _lengths(*lengths: int) -> tuple[dict[str, Any], ...]:
     return tuple({"length": length, "queries": length} for length in lengths)
 
 
-_BF16 = {"dtype": "bfloat16"}
+_BF16: dict[str, Any] = {"dtype": "bfloat16"}
 _NEAR_EMBEDDER = (_BF16, *_each("head_size", 26, 40, 64), *_lengths(100, 129, 512), {"batch": 1})
 _NEAR_SHORT = (_BF16, *_each("head_size", 26, 64), *_lengths(8, 17, 33, 65))
 _NEAR_VIT = (_BF16, *_each("head_size", 72, 80), *_lengths(50, 257, 577))
 _NEAR_DIFFUSION = (_BF16, *_each("head_size", 64, 80), *_lengths(1024), *_each("length", 16, 77))
 _NEAR_WINDOWS = (_BF16, *_each("head_size", 24, 30), *_lengths(64, 144))
-_NEAR_DOCUMENTS = (_BF16, *({"batch": 2048 // n, "length": n, "queries": n} for n in (30, 100, 1000)))
+_NEAR_DOCUMENTS = (_BF16, *({"batch": 2048 // n, "length": n} for n in (30, 100, 1000)))
 
 
 def _encoder(

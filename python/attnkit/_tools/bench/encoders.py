@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -44,7 +45,7 @@ def _error(
         return x[[0, -1], -group:, rows] if by_query else x[[0, -1], -1:]
 
     def exact(*operands: torch.Tensor) -> torch.Tensor:
-        options = {"mask": None if mask is None else sample(mask), "causal": causal}
+        options: dict[str, Any] = {"mask": None if mask is None else sample(mask), "causal": causal}
         out: torch.Tensor = reference.attention(*(x.transpose(1, 2) for x in operands), **options)
         return out.transpose(1, 2)
 
