@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from attnkit._arrays import AnyArray, indices, library_of
+from attnkit._ops.seeds import as_seed
 from attnkit.reference._dropout import dropout_gains
 
 
@@ -62,18 +63,21 @@ def attention(
     dropout: float = 0.0,
     seed: AnyArray = None,
 ) -> Any:
-    """It draws no seed, so ``dropout`` needs one."""
+    """It drops the weights that the operator does, given the same seed or the same state of the generator."""
     xp = library_of(query)
     heads, size = query.shape[-2:]
     kv_head = [head * key.shape[-2] // heads for head in range(heads)]
     most_ahead = 0 if causal else math.inf if lookahead is None else lookahead
+    seed = as_seed(query, seed) if dropout else None
 
     def attend(q: AnyArray, k: AnyArray, v: AnyArray, mask: AnyArray, slopes: AnyArray, start: int) -> Any:
-        """Sequences [B, L, H, D] of one length, whose first query is the call's token number ``start``."""
-        batch, queries, keys = *q.shape[:2], k.shape[1]
+        """Sequences [..., L, H, D] of one length, whose first query is the call's token number ``start``."""
+        leading = xp.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+        queries, keys = q.shape[-3], k.shape[-3]
         first_position = 0 if top_left else keys - queries
         behind = first_position + indices(q, range(queries))[:, None] - indices(q, range(keys))
-        scores = xp.einsum("bihd,bjhd->bhij", _f64(q), _f64(k)[:, :, kv_head])
+        q = xp.broadcast_to(_f64(q), (*leading, queries, heads, size))
+        scores = xp.einsum("...ihd,...jhd->...hij", q, _f64(k)[..., kv_head, :])
         scores = _edited(scores * (size**-0.5 if scale is None else scale), softcap, mask)
         if slopes is not None:
             scores = scores - _f64(slopes)[..., None, None] * abs(behind)
@@ -84,21 +88,21 @@ def attention(
         weights, lse = _softmax(scores)
         weights = weights[..., :keys]
         if dropout:
-            rows = start * heads + np.arange(batch * queries * heads).reshape(batch, queries, heads)
-            gains = dropout_gains(dropout, int(seed), rows.swapaxes(1, 2), keys)
+            rows = start * heads + np.arange(math.prod(q.shape[:-1])).reshape(q.shape[:-1])
+            gains = dropout_gains(dropout, int(seed), rows.swapaxes(-1, -2), keys)
             weights = weights * (gains if xp is np else xp.asarray(gains, device=q.device))
-        return xp.einsum("bhij,bjhd->bihd", weights, _f64(v)[:, :, kv_head]), lse.swapaxes(1, 2)
+        return xp.einsum("...hij,...jhd->...ihd", weights, _f64(v)[..., kv_head, :]), lse.swapaxes(-1, -2)
 
     if cu_seqlens_q is None:
         out, lse = attend(query, key, value, mask, alibi_slopes, 0)
     else:
-        parts = [attend(query[None, :0], key[None, :0], value[None, :0], None, None, 0)]  # B may be 0
+        parts = [attend(query[:0], key[:0], value[:0], None, None, 0)]  # B may be 0
         starts = zip(cu_seqlens_q.tolist(), cu_seqlens_k.tolist(), strict=True)
         for b, ((i, j), (next_i, next_j)) in enumerate(itertools.pairwise(starts)):
-            operands = query[None, i:next_i], key[None, j:next_j], value[None, j:next_j]
+            operands = query[i:next_i], key[j:next_j], value[j:next_j]
             slopes = alibi_slopes[b] if getattr(alibi_slopes, "ndim", 0) == 2 else alibi_slopes
             parts.append(attend(*operands, _part_of_mask(mask, b, next_i - i, next_j - j), slopes, i))
-        out, lse = (xp.concatenate(results, 1)[0] for results in zip(*parts, strict=True))
+        out, lse = (xp.concatenate(results) for results in zip(*parts, strict=True))
     return (out, lse) if return_lse else out
 
 
