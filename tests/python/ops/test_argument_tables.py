@@ -27,11 +27,11 @@ def operator_of(op):
 
 
 def recorded(function, **call):
-    """The operators that the function calls, each with the arguments that it gets by name."""
+    """The operators that the function calls, each with its arguments by name, less trailing defaults."""
     with Recorder() as recorder:
         function(**call)
     return [
-        (operator_of(op), {a.name: x for a, x in zip(op._schema.arguments, arguments, strict=True)})
+        (operator_of(op), {a.name: x for a, x in zip(op._schema.arguments, arguments, strict=False)})
         for op, arguments, _ in recorder.calls
     ]
 
@@ -107,7 +107,7 @@ def all_forms():
 def unlike_the_default(parameter):
     if isinstance(parameter.default, bool):
         return not parameter.default
-    return 3 if parameter.annotation in (int, int | None, float | None) else torch.ones(1, 1, device="meta")
+    return 3 if parameter.annotation in (int, float, int | None, float | None) else torch.ones(1, 1, device="meta")
 
 
 @pytest.mark.parametrize("name", PUBLIC)

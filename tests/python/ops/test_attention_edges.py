@@ -194,3 +194,55 @@ def test_a_causal_mask_gives_causalitys_bits(dtype, hidden):
     causal = attnkit.attention(query, keys, values, causal=True, mask=mask)
     assert same_bits(attnkit.attention(query, keys, values, mask=mask), causal)
     torch.testing.assert_close(causal, attnkit.attention(query, keys, values, causal=True))
+
+
+def over_one_sequence(operator, query, key, value):
+    """Any attention over tokens, as a function of [L, H, D]. Every row sees every key."""
+    if operator == "attention":
+        return attnkit.attention(query, key, value, return_lse=True)
+    paging = (torch.tensor([[0]]), torch.tensor([len(key)]))
+    options = {"query_lens": torch.tensor([len(query)]), "return_lse": True}
+    if operator == "paged_attention":
+        return attnkit.paged_attention(query, key[None], value[None], *paging, causal=False, **options)
+    indices = torch.arange(len(key)).expand(len(query), key.shape[1], -1)
+    return attnkit.sparse_attention(query, key[None], value[None], indices, *paging, **options)
+
+
+def assert_spoils_only(result, clean, spoiled):
+    """`spoiled` indexes the elements that may not be finite."""
+    wanted = torch.zeros(result.shape, dtype=torch.bool)
+    wanted[spoiled] = True
+    assert torch.equal(~result.isfinite(), wanted)
+    # A kernel may take a path that rounds otherwise once it has met such a value.
+    torch.testing.assert_close(
+        result[~wanted], clean[~wanted], rtol=0, atol=8 * torch.finfo(result.dtype).eps
+    )
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 70), (1, 2500), (20, 150)])
+@pytest.mark.parametrize("operator", ["attention", "paged_attention", "sparse_attention"])
+def test_a_visible_nan_in_one_value_channel_spoils_that_channel_alone(operator, queries, keys, poison, dtype):
+    query, (key, value) = torch.randn(queries, 4, 32).to(dtype), torch.randn(2, keys, 2, 32).to(dtype)
+    clean_out, clean_lse = over_one_sequence(operator, query, key, value)
+    value[keys // 2, 1, 17] = poison
+    out, lse = over_one_sequence(operator, query, key, value)
+    assert_spoils_only(out, clean_out, (slice(None), slice(2, 4), 17))
+    torch.testing.assert_close(lse, clean_lse)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_the_same_in_floyd_attention_and_in_a_merge(dtype, poison):
+    for edges, pairs in (2, (3, slice(None))), (4, (slice(None), 5)):
+        operands = torch.randn(5, 1, 1, 20, 20, 32).to(dtype)
+        clean = attnkit.floyd_attention(*operands)
+        operands[edges, 0, 0, 3, 5, 17] = poison
+        assert_spoils_only(attnkit.floyd_attention(*operands), clean, (0, 0, *pairs, 17))
+    outs, lses = torch.randn(2, 9, 32).to(dtype), torch.randn(2, 9)
+    clean_out, clean_lse = attnkit.merge_attention(outs[0], lses[0], outs[1], lses[1])
+    outs[1, 3, 17] = poison
+    out, lse = attnkit.merge_attention(outs[0], lses[0], outs[1], lses[1])
+    assert_spoils_only(out, clean_out, (3, 17))
+    assert same_bits(lse, clean_lse)

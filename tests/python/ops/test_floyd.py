@@ -1,14 +1,22 @@
-import functools
+import itertools
 import math
 
 import pytest
 import torch
 from drawing import FLOATS, same_bits
 from error_bounds import floyd_bounds
-from training_cases import FLOYD_OPERANDS, assert_accurate, draw_floyd, results_and_gradients, unfused_floyd
+from training_cases import (
+    FLOYD_OPERANDS,
+    assert_accurate,
+    assert_within_bounds,
+    draw_floyd,
+    operands_for,
+    results_and_gradients,
+    unfused_floyd,
+)
 
 import attnkit
-from attnkit import _core, reference
+from attnkit import reference
 from attnkit.floydnet import pivotal_attention
 
 FLOYDNET_OPERANDS = ("q_ik", "k_ij", "v_ij", "k_jk", "v_jk")
@@ -26,15 +34,9 @@ def floydnet():
     return pytest.importorskip("floydnet")
 
 
-def check(call, label=""):
+def check(call, label="", operands=FLOYD_OPERANDS):
     assert_accurate(
-        attnkit.floyd_attention,
-        reference.floyd_attention,
-        unfused_floyd,
-        floyd_bounds,
-        call,
-        FLOYD_OPERANDS,
-        label,
+        attnkit.floyd_attention, reference.floyd_attention, unfused_floyd, floyd_bounds, call, operands, label
     )
 
 
@@ -42,9 +44,9 @@ def step(call):
     return results_and_gradients(attnkit.floyd_attention, call, FLOYD_OPERANDS)
 
 
-def test_random_calls_match_fp64_autograd(isa, seeds):
+def test_random_calls_match_fp64_autograd(isa, seeds, nan_in_new_tensors):
     for seed in seeds(25):
-        check(draw_floyd(seed), f"seed {seed}")
+        check(draw_floyd(seed), f"seed {seed}", operands_for(seed, FLOYD_OPERANDS))
 
 
 LARGE_SIZES = [pytest.param(sizes, marks=pytest.mark.large) for sizes in ((131, 70, 135), (67, 193, 66))]
@@ -53,6 +55,17 @@ LARGE_SIZES = [pytest.param(sizes, marks=pytest.mark.large) for sizes in ((131, 
 @pytest.mark.parametrize("sizes", [*LARGE_SIZES, (1, 1, 300), (65, 1, 2), (33, 34, 1)])
 def test_many_tiles_and_thin_axes(isa, sizes):
     check(draw_floyd(sum(sizes), sizes))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_bias_of_every_shape_gets_its_gradient(isa, dtype, nan_in_new_tensors):
+    call = operands(n=3, m=18, k=67, batch=2, heads=2, dtype=dtype)
+    shapes = [*itertools.product((1, 2), (1, 2), (1, 3), (1, 18), (1, 67))][dtype.itemsize // 4 :: 2]
+    for shape in (*shapes, (18, 1), (67,), ()):
+        bias = torch.randn(shape).masked_fill(torch.rand(shape) < 0.2, -math.inf)
+        functions = attnkit.floyd_attention, reference.floyd_attention, floyd_bounds
+        ours, _, _ = assert_within_bounds(*functions, call | {"mask": bias}, ["mask"], f"a bias {shape}")
+        assert not ours["mask"][bias.isneginf()].any()
 
 
 def test_heads_narrower_than_a_tile_of_weights(isa):
@@ -74,12 +87,12 @@ def test_an_empty_axis_gives_zeros(isa, axis):
 @pytest.mark.large
 def test_bits_depend_on_neither_the_batch_nor_the_threads(isa):
     call = operands(n=70, m=45, k=130, size=32, batch=3, heads=2, dtype=torch.bfloat16)
-    grad_out = torch.randn_like(call["query"])
+    grad_out, bias = torch.randn_like(call["query"]), torch.randn(3, 1, 70, 1, 130)
 
     def run(threads, rows):
         torch.set_num_threads(threads)
-        leaves = [x[rows].requires_grad_() for x in call.values()]
-        out = attnkit.floyd_attention(*leaves)
+        leaves = [x[rows].requires_grad_() for x in (*call.values(), bias)]
+        out = attnkit.floyd_attention(*leaves[:-1], mask=leaves[-1])
         return [x[-1].detach() for x in (out, *torch.autograd.grad(out, leaves, grad_out[rows]))]
 
     wanted = run(1, slice(None))
@@ -88,12 +101,9 @@ def test_bits_depend_on_neither_the_batch_nor_the_threads(isa):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_a_pivot_masked_everywhere_gets_exactly_zero(isa, dtype):
+def test_a_pivot_masked_everywhere_gets_exactly_zero(isa, dtype, nan_in_new_tensors):
     call = operands(n=35, m=34, k=70, batch=1, heads=1, dtype=dtype)
-    arguments = (*call.values(), torch.arange(70) != 66, None, None, None, 0.0, None)
-    saved = torch.ops.attnkit.floyd_attention(*arguments)
-    gradients = [torch.full_like(x, math.nan) for x in call.values()]
-    _core.floyd_attention_grad(*arguments, *saved, torch.randn_like(saved[0]), *gradients)
+    _, *gradients = step(call | {"mask": torch.arange(70) != 66}).values()
     assert all(x.isfinite().all() for x in gradients)
     for gradient in (*(x.transpose(2, 3) for x in gradients[1:3]), *gradients[3:]):
         assert not gradient[:, :, 66].any()
@@ -128,7 +138,6 @@ def test_the_output_is_laid_out_like_the_query():
         (lambda c: {"query": c["query"].double()}, "query has dtype torch.float64"),
         (lambda c: {"mask": torch.ones(5, 6, 7)}, "mask has shape .*: axis M differs"),
         (lambda c: {"mask": torch.ones(6, dtype=torch.int32)}, "mask has dtype int32"),
-        (lambda c: {"mask": torch.ones(6, requires_grad=True)}, "mask requires grad"),
         (lambda c: {"scale": math.inf}, "scale is inf"),
         (lambda c: {"softcap": -1.0}, "softcap is -1"),
         (lambda c: operands(size=1025), "query has D=1025"),
@@ -157,7 +166,7 @@ def test_bad_input(change, message):
 def test_the_drop_in_matches_the_floydnet_package(floydnet, isa, options):
     call = operands(n=9, m=7, k=70, names=FLOYDNET_OPERANDS) | options
     ours, theirs = (
-        results_and_gradients(f, call, FLOYDNET_OPERANDS)
+        results_and_gradients(f, call, (*FLOYDNET_OPERANDS, "attn_mask"))
         for f in (pivotal_attention, floydnet.pivotal_attention)
     )
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=2e-5)
@@ -170,40 +179,3 @@ def test_the_drop_in_serves_floydnets_own_block(floydnet, monkeypatch):
     theirs = results_and_gradients(block, call, ["x"])
     monkeypatch.setattr(floydnet.transformer, "pivotal_attention", pivotal_attention)
     torch.testing.assert_close(results_and_gradients(block, call, ["x"]), theirs, rtol=1e-5, atol=2e-5)
-
-
-def dropout_gains(n, m, k, chance, seed, heads=2):
-    """Reads dropout's factor for each weight, through flat scores and one channel for each pivot."""
-    call = {name: 0 * x for name, x in operands(n, m, k, k, 1, heads, names=FLOYDNET_OPERANDS).items()}
-    call["v_ij"] += torch.eye(k) * k
-    torch.manual_seed(seed)
-    return pivotal_attention(**call, dropout=chance)
-
-
-def test_dropout_is_replayed_in_the_backward(isa):
-    gains = dropout_gains(40, 35, 80, 0.3, seed=5).round(decimals=4).bool() / 0.7
-    call = operands(40, 35, 80, 16, 1, 2)
-
-    def dropped(query, key1, value1, key2, value2):
-        torch.manual_seed(5)
-        return pivotal_attention(query, key1, key2, value1, value2, dropout=0.3)
-
-    unfused = functools.partial(unfused_floyd, gains=gains)
-    bounds = functools.partial(floyd_bounds, gains=gains)
-    assert_accurate(dropped, unfused, unfused, bounds, call, FLOYD_OPERANDS, "dropout")
-
-
-@pytest.mark.parametrize("chance", [0.1, 0.5])
-def test_dropout_is_independent_along_every_axis_and_from_call_to_call(chance):
-    gains = dropout_gains(48, 48, 128, chance, seed=0)
-    torch.testing.assert_close(gains[gains != 0].aminmax(), (torch.tensor(1 / (1 - chance)),) * 2)
-    noise = (gains - 1) * math.sqrt((1 - chance) / chance)  # mean 0 and variance 1
-    others = [noise.roll(shift, axis) for axis in (2, 3, 4) for shift in (1, 2, 16)] + [noise.flip(1)]
-    others += [1, (dropout_gains(48, 48, 128, chance, seed=1) - 1) * math.sqrt((1 - chance) / chance)]
-    assert max(abs(float((noise * other).mean())) for other in others) < 6 / math.sqrt(noise.numel())
-    assert same_bits(gains, dropout_gains(48, 48, 128, chance, seed=0))
-
-
-def test_dropout_above_one_is_refused():
-    with pytest.raises(ValueError, match=r"dropout is 1\.5"):
-        pivotal_attention(**operands(names=FLOYDNET_OPERANDS), dropout=1.5)

@@ -8,6 +8,7 @@ import math
 import pytest
 import torch
 from attention_cases import codes, result_shape
+from dense_cases import DENSE_OPERANDS, starts_of
 from drawing import junk
 from error_bounds import assert_within, dense_bounds, floyd_bounds, merge_bounds, paged_bounds, sparse_bounds
 from training_cases import FLOYD_OPERANDS, assert_within_bounds
@@ -141,7 +142,10 @@ def paged_cases(call):
     yield "query_positions", torch.full((tokens,), 2 * TILE - 1), {}
     yield "causal", False, one_sequence_has_all_tokens(call)
     yield "window", 2 * TILE, {}
+    yield "lookahead", 0, one_sequence_has_all_tokens(call) | {"causal": False}
+    yield "lookahead", TILE, {"query_positions": torch.full((tokens,), TILE - 1), "causal": False}
     yield "alibi_slopes", torch.rand(heads) / 20, {}
+    yield "alibi_slopes", torch.tensor([[0.0], [0.05]]).expand(2, heads), {"alibi_slopes": torch.zeros(heads)}
     yield "sinks", torch.randn(heads) + 5, {}
     yield "sequence_scale", torch.tensor([0.5, 2.0]), {}
     yield "slot_bias", torch.randn(8, TILE) * 5, {}
@@ -168,6 +172,20 @@ def dense_cases(call):
     yield "window", 2 * TILE, {}
     yield "sinks", torch.randn(heads) + 5, {}
     yield "return_lse", True, {}
+    yield "lookahead", 0, {}
+    yield "lookahead", TILE, {"top_left": True}
+    slopes = torch.rand(heads) / 20
+    for needs in {"causal": True}, {"window": TILE}, {"alibi_slopes": slopes}:
+        yield "top_left", True, needs
+    yield "alibi_slopes", slopes, {}
+    two_sequences = {name: x.repeat(2, 1, 1, 1) for name, x in call.items()}
+    yield "alibi_slopes", torch.stack([slopes, -slopes]), two_sequences | {"alibi_slopes": slopes}
+    packed = {name: x[0] for name, x in call.items()}
+    packed |= {"cu_seqlens_q": starts_of([queries, 0]), "cu_seqlens_k": starts_of([TILE, LENGTH - TILE])}
+    yield "cu_seqlens_q", starts_of([1, queries - 1]), packed
+    yield "cu_seqlens_k", starts_of([LENGTH - TILE, TILE]), packed
+    yield "dropout", 0.25, {"seed": torch.tensor(1)}
+    yield "seed", torch.tensor(1 + 2**32), {"dropout": 0.25, "seed": torch.tensor(1)}
 
 
 def write_cases(call):
@@ -230,10 +248,10 @@ def check_rope(function, call):
 
 check_paged = functools.partial(check_cached_attention, reference.paged_attention, paged_bounds)
 check_sparse = functools.partial(check_cached_attention, reference.sparse_attention, sparse_bounds)
-check_dense = functools.partial(
-    check_gradients, reference.attention, dense_bounds, ("query", "key", "value", "sinks")
+check_dense = functools.partial(check_gradients, reference.attention, dense_bounds, DENSE_OPERANDS)
+check_floyd = functools.partial(
+    check_gradients, reference.floyd_attention, floyd_bounds, (*FLOYD_OPERANDS, "mask")
 )
-check_floyd = functools.partial(check_gradients, reference.floyd_attention, floyd_bounds, FLOYD_OPERANDS)
 
 ONE_PATH = ["plain"]
 OPERATORS = {
@@ -316,3 +334,26 @@ def test_causality_and_windows_at_the_edges_of_tiles(path, length, window):
     options = {"causal": True} | ({"window": window} if window else {})
     check_paged(attnkit.paged_attention, plain_paged(path, torch.float32, length) | options)
     check_dense(attnkit.attention, plain_dense(path, torch.float32, length) | options)
+
+
+@pytest.mark.parametrize("lookahead", [TILE - 2, TILE - 1, TILE])
+@pytest.mark.parametrize("path", [*map(on_path, PATHS), (TILE + 1, 1, 1)], ids=str)
+def test_a_lookahead_at_the_edges_of_tiles(path, lookahead):
+    paged, options = plain_paged(path, torch.float32), {"causal": False, "lookahead": lookahead}
+    positions = torch.arange(len(paged["query"]))
+    check_paged(attnkit.paged_attention, paged | options | {"query_positions": positions})
+    check_dense(attnkit.attention, plain_dense(path, torch.float32) | options | {"top_left": True})
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("path", [on_path(path) for path in PATHS])
+@pytest.mark.parametrize(
+    ("slope", "top_left"), [(100.0, False), (-100.0, True)], ids=["ALiBi", "negative ALiBi"]
+)
+def test_dense_attention_keeps_a_masked_key_if_alibi_outweighs_the_mask(path, dtype, slope, top_left):
+    call = plain_dense(path, dtype) | {"mask": torch.where(torch.arange(LENGTH) < TILE, 0.0, -10000.0)}
+    call |= {"alibi_slopes": torch.full(call["query"].shape[2:3], slope), "top_left": top_left}
+    check = functools.partial(check_gradients, reference.attention, dense_bounds, ("query", "key", "value"))
+    check(attnkit.attention, call)
+    with pytest.raises(AssertionError):
+        check(lambda mask, **others: attnkit.attention(**others, mask=mask == 0), call)

@@ -104,6 +104,7 @@ def test_planning_refuses_what_the_call_would(name, convert):
         ("paged_attention", {"context_lens": torch.tensor([6, 16])}),
         ("paged_attention", {"window": 3}),
         ("paged_attention", {"causal": False}),
+        ("paged_attention", {"causal": False, "lookahead": 1}),
         ("paged_attention", {"query": torch.ones(2, 2, 16), "out": torch.ones(2, 2, 16)}),
         ("lightning_indexer", {"top_k": 5}),
         ("write_kv_cache", {"slots": torch.tensor([0, 9, 30])}),

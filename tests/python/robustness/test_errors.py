@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from bad_calls import BAD_VALUES, good_call
+from bad_calls import BAD_DENSE_VALUES, BAD_VALUES, PACKED, good_call, good_dense_call
 from drawing import same_bits
 
 import attnkit
@@ -35,6 +35,21 @@ def test_bad_values(operator, as_kind):
             assert_refused(
                 operator, good_call(operator) | changes | {"out": None}, as_kind, ValueError, message
             )
+
+
+def test_bad_values_of_dense_attention(as_kind):
+    for call in good_dense_call(), PACKED, PACKED | {"mask": torch.ones(3, 4)}:
+        attnkit.attention(**as_kind(call))
+    for changes, message in BAD_DENSE_VALUES:
+        assert_refused("attention", good_dense_call() | changes, as_kind, ValueError, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [("lookahead", 1.5), ("top_left", "yes"), ("dropout", "0.1"), ("seed", "1"), ("cu_seqlens_q", [0, 2, 5])],
+)
+def test_dense_options_of_the_wrong_type(as_kind, name, wrong):
+    assert_refused("attention", PACKED | {name: wrong}, as_kind, TypeError, f"{name} has type")
 
 
 @pytest.mark.parametrize("operator", BAD_VALUES)

@@ -18,13 +18,14 @@ import pytest
 import torch
 from ascend_entry_points import ENTRY_POINTS
 from drawing import Draw
-from entry_points import OWN, as_tuple
+from entry_points import OWN, as_tuple, has_bounds
 from error_bounds import assert_within
 from guarded import guarded_results, tensor_copy
 from mutations import Mutant
 
 import attnkit
 from attnkit import _core, ascend
+from attnkit._ops import seeds as dropout_seeds
 from attnkit.cache import OutOfPagesError
 
 MUTANTS_A_CALL = 8
@@ -55,7 +56,8 @@ def assert_close(name, result, exact, tolerance):
 def assert_within_derived_bounds(entry, values, results):
     """The bounds apply only to the finite elements of a call that is not empty."""
     call = {name: x.item() if isinstance(x, np.generic) else x for name, x in values.items() if x is not None}
-    if not entry.bounds or any(torch.is_tensor(x) and x.numel() == 0 for x in call.values()):
+    is_empty = any(torch.is_tensor(x) and x.numel() == 0 for x in call.values())
+    if not entry.bounds or is_empty or not has_bounds(call):
         return
     # Given `out`, the reference would round its result.
     exact = as_tuple(entry.exact(**{name: x for name, x in values.items() if name != "out"}))
@@ -118,6 +120,12 @@ def _any_profile(profile):
     profile("any")
     yield
     _core.force_isa(None)
+
+
+@pytest.fixture(autouse=True)
+def _one_seed_for_the_operator_and_the_reference(monkeypatch):
+    """A damaged call may have lost its seed."""
+    monkeypatch.setattr(dropout_seeds, "draw_seed", lambda like: dropout_seeds.as_seed(like, 5))
 
 
 def test_every_operator_is_in_the_table():

@@ -1,4 +1,4 @@
-"""A good call of each serving operator, and the changes that spoil it, with their messages."""
+"""A good call of each operator that takes tokens, and the changes that spoil it, with their messages."""
 
 import math
 
@@ -75,9 +75,12 @@ ATTENTION = [
     ({"window": 0}, "window is 0"),
     ({"window": 2**64}, "window is 18446744073709551616"),
     ({"window": np.uint64(2**63)}, "window is 9223372036854775808"),
+    ({"lookahead": -1, "causal": False}, "lookahead is -1, but needs to be at least 0"),
+    ({"lookahead": 1}, "lookahead is 1, but needs causal to be false"),
     ({"softcap": -1.0}, "softcap is -1"),
     ({"scale": math.nan}, "scale is nan"),
     ({"alibi_slopes": torch.ones(2)}, r"alibi_slopes has shape \[2\], but needs \[Hq=4\]"),
+    ({"alibi_slopes": torch.ones(3, 4)}, r"alibi_slopes has shape \[3, 4\], but needs \[B=2, Hq=4\]"),
     ({"slot_bias": torch.ones(4, 7)}, "slot_bias has shape"),
     ({"query_positions": T([0, 2**40])}, r"query_positions\[1\]"),
     ({"out_dtype": "float16"}, "out_dtype is given, but needs an int8 query"),
@@ -167,3 +170,58 @@ BAD_VALUES = {
     "rope_quant_kvcache": SCALES + ROWS + SLOTS + ROPE,
     "compress_kv_cache": SCALES + ROWS + COMPRESS,
 }
+
+
+def good_dense_call():
+    return {
+        "query": torch.randn(2, 5, 4, 8),
+        "key": torch.randn(2, 7, 2, 8),
+        "value": torch.randn(2, 7, 2, 8),
+    }
+
+
+PACKED = {"query": torch.ones(5, 4, 8), "key": torch.ones(7, 2, 8), "value": torch.ones(7, 2, 8)}
+PACKED |= {"cu_seqlens_q": T([0, 2, 5]), "cu_seqlens_k": T([0, 4, 7])}
+BAD_DENSE_VALUES = [
+    ({"key": torch.ones(2, 7, 2, 9)}, "key has shape .*: axis D differs"),
+    ({"value": torch.ones(2, 6, 2, 8)}, "value has shape .*: axis Lk differs"),
+    ({"value": torch.ones(2, 7, 2, 8).half()}, "value has dtype float16"),
+    ({"query": torch.ones(4, 8)}, r"query has shape .* needs \[\.\.\., L, H, D\]"),
+    ({"key": torch.ones(3, 7, 2, 8)}, r"key has shape .* needs leading axes that broadcast with \[2\]"),
+    ({"query": torch.ones(2, 5, 3, 8)}, "query has 3 heads"),
+    ({"query": torch.ones(2, 5, 4, 1025)}, "query has D=1025"),
+    ({"mask": torch.ones(2, 5, 7)}, "mask has shape .*: axis Hq differs"),
+    ({"sinks": torch.ones(2)}, "sinks has shape"),
+    ({"window": 0}, "window is 0"),
+    ({"lookahead": -1}, "lookahead is -1, but needs to be at least 0"),
+    ({"lookahead": 2, "causal": True}, "lookahead is 2, but needs causal to be false"),
+    ({"alibi_slopes": torch.ones(2)}, r"alibi_slopes has shape \[2\], but needs \[Hq=4\]"),
+    ({"alibi_slopes": torch.ones(3, 4)}, r"alibi_slopes has shape \[3, 4\], .* broadcast to \[2\]"),
+    ({"alibi_slopes": torch.ones(4).long()}, "alibi_slopes has dtype int64"),
+    ({"dropout": -0.1}, "dropout is -0.1, but needs to be from 0 to 1"),
+    ({"dropout": 1.5}, "dropout is 1.5"),
+    ({"dropout": math.nan}, "dropout is nan"),
+    ({"dropout": 0.5, "seed": T([1, 2])}, r"seed has shape \[2\], but needs \[\]"),
+    ({"dropout": 0.5, "seed": 2**64}, "seed is 18446744073709551616, but needs to fit in 64 bits"),
+    ({"dropout": 0.5, "seed": T(1.0)}, "seed has dtype float32, but needs int64"),
+    (PACKED | {"query": torch.ones(1, 5, 4, 8)}, r"query has shape .* needs \[Tq, Hq, D\]"),
+    (PACKED | {"query": torch.ones(5, 3, 8)}, r"query has 3 heads, .* \[T, H, D\]"),
+    (PACKED | {"value": torch.ones(6, 2, 8)}, "value has shape .*: axis Tk differs"),
+    (PACKED | {"cu_seqlens_q": None}, "cu_seqlens_q is missing, but cu_seqlens_k needs it"),
+    (PACKED | {"cu_seqlens_k": None}, "cu_seqlens_k is missing, but cu_seqlens_q needs it"),
+    (PACKED | {"cu_seqlens_q": T([0.0, 2, 5])}, "cu_seqlens_q has dtype float32, but needs int32 or int64"),
+    (PACKED | {"cu_seqlens_q": T([[0, 2, 5]])}, r"cu_seqlens_q has shape \[1, 3\]"),
+    (PACKED | {"cu_seqlens_q": T([0])[:0]}, r"cu_seqlens_q has B \+ 1=0"),
+    (PACKED | {"cu_seqlens_k": T([0, 7])}, r"cu_seqlens_k has shape \[2\], but needs \[B \+ 1=3\]"),
+    (PACKED | {"cu_seqlens_q": T([0]), "cu_seqlens_k": T([0])}, "cu_seqlens_q lists no sequence"),
+    (PACKED | {"cu_seqlens_q": T([1, 2, 5])}, r"cu_seqlens_q\[0\] is 1, but needs to be 0"),
+    (PACKED | {"cu_seqlens_q": T([0, 3, 2])}, r"cu_seqlens_q\[2\] is 2, .* cumulative lengths"),
+    (PACKED | {"cu_seqlens_k": T([0, -1, 7])}, r"cu_seqlens_k\[1\] is -1"),
+    (PACKED | {"cu_seqlens_k": T([0, 2**32 + 4, 7])}, r"cu_seqlens_k\[2\] is 7, .* at least the 4294967300"),
+    (PACKED | {"cu_seqlens_q": T([0, 2, 4])}, "cu_seqlens_q ends at 4, but needs to end at the 5 tokens"),
+    (PACKED | {"cu_seqlens_k": T([0, 4, 8])}, "cu_seqlens_k ends at 8, but needs to end at the 7 tokens"),
+    (PACKED | {"mask": torch.ones(3, 3)}, "mask covers 3 keys, but needs to cover the longest sequence's 4"),
+    (PACKED | {"mask": torch.ones(2, 4)}, "mask covers 2 queries, but needs to cover the longest .* 3"),
+    (PACKED | {"mask": torch.ones(3, 1, 3, 4)}, "mask has shape .*: axis B differs"),
+    (PACKED | {"alibi_slopes": torch.ones(5, 4)}, r"alibi_slopes has shape .* needs \[B=2, Hq=4\]"),
+]

@@ -191,6 +191,7 @@ class Batch:
 
     sequences: slice
     rows: tuple  # indexes a tensor that has a row for each query, and gives [B, Lq, ...]
+    slots: tuple  # the same for the keys
     query: torch.Tensor  # [B, L, H, D], as are the next two
     key: torch.Tensor
     value: torch.Tensor
@@ -218,14 +219,14 @@ def batches_of(call):
     mask = mask[(None,) * (4 - mask.ndim)]
     row_numbers = torch.arange(tokens.numel() * heads).view(*tokens, heads)
     for sequences, rows, slots in places:
-        batch = Batch(sequences, rows, call["query"][rows], call["key"][slots], call["value"][slots])
+        batch = Batch(sequences, rows, slots, call["query"][rows], call["key"][slots], call["value"][slots])
         (count, queries), keys = batch.query.shape[:2], batch.key.shape[1]
         shape = (count, heads, queries, keys)
         positions = torch.arange(queries) + (0 if call.get("top_left") else keys - queries)
         behind = positions[:, None] - torch.arange(keys)
         own_mask = mask[batch.part_of(mask.shape)].expand(shape)
         batch.mask = own_mask.masked_fill(outside_the_band(call, behind), -math.inf)
-        own_slopes = slopes[sequences] if slopes.ndim == 2 else slopes
+        own_slopes = slopes[sequences] if slopes.ndim == 2 and len(slopes) > 1 else slopes
         batch.alibi = (-own_slopes[..., None, None] * behind.abs()).expand(shape)
         batch.gains = torch.ones((), dtype=torch.float64).expand(shape)
         if call.get("dropout"):

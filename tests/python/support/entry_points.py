@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 from attention_cases import QUERY_AND_KEYS, draw_call, draw_sparse_call
-from dense_cases import draw_dense
+from dense_cases import DENSE_OPERANDS, draw_dense
 from drawing import FLOATS, junk
 from error_bounds import dense_bounds, floyd_bounds, half_ulp, merge_bounds, paged_bounds, sparse_bounds
 from training_cases import FLOYD_OPERANDS, draw_floyd
@@ -50,7 +50,7 @@ def with_out(draw, call):
 
 def draw_paged(draw):
     call = draw_call(draw.getrandbits(32), integer_query=draw.sometimes(0.15))
-    return dict.fromkeys(("scale", "window", "softcap", "out_dtype")) | with_out(draw, call)
+    return dict.fromkeys(("scale", "window", "lookahead", "softcap", "out_dtype")) | with_out(draw, call)
 
 
 def draw_sparse(draw):
@@ -68,7 +68,9 @@ def draw_indexer(draw):
 
 
 def draw_attention(draw):
-    return dict.fromkeys(("scale", "window", "softcap")) | draw_dense(draw.getrandbits(32))
+    defaults = {"causal": False, "top_left": False, "return_lse": False, "dropout": 0.0}
+    defaults |= dict.fromkeys(("scale", "window", "lookahead", "softcap"))
+    return defaults | draw_dense(draw.getrandbits(32), extremes=False)
 
 
 def draw_floyd_attention(draw):
@@ -125,6 +127,15 @@ def training_bounds(name, call, grad_out=None):
     return TRAINING_BOUNDS[name](call, *upstream_of(results, grad_out, dtype))
 
 
+def has_bounds(call):
+    """Dense attention's bounds take one batch axis, which does not broadcast, and draw no seed."""
+    if call.get("dropout") and "seed" not in call:
+        return False
+    if "key" not in call or "cu_seqlens_q" in call:
+        return True
+    return all(call[name].shape[:-3] == call["query"].shape[:1] for name in ("query", "key", "value"))
+
+
 def operator(name, draw, in_place=(), bounds=None):
     def of_results(call):
         named = training_bounds(name, call)
@@ -144,7 +155,8 @@ def gradient_of(name, draw_forward, operands):
 
     def bounds(call):
         """Each part is rounded to its own dtype before it joins the vector."""
-        grad_out, given = call.pop("grad_out", None), [n for n in operands if n in call]
+        grad_out = call.pop("grad_out", None)
+        given = [n for n in operands if n in call and call[n].is_floating_point()]
         named = training_bounds(name, call, grad_out)
         parts = exact(grad_out, **call).split([call[n].numel() for n in given])
         each = [(named[n].flatten(), part.abs(), call[n].dtype) for n, part in zip(given, parts, strict=True)]
@@ -208,8 +220,8 @@ OWN = {
     "attention": operator("attention", draw_attention),
     "floyd_attention": operator("floyd_attention", draw_floyd_attention),
     "merge_attention": operator("merge_attention", draw_merge, ("out",)),
-    "attention.grad": gradient_of("attention", draw_attention, ("query", "key", "value", "sinks")),
-    "floyd_attention.grad": gradient_of("floyd_attention", draw_floyd_attention, FLOYD_OPERANDS),
+    "attention.grad": gradient_of("attention", draw_attention, DENSE_OPERANDS),
+    "floyd_attention.grad": gradient_of("floyd_attention", draw_floyd_attention, (*FLOYD_OPERANDS, "mask")),
     "merge_attention.grad": gradient_of(
         "merge_attention", lambda draw: draw_merge(draw, False), ("out_a", "lse_a", "out_b", "lse_b")
     ),

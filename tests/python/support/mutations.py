@@ -15,6 +15,7 @@ STRANGERS = (None, "1", [1], 1j)
 NUMBERS = (0, 0.0, -0.1, np.float32(0.1), 1e-30, 1e-300, 1e39, 10**400, math.inf, -math.inf, math.nan)
 OPTIONS = {
     "window": (0, 1, 2, 9, 2.0, 2**64, np.uint64(2**63), *EXTREMES),
+    "lookahead": (0, 1, 2, 9, 2.0, 2**64, np.uint64(2**63), *EXTREMES),
     "softcap": (*NUMBERS, 3, 1e30),
     "softmax_cap": (*NUMBERS, 3, 1e30),
     "scale": NUMBERS,

@@ -29,6 +29,11 @@ def draw_options(draw, score_shape, dtype):
     return options
 
 
+def operands_for(seed, operands):
+    """A float mask takes another path if it needs a gradient, so it does only for every other seed."""
+    return [name for name in operands if name != "mask"] + ["mask"] * (seed % 2)
+
+
 def draw_floyd(seed, sizes=None):
     draw = Draw(seed)
     dtype = draw.choice(FLOATS)
@@ -72,7 +77,7 @@ def unfused_floyd(query, key1, value1, key2, value2, *, scale=None, gains=1, **o
     scores = matmul(query, key1.mT) + matmul(query.transpose(2, 3), key2.permute(0, 1, 3, 4, 2)).transpose(
         2, 3
     )
-    weights = unfused_weights(scores, **options)[0] * gains
+    weights = (unfused_weights(scores, **options)[0] * gains).to(query.dtype)
     return matmul(weights, value1) + matmul(weights.transpose(2, 3), value2.transpose(2, 3)).transpose(2, 3)
 
 
@@ -96,13 +101,13 @@ def upstream_gradients(results):
     return [(torch.randn(x.shape, generator=generator) * 16).round().to(x.dtype) / 16 for x in results]
 
 
-def results_and_gradients(function, call, operands, convert=lambda x: x):
-    """The results, as `out` and `lse`, and each operand's gradient under its own name. A bool mask has none."""
+def results_and_gradients(function, call, operands, convert=lambda x: x, upstream=None):
+    """The results, as `out` and `lse`, and each float operand's gradient under its own name."""
     names = [name for name in operands if name in call and call[name].is_floating_point()]
     leaves = {name: convert(call[name]).detach().requires_grad_() for name in names}
     results = function(**call | leaves)
     results = [results] if torch.is_tensor(results) else results
-    upstream = upstream_gradients(results)
+    upstream = upstream or upstream_gradients(results)
     gradients = torch.autograd.grad(results, list(leaves.values()), upstream, materialize_grads=True)
     named = dict(zip(("out", "lse"), results, strict=False)) | dict(zip(leaves, gradients, strict=True))
     return {name: x.detach() for name, x in named.items()}
@@ -127,16 +132,21 @@ def assert_within_bounds(function, exact_function, bounds_of, call, operands, la
     return ours, exact, bounds
 
 
-def assert_accurate(function, exact_function, unfused, bounds_of, call, operands, label):
-    """Beside each element's bound, the largest error has to be near that of unfused PyTorch."""
-    ours, exact, bounds = assert_within_bounds(function, exact_function, bounds_of, call, operands, label)
-    baseline = results_and_gradients(unfused, call, operands)
+def assert_near_unfused(ours, unfused, exact, bounds, label):
     for name, result in ours.items():
-        allowed = allowed_error(baseline[name].to(call[operands[0]].dtype), exact[name])
-        if name in operands and not exact[name].any():
+        dtype = max(result.dtype, ours["out"].dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        allowed = allowed_error(unfused[name].to(dtype), exact[name])
+        is_gradient = name not in ("out", "lse")
+        if is_gradient and not exact[name].any():
             continue  # PyTorch gets this 0 exactly, but a fused backward pass sums dO . V and dO . O apart
-        if name in operands and ours["out"].shape[:-1].numel() < 1000:
+        if is_gradient and ours["out"].shape[:-1].numel() < 1000:
             # Over few rows PyTorch's largest error is often small by luck, so one rounding is allowed beside
             # it: one as large as all of the worst element's together.
             allowed += float(bounds[name].max()) / DEVIATIONS
         assert largest_error(result, exact[name]) <= allowed, (label, name)
+
+
+def assert_accurate(function, exact_function, unfused, bounds_of, call, operands, label):
+    """Beside each element's bound, the largest error has to be near that of unfused PyTorch."""
+    ours, exact, bounds = assert_within_bounds(function, exact_function, bounds_of, call, operands, label)
+    assert_near_unfused(ours, results_and_gradients(unfused, call, operands), exact, bounds, label)
