@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "buffer.h"
+#include "error_of.h"
 
 namespace {
 std::atomic<int> allocations;
@@ -22,16 +23,6 @@ std::atomic<int> allocations;
 
 namespace attnkit::testing {
 namespace {
-
-template <class Action>
-std::string error_of(Action action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return "no error";
-}
 
 TEST(Plan, ServesEveryLayerWithoutAllocating) {
   const AttentionCall first({.length = 3000});

@@ -59,11 +59,13 @@ def test_one_key_too_few_in_a_thousand_is_caught(dtype):
 
 
 def dense_call(dtype):
-    return {name: torch.randn(2, 70, 2, 32).to(dtype) for name in ("query", "key", "value")}
+    operands = {name: torch.randn(2, 70, 2, 32).to(dtype) for name in ("query", "key", "value")}
+    return operands | {"mask": torch.randn(70, 70)}
 
 
 def floyd_call(dtype):
-    return {name: torch.randn(2, 1, 20, 20, 32).to(dtype) for name in FLOYD_OPERANDS}
+    operands = {name: torch.randn(2, 1, 20, 20, 32).to(dtype) for name in FLOYD_OPERANDS}
+    return operands | {"mask": torch.randn(20, 20)}
 
 
 def merge_call(dtype):
