@@ -30,10 +30,23 @@ int64_t count_splits(int64_t rows, int64_t keys) {
       std::min({wanted, keys / (kLeastKeysPerRow * rows), kMostSplits, kMostStates / rows}), 1);
 }
 
+// Dense attention has its rows in the lanes of vectors, unless they are too few to fill those or the keys are
+// split. Only that path has dropout.
+bool takes_panel_path(const AttentionProblem& p, int64_t rows, int64_t keys) {
+  if (p.addressing.has_tables()) return false;
+  return p.rule.dropout || (count_splits(rows, keys) == 1 && (rows > kMaxDecodeRows || keys <= kTileKeys));
+}
+
 struct Blocking {
   int64_t head_blocks;
   int64_t row_blocks;
+  int64_t row_step = 1;  // blocks of rows start at multiples of this
 };
+
+// The rows whose queries and outputs stay in the core's cache.
+int64_t row_budget(const AttentionProblem& p, int64_t fast_memory) {
+  return std::clamp<int64_t>(fast_memory / (int64_t{p.keys.channels + p.values.channels} * 4), 128, 512);
+}
 
 // Items are as large as the core's cache allows, because many heads read whole pages and many rows
 // share one packing, and then shrink until the threads can be balanced. No bit depends on this.
@@ -42,10 +55,8 @@ Blocking choose_blocking(const AttentionProblem& p, const AttentionItem& whole, 
   constexpr int64_t kLeastPrefillRows = 48;
   // Reading only some of a page's heads wastes a third of the bandwidth, so decode items shrink less.
   const double largest_cost = whole.prefill && threads > 1 ? thread_cost / 4 : thread_cost;
-  const int64_t row_bytes = int64_t{p.keys.channels + p.values.channels} * 4;
-  const int64_t row_budget = std::clamp<int64_t>(fast_memory / row_bytes, 128, 512);
-  int64_t rows = std::min(whole.rows.size(), row_budget);
-  int64_t heads = std::min(row_budget / rows, whole.kv_heads.size());
+  int64_t rows = std::min(whole.rows.size(), row_budget(p, fast_memory));
+  int64_t heads = std::min(row_budget(p, fast_memory) / rows, whole.kv_heads.size());
   while (cost_of(p, heads, rows, whole.keys.size() / whole.splits) > largest_cost) {
     if (heads > 1) {
       heads = ceil_div(heads, 2);
@@ -58,13 +69,36 @@ Blocking choose_blocking(const AttentionProblem& p, const AttentionItem& whole, 
   return {ceil_div(whole.kv_heads.size(), heads), ceil_div(whole.rows.size(), rows)};
 }
 
+// The panel path takes an item's heads one after another, so they need no room in the cache. Many heads
+// prefetch one another, and share one scan of the mask.
+Blocking choose_panel_blocking(const AttentionProblem& p, const AttentionItem& whole, int64_t fast_memory,
+                               double thread_cost, int threads) {
+  constexpr int64_t kRowStep = 64;  // whole panels on any instruction set
+  constexpr int kItemsPerThread = 16;
+  const int64_t steps = ceil_div(whole.rows.size(), kRowStep);
+  int64_t item_steps = std::min(steps, row_budget(p, fast_memory) / kRowStep);
+  int64_t heads = whole.kv_heads.size();
+  const auto exceeds = [&](int items) {
+    const int64_t rows = std::min(item_steps * kRowStep, whole.rows.size());
+    return threads > 1 && cost_of(p, heads, rows, whole.keys.size()) * items > thread_cost;
+  };
+  const auto& mask_strides = p.rule.mask.rows.strides;
+  const bool heads_share_long_scan = mask_strides[1] != 0 && mask_strides[2] == 0;
+  while (heads_share_long_scan && item_steps > 2 && exceeds(kItemsPerThread)) item_steps = ceil_div(item_steps, 2);
+  while (heads > 1 && exceeds(kItemsPerThread)) heads = ceil_div(heads, 2);
+  while (item_steps > 1 && exceeds(kItemsPerThread / 4)) item_steps = ceil_div(item_steps, 2);
+  return {ceil_div(whole.kv_heads.size(), heads), ceil_div(steps, item_steps), kRowStep};
+}
+
 // Cuts `whole`, which is all of one KV sequence, into items.
 void add_items(const AttentionProblem& p, const AttentionItem& whole, Blocking blocking,
                AttentionSchedule& schedule) {
   const KvSequence& kv = whole.kv;
   AttentionItem item = whole;
   for (int64_t row_block = 0; row_block < blocking.row_blocks; ++row_block) {
-    item.rows = even_share(whole.rows.size(), blocking.row_blocks, row_block);
+    const int64_t step = blocking.row_step;
+    const Range steps = even_share(ceil_div(whole.rows.size(), step), blocking.row_blocks, row_block);
+    item.rows = whole.rows.intersect({steps.begin * step, steps.end * step});
     const Range visible = p.visible_keys(kv, {kv.tokens.begin + item.rows.begin / p.group,
                                               kv.tokens.begin + ceil_div(item.rows.end, p.group)});
     for (item.split = 0; item.split < whole.splits; ++item.split) {
@@ -73,7 +107,8 @@ void add_items(const AttentionProblem& p, const AttentionItem& whole, Blocking b
         const Range heads = even_share(whole.kv_heads.size(), blocking.head_blocks, head_block);
         item.kv_heads = {whole.kv_heads.begin + heads.begin, whole.kv_heads.begin + heads.end};
         item.cost = cost_of(p, heads.size(), item.rows.size(), item.keys.size());
-        schedule.max_rows = std::max(schedule.max_rows, heads.size() * item.rows.size());
+        int64_t& most = whole.in_panels ? schedule.max_panel_rows : schedule.max_rows;
+        most = std::max(most, (whole.in_panels ? 1 : heads.size()) * item.rows.size());
         schedule.attend.push_back(item);
       }
     }
@@ -98,7 +133,7 @@ void order_by_cost(std::vector<AttentionItem>& items, const Schedule& schedule) 
 }
 
 std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& p, const Platform& platform) {
-  p.refuse_if(static_cast<bool>(p.rule.dropout), "dropout");
+  p.refuse_if(p.rule.dropout && p.addressing.has_tables(), "dropout");
   auto schedule = std::make_shared<AttentionSchedule>(p.name(), platform);
   double total_cost = 0;
   p.for_each_kv_sequence([&](const KvSequence& kv) {
@@ -110,14 +145,17 @@ std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& p, cons
   int64_t states = 0;
   p.for_each_kv_sequence([&](const KvSequence& kv) {
     const int64_t rows = rows_per_head(p, kv);
+    const bool in_panels = takes_panel_path(p, rows, kv.keys.size());
     const AttentionItem whole{.kv = kv,
                               .kv_heads = kv.kv_heads,
                               .rows = {0, rows},
                               .keys = kv.keys,
-                              .splits = count_splits(kv.sequence_tokens * p.group, kv.keys.size()),
+                              .splits = in_panels ? 1 : count_splits(kv.sequence_tokens * p.group, kv.keys.size()),
                               .first_state = states,
-                              .prefill = rows > kMaxDecodeRows};
-    add_items(p, whole, choose_blocking(p, whole, platform.fast_memory_bytes, thread_cost, schedule->threads),
+                              .prefill = !in_panels && rows > kMaxDecodeRows,
+                              .in_panels = in_panels};
+    const auto choose = in_panels ? choose_panel_blocking : choose_blocking;
+    add_items(p, whole, choose(p, whole, platform.fast_memory_bytes, thread_cost, schedule->threads),
               *schedule);
     if (whole.splits > 1) states += kv.kv_heads.size() * rows * whole.splits;
     schedule->any_prefill |= whole.prefill;

@@ -31,6 +31,7 @@ struct AttentionItem {
   int64_t splits = 1;
   int64_t first_state = 0;  // where the KV sequence's partial states start; they lie as [head][row][split]
   bool prefill = false;     // whether it takes the prefill path
+  bool in_panels = false;   // whether it takes dense attention's panel path instead of either
   double cost = 0;
 };
 
@@ -41,7 +42,8 @@ struct AttentionSchedule : Schedule {
 
   std::vector<AttentionItem> attend;  // costliest first
   std::vector<AttentionItem> merge;
-  int64_t max_rows = 0;  // the most that any item has, over all its heads
+  int64_t max_rows = 0;        // the most that an item on the decode or prefill path has, over all its heads
+  int64_t max_panel_rows = 0;  // the most that an item on the panel path has in one head
   bool any_prefill = false;
 };
 

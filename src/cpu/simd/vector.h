@@ -221,6 +221,12 @@ inline Vec log_one_plus(Vec x) {
   return series * z;
 }
 
+// For finite x >= 1.
+inline Vec log(Vec x) {
+  const Vec mantissa = as<Vec>((as<Bits>(x) & 0x7fffff) | as<uint32_t>(1.0F));
+  return fma(to_float((as<Ints>(x) >> 23) - 127), splat(0.693147181F), log_one_plus(mantissa - 1));
+}
+
 // In place, through e^(2|x|) - 1, which keeps the relative error small near 0, where a softcap works.
 template <int Count>
 [[gnu::always_inline]] inline void tanh_each(Vec* x) {

@@ -138,7 +138,7 @@ struct AttentionGradProblem : AttentionProblem {
   void for_each_plan_key(Memory memory, Visit visit) const {
     visit_each(visit, query.dtype, grad_sinks.given, layout.sequences, layout.tokens, addressing.capacity);
     visit_each(visit, kv_heads, group, keys.channels, values.channels, layout.packed());
-    visit_each(visit, rule.mask.rows.given, rule.dropout.threshold != 0);
+    visit_each(visit, rule.dropout.threshold != 0);
     for (const int64_t size : grad_mask.sizes) visit(size);
     if (memory == Memory::kDevice || !layout.packed()) return;
     for (int64_t sequence = 0; sequence < layout.sequences; ++sequence) {

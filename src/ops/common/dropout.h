@@ -30,9 +30,15 @@ struct Dropout {
   // Whether the weights of these keys are kept. `Bits` is uint32_t, or a vector of them.
   template <class Bits>
   [[gnu::always_inline]] constexpr auto keeps(uint64_t row_key, Bits key_numbers) const {
-    Bits bits = key_numbers + static_cast<uint32_t>(row_key);
+    return keeps(static_cast<uint32_t>(row_key), static_cast<uint32_t>(row_key >> 32), key_numbers);
+  }
+
+  // The same from the halves of the row's key, which may be vectors for several rows.
+  template <class Half, class Numbers>
+  [[gnu::always_inline]] constexpr auto keeps(Half low, Half high, Numbers key_numbers) const {
+    auto bits = key_numbers + low;
     bits = (bits ^ bits >> 16) * 0x85ebca6b;
-    bits = (bits ^ bits >> 13 ^ static_cast<uint32_t>(row_key >> 32)) * 0xc2b2ae35;
+    bits = (bits ^ bits >> 13 ^ high) * 0xc2b2ae35;
     return (bits ^ bits >> 16) * 0x85ebca6b >= threshold;
   }
 };

@@ -129,6 +129,13 @@ struct ScoreRule {
     return bounded;
   }
 
+  // The rule for scores that the mask is known not to change.
+  [[gnu::always_inline]] constexpr ScoreRule without_mask() const {
+    ScoreRule rule = *this;
+    rule.mask.rows.given = false;
+    return rule;
+  }
+
   // Of a KV sequence of this length, the keys that the band leaves to the query at this position.
   constexpr Range visible_keys(int64_t length, int64_t position) const {
     return band.shifted(position).intersect({0, length});

@@ -4,6 +4,7 @@
 #include "cpu/kernels/attention/decode_loops.h"
 #include "cpu/kernels/attention/item_state.h"
 #include "cpu/kernels/attention/mask_skipper.h"
+#include "cpu/kernels/dense/forward.h"
 #include "cpu/kernels/entry_points.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
@@ -153,6 +154,10 @@ void run_item(const AttentionProblem& p, const AttentionItem& item, const Attent
     NonFiniteFallback fallback(p.values, path.output_order());
     sweep(&fallback);
   }
+  for (int64_t r = 0; divides_by_rounded_sum<Gemm>(p) && r < rows; ++r) {
+    const SoftmaxState state{s.all.outputs.row(r), s.all.rows[r].max, reduce_sum(s.all.rows[r].sum)};
+    state.adjust_to(reduce_sum(s.all.rows[r].zero_sum), static_cast<int>(s.all.outputs.stride));
+  }
   finish_rows(p, item, path.output_order(), s.all, states);
 }
 
@@ -165,7 +170,9 @@ Operands operands_of(const AttentionProblem& p) {
 template <>
 void reserve_workspace(const AttentionProblem& problem, AttentionSchedule& schedule) {
   Arena counter;
+  if (schedule.max_panel_rows > 0) attend_in_panels(problem, schedule, nullptr, counter);
   with_micro_kernel(operands_of(problem), [&](auto gemm) {
+    if (schedule.max_rows == 0) return;
     [[maybe_unused]] const AttentionScratch counted(gemm, problem, schedule, counter);
   });
   schedule.scratch_bytes = counter.used();
@@ -176,8 +183,11 @@ void run_task(const AttentionProblem& problem, const AttentionSchedule& schedule
   auto* states = reinterpret_cast<float*>(task.shared);
   if (task.phase == 1) return merge_splits(problem, schedule.merge[task.item], states);
   const AttentionItem& item = schedule.attend[task.item];
+  Arena arena(task.scratch);
+  if (item.in_panels) return attend_in_panels(problem, schedule, &item, arena);
+  // Each path keeps to its own memory, since the redzones of one would lie inside the other's arrays.
+  if (schedule.max_panel_rows > 0) attend_in_panels(problem, schedule, nullptr, arena);
   detail::with_constant(operands_of(problem), [&]<Operands Kind>(Constant<Kind>) {
-    Arena arena(task.scratch);
     const AttentionScratch scratch(MicroKernelFor<Kind>{}, problem, schedule, arena);
     if (item.prefill) return run_item<PrefillPath<MicroKernelFor<Kind>>>(problem, item, scratch, states);
     run_item<DecodePath<VectorKernelFor<Kind>>>(problem, item, scratch, states);

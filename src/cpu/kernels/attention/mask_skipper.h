@@ -36,7 +36,7 @@ class MaskSkipper {
     Vec top = splat(-kInfinity);
     for (int lane = 0; lane < tile.keys.size(); lane += kLanes) {
       Vec term{};
-      tile.apply_mask<1>(entries + lane, &term);
+      apply_mask<1>(tile.rule.mask, [&](int /*v*/) { return load(entries + lane); }, &term);
       top = max(top, term <= kInfinity ? term : splat(kInfinity));
     }
     return reduce_max(top)[0];
@@ -44,7 +44,6 @@ class MaskSkipper {
 
   // A finite mask, such as -10000, hides a key only if no score could make up for it: |q . k| <= |q| |k|.
   bool underflows(const Row& row, float top) {
-    constexpr float kUnderflow = -110;
     if (!(top - row.max < kUnderflow) || !norms_bound_scores_) return false;
     if (key_norm_ == 0) key_norm_ = Gemm::largest_column_norm(keys_);
     return (top + 1.02F * row.query_norm * key_norm_ * __builtin_fabsf(row.rule.dot_scale)) - row.max <

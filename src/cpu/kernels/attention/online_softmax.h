@@ -13,7 +13,8 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 // What a row carries from tile to tile. The sums are kept lane by lane until the end.
 struct Row {
   Vec sum;
-  Vec zero_sum;  // adds up weight * zero point if the values' is per token, and otherwise the weights
+  // Adds up the weights as the PV product sees them, times the values' zero point if that is per token.
+  Vec zero_sum;
   float max;
   float key_offset;         // the query's dot product with the keys' zero point
   float probability_scale;  // 0 to choose one for each tile
@@ -59,6 +60,12 @@ struct KeyTerms {
   }
 };
 
+// Whether the outputs are divided by the rows' `zero_sum`. Paged attention has no backward pass to need it.
+template <class Gemm>
+bool divides_by_rounded_sum(const AttentionProblem& p) {
+  return kRoundsWeights<Gemm> && !p.addressing.has_tables();
+}
+
 template <class Gemm>
 class OnlineSoftmax {
  public:
@@ -74,6 +81,7 @@ class OnlineSoftmax {
     const bool has_mask = static_cast<bool>(p_.rule.mask);
     const bool dequantizes_keys = p_.keys.format.dequantizes_each_key();
     const bool edits_weights = Gemm::kIsInteger || p_.values.format.dequantizes_each_key();
+    const bool adds_rounded = divides_by_rounded_sum<Gemm>(p_);
     for (int r = 0; r < count; ++r) {
       Row& row = rows[r];
       if (has_mask) prefetch_next_mask(tile, row);
@@ -85,6 +93,7 @@ class OnlineSoftmax {
       exponentiate(row, x, outputs.at(r, 0));
       if (edits_weights) gains[r] = edit_weights(row, x);
       unroll<kVectors / 2>([&](auto block) {
+        if (adds_rounded) row.zero_sum = Gemm::add_rounded(row.zero_sum, x[2 * block], x[2 * block + 1]);
         Gemm::pack_a_block(scores.row(r), block * kBlock, x[2 * block], x[2 * block + 1]);
       });
     }

@@ -1,31 +1,7 @@
 #include "cpu/kernels/formats/rows.h"
 
-#include <algorithm>
-
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
-
-template <int Size>
-void copy_each(const std::byte* source, int64_t source_stride, std::byte* target, int64_t target_stride,
-               int count) {
-  for (int i = 0; i < count; ++i) {
-    __builtin_memcpy(target + i * target_stride, source + i * source_stride, Size);
-  }
-}
-
-template <DType Type>
-void load_typed(const std::byte* source, int64_t stride, int count, float* target) {
-  constexpr int kSize = size_of(Type);
-  int done = 0;
-  for (; stride == kSize && done + kLanes <= count; done += kLanes) {
-    store(target + done, load_as_float<Type>(source + done * stride));
-  }
-  for (; done < count; done += kLanes) {
-    std::byte dense[kLanes * kSize] = {};
-    copy_each<kSize>(source + done * stride, stride, dense, kSize, std::min(+kLanes, count - done));
-    store(target + done, load_as_float<Type>(dense));
-  }
-}
 
 template <DType Type>
 void store_typed(const float* source, int count, std::byte* target, int64_t stride) {
@@ -35,6 +11,13 @@ void store_typed(const float* source, int count, std::byte* target, int64_t stri
     std::byte* block = target + done * stride;
     store_from_float<Type>({load(source + done), load(source + done + kLanes)}, block,
                            block + kLanes * stride);
+  }
+  if (stride == kSize && done < count && count >= kLanes) {
+    // The last two vectors may overlap each other, and the ones before them.
+    const int last = count - kLanes;
+    done = std::min(done, last);
+    return store_from_float<Type>({load(source + done), load(source + last)}, target + done * stride,
+                                  target + last * stride);
   }
   for (; done < count; done += kLanes) {
     std::byte dense[kLanes * kSize];
@@ -51,13 +34,13 @@ void store_typed(const float* source, int count, std::byte* target, int64_t stri
 
 void load_row(const std::byte* source, DType dtype, int64_t stride, int count, float* target) {
   switch (dtype) {
-    case DType::kFloat32: return load_typed<DType::kFloat32>(source, stride, count, target);
-    case DType::kFloat16: return load_typed<DType::kFloat16>(source, stride, count, target);
-    case DType::kBFloat16: return load_typed<DType::kBFloat16>(source, stride, count, target);
+    case DType::kFloat32: return load_row<DType::kFloat32>(source, stride, count, target);
+    case DType::kFloat16: return load_row<DType::kFloat16>(source, stride, count, target);
+    case DType::kBFloat16: return load_row<DType::kBFloat16>(source, stride, count, target);
     case DType::kBool:
-    case DType::kInt8: return load_typed<DType::kInt8>(source, stride, count, target);
-    case DType::kInt32: return load_typed<DType::kInt32>(source, stride, count, target);
-    case DType::kInt64: return load_typed<DType::kInt64>(source, stride, count, target);
+    case DType::kInt8: return load_row<DType::kInt8>(source, stride, count, target);
+    case DType::kInt32: return load_row<DType::kInt32>(source, stride, count, target);
+    case DType::kInt64: return load_row<DType::kInt64>(source, stride, count, target);
   }
 }
 

@@ -2,6 +2,8 @@
 
 // Moves rows of any dtype and stride to and from dense floats.
 
+#include <algorithm>
+
 #include "cpu/kernels/base.h"
 #include "ops/common/checker.h"
 
@@ -20,6 +22,12 @@ template <class Body>
     case DType::kBool: break;
   }
   __builtin_trap();
+}
+
+// The same for a mask's dtype, which may also be bool.
+template <class Body>
+[[gnu::always_inline]] inline decltype(auto) with_mask_type(DType dtype, Body body) {
+  return dtype == DType::kBool ? body(Constant<DType::kInt8>{}) : with_float_type(dtype, body);
 }
 
 // Loads kLanes dense elements.
@@ -70,9 +78,35 @@ struct alignas(kCacheLine) FloatRow {
   float values[detail::kMaxHeadSize + kBlock];
 };
 
+template <int Size>
+void copy_each(const std::byte* source, int64_t source_stride, std::byte* target, int64_t target_stride,
+               int count) {
+  for (int i = 0; i < count; ++i) {
+    __builtin_memcpy(target + i * target_stride, source + i * source_stride, Size);
+  }
+}
+
 // Loads `count` elements that lie `stride` bytes apart, and pads `target` with zeros to a whole number of
 // vectors.
 void load_row(const std::byte* source, DType dtype, int64_t stride, int count, float* target);
+
+template <DType Type>
+[[gnu::always_inline]] inline void load_row(const std::byte* source, int64_t stride, int count, float* target) {
+  constexpr int kSize = size_of(Type);
+  if (stride == kSize && count >= kLanes) {
+    // The last vector overlaps the one before it.
+    if (count % kLanes != 0) store(target + count / kLanes * kLanes, Vec{});
+    for (int done = 0; done + kLanes < count; done += kLanes) {
+      store(target + done, load_as_float<Type>(source + done * kSize));
+    }
+    return store(target + count - kLanes, load_as_float<Type>(source + (count - kLanes) * kSize));
+  }
+  for (int done = 0; done < count; done += kLanes) {
+    std::byte dense[kLanes * kSize] = {};
+    copy_each<kSize>(source + done * stride, stride, dense, kSize, std::min(+kLanes, count - done));
+    store(target + done, load_as_float<Type>(dense));
+  }
+}
 
 void store_row(const float* source, int count, std::byte* target, DType dtype, int64_t stride);
 

@@ -30,6 +30,7 @@ struct TileRows {
 struct ChannelOrder {
   void (*apply)(float* row, int channels);
   void (*undo)(float* row, int channels);
+  bool is_natural;  // whether both leave a row as it is
 };
 
 template <VecPair (*Shuffle)(Vec, Vec)>
@@ -39,6 +40,6 @@ void shuffle_blocks(float* row, int channels) {
 
 // The order in which a block's channels go to its two vectors in turn, `Run` at a time.
 template <int Run>
-inline constexpr ChannelOrder kDealtOrder{shuffle_blocks<deal<Run>>, shuffle_blocks<undeal<Run>>};
+inline constexpr ChannelOrder kDealtOrder{shuffle_blocks<deal<Run>>, shuffle_blocks<undeal<Run>>, Run == kLanes};
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

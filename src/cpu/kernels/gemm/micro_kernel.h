@@ -26,7 +26,8 @@ inline void clear(Matrix matrix, int rows, int columns) {
   for (int r = 0; r < rows; ++r) __builtin_memset(matrix.row(r), 0, padded(columns) * sizeof(float));
 }
 
-// The C of a GEMM. Its rows are padded to whole blocks.
+// The C of a GEMM. Its rows have room for whole blocks, of which a GEMM on floats writes only the vectors that
+// hold its columns.
 struct Target {
   Matrix matrix;
   bool accumulate = false;
@@ -99,6 +100,8 @@ concept MicroKernel = requires(Matrix a, PackedB b, Target c, float* row, int si
   // The values that floats have once they are packed, and the value at some depth of a packed row.
   { Gemm::rounded(x) } -> std::same_as<Vec>;
   { Gemm::a_value(row, size) } -> std::same_as<float>;
+  // Adds the values that a block of floats has once it is packed to a vector of sums, each to any lane.
+  { Gemm::add_rounded(x, x, x) } -> std::same_as<Vec>;
 
   // The words of a B with this depth and these columns.
   { Gemm::b_words(size, size) } -> std::same_as<int64_t>;
@@ -111,7 +114,7 @@ concept MicroKernel = requires(Matrix a, PackedB b, Target c, float* row, int si
   { Gemm::multiply_in_registers(int64_t{size}) } -> std::same_as<double>;
 };
 
-// The backward passes, whose operands are floats, also multiply by a transposed A.
+// The training operators, whose operands are floats, also pack floats and multiply by a transposed A.
 template <class Gemm>
 concept TrainingMicroKernel = MicroKernel<Gemm> && requires(Matrix a, PackedB b, Target c, float* memory, int size,
                                                             Prefetcher& prefetcher) {
@@ -119,7 +122,16 @@ concept TrainingMicroKernel = MicroKernel<Gemm> && requires(Matrix a, PackedB b,
   { Gemm::pack_a(a, size, size, memory) } -> std::same_as<Matrix>;
   { Gemm::pack_a_transposed(a, size, size, memory) } -> std::same_as<Matrix>;
   Gemm::multiply_transposed(a, size, b, c, prefetcher);
+  // Packs, in place, a matrix of floats with some rows and columns, whose rows lie kTile.columns apart. It has room
+  // for its rows rounded up to kTile.depth.
+  { Gemm::pack_b(memory, size, size) } -> std::same_as<PackedB>;
 };
 // clang-format on
+
+// Whether packing rounds softmax weights to a shorter float. Dense and Floyd attention then divide by the sum of
+// the rounded weights. An offset that all the values share thus reaches the output exactly, and cancels in the
+// backward pass.
+template <class Gemm>
+inline constexpr bool kRoundsWeights = !Gemm::kIsInteger && Gemm::kOperands != Operands::kFloat32;
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -76,6 +76,15 @@ decltype(auto) with_micro_kernel(Operands operands, Body body) {
   });
 }
 
+// The same for tensors of floats, which take one of these two kinds of operands.
+template <class Body>
+decltype(auto) with_training_kernel(Operands operands, Body body) {
+  static_assert(TrainingMicroKernel<MicroKernelFor<Operands::kBFloat16>> &&
+                TrainingMicroKernel<MicroKernelFor<Operands::kFloat32>>);
+  if (operands == Operands::kBFloat16) return body(MicroKernelFor<Operands::kBFloat16>{});
+  return body(MicroKernelFor<Operands::kFloat32>{});
+}
+
 // Returns choose(the operands as a Constant, the codec), for a codec that loads them. It compiles `choose`
 // for each such pair.
 template <class Result, class Choose>

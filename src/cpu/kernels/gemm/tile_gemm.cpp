@@ -5,7 +5,8 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 TileGemm::TileGemm(DType dtype, int most_channels, Arena& arena)
-    : dtype_(dtype),
+    : TileFetcher(arena),
+      dtype_(dtype),
       operands_(operands_for(dtype)),
       packers_(packers_for(operands_, *detail::encoding_of(dtype))),
       staging_(arena.take<std::byte>(kTileKeys * padded(most_channels) * size_of(dtype))),
@@ -13,8 +14,7 @@ TileGemm::TileGemm(DType dtype, int most_channels, Arena& arena)
       packed_a_(arena.take<float>(kTileKeys * with_gemm([&](auto gemm) {
                                     return gemm.a_words(std::max(padded(most_channels), +kTileKeys));
                                   }))),
-      packed_b_(arena.take<float>(packed_floats(most_channels))),
-      list_(arena.take<Bundle>(kMaxBundles), kMaxBundles) {}
+      packed_b_(arena.take<float>(packed_floats(most_channels))) {}
 
 int64_t TileGemm::packed_floats(int channels) const {
   return with_gemm([&](auto gemm) {
@@ -39,22 +39,24 @@ TileRows TileGemm::locate(const TileView& tile) {
 }
 
 PackedB TileGemm::pack_transposed(const TileView& keys, float* memory) {
-  return packers_.b_columns(locate(keys), memory != nullptr ? memory : packed_b_);
+  const PackedB packed = packers_.b_columns(locate(keys), memory != nullptr ? memory : packed_b_);
+  return packers_.depth_order.is_natural ? packed.first_rows(keys.channels) : packed;
 }
 
 PackedB TileGemm::pack(const TileView& values, float* memory) {
-  return packers_.b_rows(locate(values), memory != nullptr ? memory : packed_b_);
+  const PackedB packed = packers_.b_rows(locate(values), memory != nullptr ? memory : packed_b_);
+  return packers_.column_order.is_natural ? packed.first_columns(values.channels) : packed;
 }
 
 void TileGemm::qk(const TileView& rows, const PackedB& keys, const Target& scores) {
   const Matrix a = packers_.a_rows(locate(rows), packed_a_);
-  with_gemm([&](auto gemm) { gemm.multiply(a, rows.rows, keys, scores, prefetcher_); });
+  with_gemm([&](auto gemm) { gemm.multiply(a, rows.rows, keys, scores, prefetcher()); });
 }
 
 void TileGemm::pv(Matrix weights, int rows, const PackedB& values, const Target& sums) {
   if (values.depth == 0 && !sums.accumulate) clear(sums.matrix, rows, values.columns);
   with_gemm([&](auto gemm) {
-    gemm.multiply(gemm.pack_a(weights, rows, values.depth, packed_a_), rows, values, sums, prefetcher_);
+    gemm.multiply(gemm.pack_a(weights, rows, values.depth, packed_a_), rows, values, sums, prefetcher());
   });
 }
 
@@ -63,32 +65,15 @@ void TileGemm::pv_transposed(Matrix weights, int keys, const TileView& rows, con
   const PackedB b = pack(rows);
   with_gemm([&](auto gemm) {
     gemm.multiply_transposed(gemm.pack_a_transposed(weights, rows.rows, keys, packed_a_), keys, b, sums,
-                             prefetcher_);
+                             prefetcher());
   });
 }
 
 void TileGemm::write_sums(Matrix sums, const TileView& target) const {
   for (int r = 0; r < target.rows; ++r) {
-    packers_.column_order.undo(sums.row(r), target.channels);
+    if (!packers_.column_order.is_natural) packers_.column_order.undo(sums.row(r), target.channels);
     store_row(sums.row(r), target.channels, target.row(r), target.dtype, target.channel_stride);
   }
-}
-
-void TileGemm::list(const std::byte* start, int64_t stride, int rows, int64_t bytes) {
-  if (stride >= 0 && stride <= bytes) {
-    bytes += (rows - 1) * stride;
-    rows = std::min(+rows, 1);
-  }
-  list_.add(start, bytes, rows, stride);
-}
-
-void TileGemm::will_read(const TileView& tile) {
-  const int size = size_of(tile.dtype);
-  if (tile.channel_stride == size) list(tile.data, tile.row_stride, tile.rows, tile.channels * size);
-}
-
-void TileGemm::will_read(Matrix matrix, int rows, int columns) {
-  list(reinterpret_cast<const std::byte*>(matrix.data), matrix.stride * 4, rows, padded(columns) * 4);
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -3,14 +3,14 @@
 // The training operators work tile by tile: up to 64 rows of a tensor against up to 64 keys.
 
 #include "cpu/kernels/gemm/registry.h"
-#include "cpu/kernels/gemm/tile_view.h"
+#include "cpu/kernels/gemm/tile_fetcher.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 // The GEMMs of one tile, on the micro-kernel that suits its dtype. Scores and weights are floats, in matrices
 // with room for kTileKeys columns and for their rows rounded up to kRowStep. Sums have padded rows, whose
 // channels are in the micro-kernel's order until `write_sums`.
-class TileGemm {
+class TileGemm : public TileFetcher {
  public:
   static constexpr int kRowStep = std::max(
       {8, MicroKernelFor<Operands::kFloat32>::kTile.depth, MicroKernelFor<Operands::kBFloat16>::kTile.depth});
@@ -19,13 +19,10 @@ class TileGemm {
   TileGemm(const TileGemm&) = delete;
   TileGemm& operator=(const TileGemm&) = delete;
 
-  // Returns body(the micro-kernel). The tensors are floats, so it takes one of these two kinds of operands.
+  // Returns body(the micro-kernel).
   template <class Body>
   decltype(auto) with_gemm(Body body) const {
-    static_assert(TrainingMicroKernel<MicroKernelFor<Operands::kBFloat16>> &&
-                  TrainingMicroKernel<MicroKernelFor<Operands::kFloat32>>);
-    if (operands_ == Operands::kBFloat16) return body(MicroKernelFor<Operands::kBFloat16>{});
-    return body(MicroKernelFor<Operands::kFloat32>{});
+    return with_training_kernel(operands_, body);
   }
 
   // Runs `work`, which may multiply, with the thread set up for the micro-kernel.
@@ -54,18 +51,9 @@ class TileGemm {
   // Stores the sums in the target's dtype. Permutes `sums` in place.
   void write_sums(Matrix sums, const TileView& target) const;
 
-  // These list memory for the GEMMs to prefetch, from the next call of `start_fetching` on. The caller lists
-  // what the next tile reads before it works on the present one.
-  void will_read(const TileView& tile);
-  void will_read(Matrix matrix, int rows, int columns);
-  void start_fetching() { prefetcher_ = list_.start(Prefetcher::kFullRate); }
-
  private:
-  static constexpr int kMaxBundles = 4 * kTileKeys;
-
   // Returns the tile's rows in place if they are dense whole blocks, and otherwise a padded copy.
   TileRows locate(const TileView& tile);
-  void list(const std::byte* start, int64_t stride, int rows, int64_t bytes);
 
   DType dtype_;
   Operands operands_;
@@ -74,8 +62,6 @@ class TileGemm {
   float* packed_a_;
   float* packed_b_;
   const std::byte* table_[kTileKeys];
-  FetchList list_;
-  Prefetcher prefetcher_;
 };
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -4,7 +4,7 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-// Up to kTileKeys rows of a tensor, as they lie in memory.
+// Some rows of a tensor, as they lie in memory.
 struct TileView {
   std::byte* data;
   int64_t row_stride;

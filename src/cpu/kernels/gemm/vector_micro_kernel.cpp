@@ -40,7 +40,9 @@ void VectorMicroKernel<Dot>::multiply_as(Matrix a, int rows, const PackedB& b, c
   const float* packed = b.words;
   const int words = a_words(b.packed_depth);
   const int depth = a_words(b.depth);
-  const int vectors = padded(b.columns) / kLanes;
+  // Short sequences and odd head sizes have floats, so only those get a loop for each number of vectors.
+  constexpr int kVectorStep = Dot::kIsInteger ? 2 : 1;
+  const auto vectors = static_cast<int>(round_up(b.columns, kVectorStep * kLanes) / kLanes);
   for (int vector = 0; vector < vectors; vector += kPanelVectors) {
     for (int word = 0; word < depth; word += kResidentWords) {
       const Panel panel{packed + b_offset(vector, word, words)};
@@ -48,9 +50,11 @@ void VectorMicroKernel<Dot>::multiply_as(Matrix a, int rows, const PackedB& b, c
       for_row_tiles<kTileRows>(rows, [&](int row, auto length, int tiles) {
         Target part = c.at(row, int64_t{vector} * kLanes);
         if (word > 0) part = {part.matrix, true, part.row_gains};
-        const auto loop = vectors - vector >= kPanelVectors
-                              ? multiply_panel<Dot, length, kPanelVectors, Layout>
-                              : multiply_panel<Dot, length, 2, Layout>;
+        auto loop = multiply_panel<Dot, length, kPanelVectors, Layout>;
+        unroll<kPanelVectors / kVectorStep - 1>([&](auto narrower) {
+          constexpr int kVectors = (narrower + 1) * kVectorStep;
+          if (vectors - vector == kVectors) loop = multiply_panel<Dot, decltype(length)::value, kVectors, Layout>;
+        });
         loop(a_at<Layout>(a, row, word), tiles, panel, stretch, part, prefetcher);
       });
     }

@@ -22,6 +22,13 @@ struct VectorMicroKernel {
     Dot::store_block(row + depth / Dot::kDepth, first, second);
   }
   static Vec rounded(Vec values) { return Dot::rounded(values); }
+  static Vec add_rounded(Vec sums, Vec first, Vec second) {
+    if constexpr (kOperands == Operands::kBFloat16) {
+      return Dot::multiply_add(pack_bf16(first, second), as<Vec>(Bits{} + 0x3f803f80), sums);  // pairs of 1
+    } else {
+      return sums + (rounded(first) + rounded(second));
+    }
+  }
   static float a_value(const float* row, int depth) { return Dot::operand(row, depth); }
 
   template <class AnyCodec>
@@ -42,7 +49,7 @@ struct VectorMicroKernel {
 
   static Matrix pack_a(Matrix floats, int rows, int columns, float* memory) {
     if constexpr (Dot::kDepth == 1) return floats;
-    const Matrix packed{memory, a_words(kTileKeys)};
+    const Matrix packed{memory, a_words(padded(columns))};
     for (int r = 0; r < rows; ++r) {
       for (int k = 0; k < columns; k += kBlock) {
         pack_a_block(packed.row(r), k, load(floats.row(r) + k), load(floats.row(r) + k + kLanes));
@@ -58,7 +65,7 @@ struct VectorMicroKernel {
       return floats;
     } else {
       static_assert(kOperands == Operands::kBFloat16);
-      const Matrix packed{memory, kTileKeys};
+      const Matrix packed{memory, round_up(columns, kLanes)};
       for (int word = 0; word < a_words(rows); ++word) {
         for (int k = 0; k < columns; k += kLanes) {
           store(packed.row(word) + k,
@@ -67,6 +74,17 @@ struct VectorMicroKernel {
       }
       return packed;
     }
+  }
+
+  static PackedB pack_b(float* floats, int rows, int columns) {
+    const Matrix matrix{floats, kPanelWidth};
+    for (int c = 0; c < columns; c += kLanes) {
+      for (int r = rows; r % kTile.depth != 0; ++r) store(matrix.row(r) + c, Vec{});
+      for (int word = 0; Dot::kDepth == 2 && word < a_words(rows); ++word) {
+        store(matrix.row(word) + c, pair_bf16(load(matrix.row(2 * word) + c), load(matrix.row(2 * word + 1) + c)));
+      }
+    }
+    return {floats, rows, columns};
   }
 
   static constexpr int64_t b_words(int depth, int columns) {

@@ -37,6 +37,77 @@ inline RowRule rule_for_row(const ScoreRule& rule, int64_t sequence, int64_t tok
           .mask = rule.mask.rows.at(sequence, token, head)};
 }
 
+// The same for kLanes rows, one in each lane.
+struct LaneRules {
+  Ints first_key;
+  Ints end_key;
+  Ints position;
+  Vec alibi_slope;
+
+  void set(int lane, const RowRule& row) {
+    first_key[lane] = static_cast<int32_t>(row.keys.begin);
+    end_key[lane] = static_cast<int32_t>(row.keys.end);
+    position[lane] = static_cast<int32_t>(row.position);
+    alibi_slope[lane] = row.alibi_slope;
+  }
+};
+
+// The mask's edit of some scores, given their entries. A hidden score is replaced, never added to, so a NaN
+// behind the mask stays there.
+template <int Count, class Entry>
+[[gnu::always_inline]] inline void apply_mask(const detail::Mask& mask, Entry entry, Vec* x) {
+  if (mask.is_additive()) {
+    unroll<Count>([&](int v) { x[v] = entry(v) != -kInfinity ? x[v] + entry(v) : splat(-kInfinity); });
+  } else {
+    unroll<Count>([&](int v) { x[v] = entry(v) != 0 ? x[v] : splat(-kInfinity); });
+  }
+}
+
+// The edits of `Count` vectors of scores. Their *site* knows which row and key each lane stands for, and so
+// gives each vector's terms. `slopes` hold each score's derivative by its dot product.
+template <int Count, class Site>
+class ScoreEdits {
+ public:
+  ScoreEdits(const ScoreRule& rule, const Site& site) : rule_(rule), site_(site) {}
+
+  [[gnu::always_inline]] void apply(Vec* x, Vec* slopes) const {
+    rule_.for_each_edit([&](auto which) { edit(which, x, slopes); });
+  }
+
+ private:
+  void edit(Constant<ScoreEdit::kSlotBias>, Vec* x, Vec* /*slopes*/) const {
+    unroll<Count>([&](int v) { x[v] = site_.add_slot_bias(v, x[v]); });
+  }
+
+  void edit(Constant<ScoreEdit::kSoftcap>, Vec* x, Vec* slopes) const {
+    constexpr int kTogether = std::min(Count, 4);
+    const float softcap = rule_.softcap;
+    const float inverse = rule_.inverse_softcap;
+    unroll<Count>([&](int v) { x[v] *= inverse; });
+    unroll<Count / kTogether>([&](auto group) { tanh_each<kTogether>(x + group * kTogether); });
+    unroll<Count>([&](int v) { slopes[v] *= fma(-x[v], x[v], splat(1)); });
+    unroll<Count>([&](int v) { x[v] *= softcap; });
+  }
+
+  void edit(Constant<ScoreEdit::kAlibi>, Vec* x, Vec* /*slopes*/) const {
+    unroll<Count>([&](int v) { x[v] = fma(abs(site_.distance(v)), -site_.alibi_slope(), x[v]); });
+  }
+
+  void edit(Constant<ScoreEdit::kMask>, Vec* x, Vec* /*slopes*/) const {
+    apply_mask<Count>(rule_.mask, [&](int v) { return site_.mask_entry(v); }, x);
+  }
+
+  void edit(Constant<ScoreEdit::kExclusion>, Vec* x, Vec* slopes) const {
+    unroll<Count>([&](int v) {
+      x[v] = site_.mask_entry(v) != 0 ? splat(rule_.mask.excluded_score) : x[v];
+      slopes[v] = site_.mask_entry(v) != 0 ? Vec{} : slopes[v];
+    });
+  }
+
+  const ScoreRule& rule_;
+  const Site& site_;
+};
+
 // The rule as it applies to one tile of keys and some rows. Lane 0 holds the first key.
 struct TileRule {
   // The scores have `lanes` lanes, of which those past the keys are to be hidden.
@@ -57,18 +128,6 @@ struct TileRule {
              entries);
   }
 
-  // The mask's edit, given its entries. A hidden score is replaced, never added to, so a NaN behind the mask
-  // stays there.
-  template <int Count>
-  [[gnu::always_inline]] void apply_mask(const float* entries, Vec* x) const {
-    const auto entry = [&](int64_t v) { return load(entries + v * kLanes); };
-    if (rule.mask.is_additive()) {
-      unroll<Count>([&](int v) { x[v] = entry(v) != -kInfinity ? x[v] + entry(v) : splat(-kInfinity); });
-    } else {
-      unroll<Count>([&](int v) { x[v] = entry(v) != 0 ? x[v] : splat(-kInfinity); });
-    }
-  }
-
   const ScoreRule& rule;
   Range keys;
   const float* slot_bias;  // for each lane, if the rule has one
@@ -78,8 +137,8 @@ struct TileRule {
 // Turns one row's dot products with a tile of keys into scores.
 class RowEdits {
  public:
-  RowEdits(const TileRule& tile, const RowRule& row) : tile_(tile), rule_(tile.rule), row_(row) {
-    if (tile.kind != TileKind::kPlain && rule_.mask && !tile.keys.empty()) tile.load_mask(row, mask_);
+  RowEdits(const TileRule& tile, const RowRule& row) : tile_(tile), row_(row) {
+    if (tile.kind != TileKind::kPlain && tile.rule.mask && !tile.keys.empty()) tile.load_mask(row, mask_);
   }
 
   // Edits `Count` vectors from `first_lane` on. `slopes` get each score's derivative by its dot product.
@@ -89,7 +148,7 @@ class RowEdits {
     unroll<Count>([&](int v) { x[v] *= scale; });
     unroll<Count>([&](int v) { slopes[v] = scale; });
     if (tile_.kind == TileKind::kPlain) return;
-    rule_.for_each_edit([&](auto which) { edit<Count>(which, first_lane, x, slopes); });
+    ScoreEdits<Count, Site>(tile_.rule, {*this, first_lane}).apply(x, slopes);
     hide_invisible<Count>(first_lane, x);
   }
 
@@ -101,47 +160,21 @@ class RowEdits {
   }
 
  private:
+  struct Site {
+    const RowEdits& of;
+    int first_lane;
+
+    Vec term(const float* terms, int v) const { return load(terms + first_lane + v * kLanes); }
+    Vec add_slot_bias(int v, Vec x) const { return fma(term(of.tile_.slot_bias, v), splat(of.row_.bias_scale), x); }
+    Vec distance(int v) const {
+      return static_cast<float>(of.row_.position - of.tile_.keys.begin) - lanes_of(first_lane, v);
+    }
+    Vec alibi_slope() const { return splat(of.row_.alibi_slope); }
+    Vec mask_entry(int v) const { return term(of.mask_, v); }
+  };
+
   static Vec lanes_of(int first_lane, int v) {
     return lane_numbers() + static_cast<float>(first_lane + v * kLanes);
-  }
-
-  template <int Count>
-  void edit(Constant<ScoreEdit::kSlotBias>, int first_lane, Vec* x, Vec* /*slopes*/) const {
-    unroll<Count>([&](int64_t v) {
-      x[v] = fma(load(tile_.slot_bias + first_lane + v * kLanes), splat(row_.bias_scale), x[v]);
-    });
-  }
-
-  template <int Count>
-  void edit(Constant<ScoreEdit::kSoftcap>, int /*first_lane*/, Vec* x, Vec* slopes) const {
-    constexpr int kTogether = std::min(Count, 4);
-    const float softcap = rule_.softcap;
-    const float inverse = rule_.inverse_softcap;
-    unroll<Count>([&](int v) { x[v] *= inverse; });
-    unroll<Count / kTogether>([&](auto group) { tanh_each<kTogether>(x + group * kTogether); });
-    unroll<Count>([&](int v) { slopes[v] *= fma(-x[v], x[v], splat(1)); });
-    unroll<Count>([&](int v) { x[v] *= softcap; });
-  }
-
-  template <int Count>
-  void edit(Constant<ScoreEdit::kAlibi>, int first_lane, Vec* x, Vec* /*slopes*/) const {
-    const auto distance = static_cast<float>(row_.position - tile_.keys.begin);
-    unroll<Count>(
-        [&](int v) { x[v] = fma(abs(distance - lanes_of(first_lane, v)), splat(-row_.alibi_slope), x[v]); });
-  }
-
-  template <int Count>
-  void edit(Constant<ScoreEdit::kMask>, int first_lane, Vec* x, Vec* /*slopes*/) const {
-    tile_.apply_mask<Count>(mask_ + first_lane, x);
-  }
-
-  template <int Count>
-  void edit(Constant<ScoreEdit::kExclusion>, int first_lane, Vec* x, Vec* slopes) const {
-    unroll<Count>([&](int64_t v) {
-      const Vec entry = load(mask_ + first_lane + v * kLanes);
-      x[v] = entry != 0 ? splat(rule_.mask.excluded_score) : x[v];
-      slopes[v] = entry != 0 ? Vec{} : slopes[v];
-    });
   }
 
   template <int Count>
@@ -157,8 +190,67 @@ class RowEdits {
 
   alignas(kCacheLine) float mask_[kTileKeys];
   const TileRule& tile_;
-  const ScoreRule& rule_;
   const RowRule& row_;
+};
+
+// Turns the dot products of kLanes rows of dense attention with a tile of keys into scores. Each vector is one
+// key's.
+class ColumnEdits {
+ public:
+  // `mask` has a vector for each of the `keys`, `mask_stride` floats apart. All the rows see `seen_by_all`.
+  ColumnEdits(const ScoreRule& rule, const LaneRules& rows, Range keys, Range seen_by_all, const float* mask,
+              int64_t mask_stride)
+      : rule_(rule),
+        rows_(rows),
+        first_key_(keys.begin),
+        unhidden_(seen_by_all.intersect(keys).shifted(-keys.begin)),
+        mask_(mask),
+        mask_stride_(mask_stride) {
+    const auto in_tile = [&](Ints key) {
+      const auto begin = static_cast<int32_t>(keys.begin);
+      const auto end = static_cast<int32_t>(keys.end);
+      return to_float((key < end ? key : Ints{} + end) - begin);
+    };
+    begin_ = in_tile(rows.first_key);
+    end_ = in_tile(rows.end_key);
+  }
+
+  // Edits the vectors of `Count` keys, from the tile's key `first` on. Those past the tile's end are hidden.
+  template <int Count>
+  [[gnu::always_inline]] void apply(int first, Vec (&x)[Count]) const {
+    Vec slopes[Count] = {};
+    unroll<Count>([&](int v) { x[v] *= rule_.scale; });
+    ScoreEdits<Count, Site>(rule_, {*this, first}).apply(x, slopes);
+    if (unhidden_.contains({first, first + Count})) return;
+    unroll<Count>([&](int v) {
+      const Vec key = splat(static_cast<float>(first)) + static_cast<float>(v);
+      x[v] = key >= begin_ ? x[v] : splat(-kInfinity);
+      x[v] = key < end_ ? x[v] : splat(-kInfinity);
+    });
+  }
+
+ private:
+  struct Site {
+    const ColumnEdits& of;
+    int first;
+
+    // Only paged attention has slots.
+    static Vec add_slot_bias(int /*v*/, Vec x) { return x; }
+    Vec distance(int v) const {
+      return to_float(as<Ints>(as<Bits>(of.rows_.position) - static_cast<uint32_t>(of.first_key_ + first + v)));
+    }
+    Vec alibi_slope() const { return of.rows_.alibi_slope; }
+    Vec mask_entry(int v) const { return load(of.mask_ + (first + v) * of.mask_stride_); }
+  };
+
+  Vec begin_;  // of each row's keys, counted from the tile's first, as is `end_`
+  Vec end_;
+  const ScoreRule& rule_;
+  const LaneRules& rows_;
+  int64_t first_key_;
+  Range unhidden_;
+  const float* mask_;
+  int64_t mask_stride_;
 };
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

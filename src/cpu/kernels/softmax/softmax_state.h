@@ -6,6 +6,9 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 
 using detail::kNoMaximum;
 
+// A score this far below its row's maximum has a weight of exactly 0.
+inline constexpr float kUnderflow = -110;
+
 // What two states are multiplied by when they merge, lane by lane. A maximum may also be -inf.
 struct MergeShares {
   MergeShares(Vec first_max, Vec second_max)
@@ -37,6 +40,12 @@ struct SoftmaxState {
 
   // A sink is one more logit, with no value.
   void add_sink(float logit, int channels) { merge({nullptr, logit, 1}, channels); }
+
+  // Takes an output that was added up with rounded weights, whose sum is given, to the scale of the exact ones.
+  void adjust_to(float rounded_sum, int channels) const {
+    const float factor = rounded_sum == 0 ? 1 : sum / rounded_sum;
+    for (int c = 0; c < channels; c += kLanes) store(output + c, load(output + c) * factor);
+  }
 
   void normalize(int channels) const {
     for (int c = 0; c < channels; c += kLanes) store(output + c, sum == 0 ? Vec{} : load(output + c) / sum);
