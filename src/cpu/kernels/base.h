@@ -45,4 +45,14 @@ class Arena {
   size_t used_ = 0;
 };
 
+// Sizes the workspace of a backward pass, which takes its memory as it is constructed.
+template <class Pass>
+void count_workspace(const auto& problem, auto& schedule) {
+  Arena shared;
+  Arena scratch;
+  const Pass counted(problem, schedule, shared, scratch);
+  schedule.shared_bytes = shared.used();
+  schedule.scratch_bytes = scratch.used();
+}
+
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -3,6 +3,7 @@
 // The kernels of one instruction set, which a run chooses once at its top.
 
 #include "cpu/schedule/attention.h"
+#include "cpu/schedule/attention_grad.h"
 #include "cpu/schedule/floyd.h"
 #include "cpu/schedule/indexer.h"
 #include "cpu/schedule/kv_cache.h"

@@ -66,8 +66,8 @@ MaskSpan scan(const detail::Mask& mask, const std::byte* row, detail::Range keys
     span.keys.end -= length = hidden_run(span.keys.end - 1, -stride);
   }
   span.is_plain = span.keys.empty() ||
-                  (term(span.keys.begin) == 0 &&
-                   run_length<Entry>(row + span.keys.begin * stride, stride, span.keys.size()) == span.keys.size());
+                  (term(span.keys.begin) == 0 && run_length<Entry>(row + span.keys.begin * stride, stride,
+                                                                   span.keys.size()) == span.keys.size());
   return span;
 }
 

@@ -10,8 +10,8 @@ namespace attnkit::cpu {
 struct MaskSpan {
   // The keys before and after these are false, or lowered so far that their weights are almost surely 0.
   detail::Range keys;
-  // The most that the mask adds to those others. Where it is finite, a large score could still make up for it,
-  // which the caller has to rule out.
+  // The most that the mask adds to those others. Where it is finite, a large score could still make up for
+  // it, which the caller has to rule out.
   float floor;
   bool is_plain;  // whether the mask changes no score of `keys`
 };

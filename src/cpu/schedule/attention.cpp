@@ -84,7 +84,8 @@ Blocking choose_panel_blocking(const AttentionProblem& p, const AttentionItem& w
   };
   const auto& mask_strides = p.rule.mask.rows.strides;
   const bool heads_share_long_scan = mask_strides[1] != 0 && mask_strides[2] == 0;
-  while (heads_share_long_scan && item_steps > 2 && exceeds(kItemsPerThread)) item_steps = ceil_div(item_steps, 2);
+  while (heads_share_long_scan && item_steps > 2 && exceeds(kItemsPerThread))
+    item_steps = ceil_div(item_steps, 2);
   while (heads > 1 && exceeds(kItemsPerThread)) heads = ceil_div(heads, 2);
   while (item_steps > 1 && exceeds(kItemsPerThread / 4)) item_steps = ceil_div(item_steps, 2);
   return {ceil_div(whole.kv_heads.size(), heads), ceil_div(steps, item_steps), kRowStep};
@@ -146,14 +147,15 @@ std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& p, cons
   p.for_each_kv_sequence([&](const KvSequence& kv) {
     const int64_t rows = rows_per_head(p, kv);
     const bool in_panels = takes_panel_path(p, rows, kv.keys.size());
-    const AttentionItem whole{.kv = kv,
-                              .kv_heads = kv.kv_heads,
-                              .rows = {0, rows},
-                              .keys = kv.keys,
-                              .splits = in_panels ? 1 : count_splits(kv.sequence_tokens * p.group, kv.keys.size()),
-                              .first_state = states,
-                              .prefill = !in_panels && rows > kMaxDecodeRows,
-                              .in_panels = in_panels};
+    const AttentionItem whole{
+        .kv = kv,
+        .kv_heads = kv.kv_heads,
+        .rows = {0, rows},
+        .keys = kv.keys,
+        .splits = in_panels ? 1 : count_splits(kv.sequence_tokens * p.group, kv.keys.size()),
+        .first_state = states,
+        .prefill = !in_panels && rows > kMaxDecodeRows,
+        .in_panels = in_panels};
     const auto choose = in_panels ? choose_panel_blocking : choose_blocking;
     add_items(p, whole, choose(p, whole, platform.fast_memory_bytes, thread_cost, schedule->threads),
               *schedule);

@@ -3,12 +3,11 @@
 #include <memory>
 #include <vector>
 
-#include "cpu/schedule/tiled.h"
+#include "cpu/schedule/schedule.h"
 #include "ops/attention/problem.h"
 
 namespace attnkit::cpu {
 
-using detail::AttentionGradProblem;
 using detail::AttentionProblem;
 using detail::KvSequence;
 
@@ -53,10 +52,5 @@ Range split_keys(Range keys, int64_t splits, int64_t split);
 void order_by_cost(std::vector<AttentionItem>& items, const Schedule& schedule);
 
 std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& problem, const Platform& platform);
-
-// `schedule.n` tiles the query axis. After the rounds comes a phase for the sinks' gradient, with an item for
-// each head.
-std::shared_ptr<GradientSchedule> make_schedule(const AttentionGradProblem& problem,
-                                                const Platform& platform);
 
 }  // namespace attnkit::cpu

@@ -18,12 +18,43 @@ double cost_of(const FloydProblem& p, int gemms) {
   return static_cast<double>(p.batch * p.heads * p.channels * gemms) * cube;
 }
 
+// Adds a phase for each round, once the tiles are set.
+void add_rounds(const FloydGradProblem& p, int64_t heads, int64_t most_stripe_tiles, FloydGradSchedule& s) {
+  const int64_t stripes = ceil_div(s.keys.count(), most_stripe_tiles);
+  s.stripe_tiles = ceil_div(s.keys.count(), stripes);
+  const auto plane = [&](int64_t head) {
+    return plane_for(p.grad_mask, head / p.heads, {head % p.heads, head % p.heads + 1}, s.n, s.m, p.pivots);
+  };
+  const LatinOrder widest = s.order({0, s.stripe_tiles});
+  // Heads of a single tile keep no sums in the workspace, so they can all run at once.
+  int64_t at_once = widest.phases() == 1 ? heads : ceil_div(s.wanted_items(), widest.blocks_a_phase());
+  if (p.grad_mask && heads > 0)
+    at_once = std::min(at_once, s.most_wave_floats() / (plane(0).floats() + 1) + 1);
+  const int64_t waves = heads > 0 ? ceil_div(heads, at_once) : 0;
+  s.begin_waves();
+  for (int64_t wave = 0; wave < waves; ++wave) {
+    const Range wave_heads = even_share(heads, waves, wave);
+    s.heads_at_once = std::max(s.heads_at_once, wave_heads.size());
+    for (int64_t head = wave_heads.begin; p.grad_mask && head < wave_heads.end; ++head)
+      s.add_plane(plane(head));
+    s.rounds.resize(s.phases.size());
+    for (int64_t index = 0; index < stripes; ++index) {
+      const Range stripe = even_share(s.keys.count(), stripes, index);
+      for (int64_t phase = 0; phase < s.order(stripe).phases(); ++phase) {
+        s.rounds.push_back({wave_heads, stripe, phase});
+        s.phases.push_back({"add up gradients", wave_heads.size() * s.order(stripe).blocks_a_phase()});
+      }
+    }
+    s.end_wave();
+  }
+}
+
 }  // namespace
 
 // No bit depends on the tiles of n and m, so they shrink until the threads can be balanced.
-std::shared_ptr<TiledSchedule> make_schedule(const FloydProblem& p, const Platform& platform) {
+std::shared_ptr<FloydSchedule> make_schedule(const FloydProblem& p, const Platform& platform) {
   constexpr int64_t kShortestTile = 16;
-  auto schedule = std::make_shared<TiledSchedule>(FloydProblem::name(), platform);
+  auto schedule = std::make_shared<FloydSchedule>(FloydProblem::name(), platform);
   schedule->choose_threads(cost_of(p, 4));
   schedule->keys = {p.pivots, kTileKeys};
   int64_t items = 0;
@@ -38,10 +69,10 @@ std::shared_ptr<TiledSchedule> make_schedule(const FloydProblem& p, const Platfo
 }
 
 // The tiles and the stripes decide the order of each sum, so they depend on one head's shape alone.
-std::shared_ptr<GradientSchedule> make_schedule(const FloydGradProblem& p, const Platform& platform) {
+std::shared_ptr<FloydGradSchedule> make_schedule(const FloydGradProblem& p, const Platform& platform) {
   constexpr int64_t kStripeBytes = 64 << 20;
   constexpr int64_t kLeastStripeTiles = 4;
-  auto schedule = std::make_shared<GradientSchedule>(FloydGradProblem::name(), platform);
+  auto schedule = std::make_shared<FloydGradSchedule>(FloydGradProblem::name(), platform, p.grad_mask);
   schedule->choose_threads(cost_of(p, 10));
   // A small graph takes shorter tiles, or one head would have too few for the threads.
   const int64_t longest = std::max(p.n, p.m) <= 2 * kTileKeys ? kTileKeys / 2 : kTileKeys;
@@ -50,9 +81,27 @@ std::shared_ptr<GradientSchedule> make_schedule(const FloydGradProblem& p, const
   schedule->keys = {p.pivots, kTileKeys};
   const int64_t tile_bytes = (p.n + p.m + 1) * kTileKeys * p.channels * 8;
   const bool has_gradients = p.n * p.m + (p.n + p.m) * p.pivots > 0;
-  schedule->add_rounds(has_gradients ? p.batch * p.heads : 0,
-                       std::max(kStripeBytes / tile_bytes, kLeastStripeTiles));
+  add_rounds(p, has_gradients ? p.batch * p.heads : 0, std::max(kStripeBytes / tile_bytes, kLeastStripeTiles),
+             *schedule);
   return schedule;
+}
+
+FloydGradSchedule::Item FloydGradSchedule::item(int phase, int64_t index) const {
+  const Round& round = rounds[phase];
+  const LatinOrder latin = order(round.stripe);
+  const int64_t member = index / latin.blocks_a_phase();
+  const LatinOrder::Block block = latin.block(round.latin_phase, index % latin.blocks_a_phase());
+  const Turn in_stripe = latin.turn(block, 2);
+  return {.head = round.heads.begin + member,
+          .member = member,
+          .block = block,
+          .n = n.tile(block[0]),
+          .m = m.tile(block[1]),
+          .keys = keys.tile(round.stripe.begin + block[2]),
+          .along_n = latin.turn(block, 0),
+          .along_m = latin.turn(block, 1),
+          .along_keys = {in_stripe.first && round.stripe.begin == 0,
+                         in_stripe.last && round.stripe.end == keys.count()}};
 }
 
 }  // namespace attnkit::cpu

@@ -1,10 +1,10 @@
 // Attention's forward pass over one item. For each tile of keys and each head it computes QK^T, one step of
 // the online softmax, and the PV product.
 
+#include "cpu/kernels/dense/forward.h"
 #include "cpu/kernels/attention/decode_loops.h"
 #include "cpu/kernels/attention/item_state.h"
 #include "cpu/kernels/attention/mask_skipper.h"
-#include "cpu/kernels/dense/forward.h"
 #include "cpu/kernels/entry_points.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {

@@ -36,7 +36,8 @@ class MaskSkipper {
     Vec top = splat(-kInfinity);
     for (int lane = 0; lane < tile.keys.size(); lane += kLanes) {
       Vec term{};
-      apply_mask<1>(tile.rule.mask, [&](int /*v*/) { return load(entries + lane); }, &term);
+      apply_mask<1>(
+          tile.rule.mask, [&](int /*v*/) { return load(entries + lane); }, &term);
       top = max(top, term <= kInfinity ? term : splat(kInfinity));
     }
     return reduce_max(top)[0];

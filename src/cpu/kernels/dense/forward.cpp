@@ -1,5 +1,5 @@
-// Dense attention's forward pass over one item, head after head. Each tile of keys is loaded once, and all the
-// item's panels of rows pass over it.
+// Dense attention's forward pass over one item, head after head. Each tile of keys is loaded once, and all
+// the item's panels of rows pass over it.
 
 #include "cpu/kernels/dense/forward.h"
 
@@ -110,9 +110,9 @@ class DenseForward {
     for_open_panels([&](PanelTask& task) { task.panel.find_keys(head, scan, trusts_finite_mask); });
   }
 
-  // Returns whether every panel is written. The quick attempt takes a finite mask to hide its keys, and lets a
-  // hidden value that is not finite spread as 0 x NaN. A panel for which either may have mattered stays open
-  // for the careful one, in which the other rows get the same bits again.
+  // Returns whether every panel is written. The quick attempt takes a finite mask to hide its keys, and lets
+  // a hidden value that is not finite spread as 0 x NaN. A panel for which either may have mattered stays
+  // open for the careful one, in which the other rows get the same bits again.
   bool attend(const DenseHead& head, bool is_careful) {
     Range keys;
     for_open_panels([&](PanelTask& task) {
@@ -129,7 +129,8 @@ class DenseForward {
     bool is_done = true;
     for_open_panels([&](PanelTask& task) {
       Panel& panel = task.panel;
-      if (panel.relies_on_finite_mask() && score_bound < 0) score_bound = head.score_bound(tokens_, item_->keys);
+      if (panel.relies_on_finite_mask() && score_bound < 0)
+        score_bound = head.score_bound(tokens_, item_->keys);
       const bool is_proven = !panel.relies_on_finite_mask() || panel.is_proven(score_bound);
       task.is_open = !(panel.normalize(head, has_rounded_sums_) && is_proven) && !is_careful;
       if (!task.is_open) panel.write(head);
@@ -176,7 +177,8 @@ class DenseForward {
       panel.step(panel.reads_mask() ? p_.rule : unmasked_rule_, keys, scores_, mask_, output_rows_);
       if (tile.non_finite != 0) add_non_finite(head.values(keys), tile.non_finite >> first, panel);
       Gemm::multiply_transposed(tile.value_columns.at(Gemm::a_words(first), 0), output_rows_,
-                                Gemm::pack_b(scores_, count, panel.columns()), outputs, fetcher_.prefetcher());
+                                Gemm::pack_b(scores_, count, panel.columns()), outputs,
+                                fetcher_.prefetcher());
     });
   }
 
@@ -209,7 +211,8 @@ class DenseForward {
       for (int c = 0; c < values.channels; ++c) {
         for (int r = 0; __builtin_isfinite(value.values[c]) == 0 && r < panel.columns(); r += kLanes) {
           float* output = panel.outputs().row(c) + r;
-          store(output, load(scores_ + key * kPanelRows + r) != 0 ? load(output) + value.values[c] : load(output));
+          store(output,
+                load(scores_ + key * kPanelRows + r) != 0 ? load(output) + value.values[c] : load(output));
         }
       }
     }

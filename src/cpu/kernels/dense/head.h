@@ -8,8 +8,8 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-// One KV head of one sequence of dense attention, with the query heads that are *members* of its group. Tokens
-// and keys count from the start of the sequence.
+// One KV head of one sequence of dense attention, with the query heads that are *members* of its group.
+// Tokens and keys count from the start of the sequence.
 class DenseHead {
  public:
   // `tokens` are the sequence's along the query's axis.
@@ -47,11 +47,15 @@ class DenseHead {
   RowRule rule(int64_t token, int64_t member) const {
     return rule_for_row(p.rule, sequence, token, query_head(member), first_position + token, length);
   }
+  const std::byte* mask_row(int64_t token, int64_t member) const {
+    return p.rule.mask.rows.at(sequence, token, query_head(member));
+  }
   int64_t row_number(int64_t token, int64_t member) const {
     return p.row_number(sequence, first_token_ + token, query_head(member));
   }
 
-  // An upper bound on these tokens' scores with these keys, before the mask: |q . k| <= |q| |k|. It may be NaN.
+  // An upper bound on these tokens' scores with these keys, before the mask: |q . k| <= |q| |k|. It may be
+  // NaN.
   float score_bound(Range tokens, Range keys) const {
     if (!p.rule.scores_are_bounded_by_dots()) return kInfinity;
     Vec query_norm{};
@@ -70,7 +74,8 @@ class DenseHead {
 
  private:
   static TileView tile(const View& tensor, std::byte* first, Range rows, int channels) {
-    return {first, tensor.strides[1], tensor.strides[3], tensor.dtype, static_cast<int>(rows.size()), channels};
+    return {first,   tensor.strides[1], tensor.strides[3], tensor.dtype, static_cast<int>(rows.size()),
+            channels};
   }
 
   int64_t first_token_;

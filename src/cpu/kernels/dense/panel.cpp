@@ -134,7 +134,8 @@ void Panel::list_rows(const DenseHead& head, const View& tensor, std::byte** sta
   std::byte* first = head.row(tensor, 0, 0);
   const int64_t token_stride = tensor.strides[1];
   const int64_t head_stride = tensor.strides[2];
-  for (int r = 0; r < columns(); ++r) starts[r] = first + tokens_[r] * token_stride + members_[r] * head_stride;
+  for (int r = 0; r < columns(); ++r)
+    starts[r] = first + tokens_[r] * token_stride + members_[r] * head_stride;
 }
 
 void Panel::load_queries(const DenseHead& head, Matrix target) const {

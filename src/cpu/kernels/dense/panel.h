@@ -1,8 +1,8 @@
 #pragma once
 
 // Dense attention's forward pass has its rows in the lanes of vectors: it computes the transposes of the
-// scores and of the outputs. A row's maximum and sum then never cross lanes, and the GEMMs take exactly the keys
-// that are visible and the channels that there are, with no padding to whole vectors.
+// scores and of the outputs. A row's maximum and sum then never cross lanes, and the GEMMs take exactly the
+// keys that are visible and the channels that there are, with no padding to whole vectors.
 
 #include "cpu/kernels/dense/head.h"
 #include "cpu/kernels/gemm/registry.h"
@@ -11,8 +11,8 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 
 inline constexpr int kPanelRows = MicroKernelFor<Operands::kFloat32>::kTile.columns;
 
-// Up to kPanelRows neighbouring rows of a KV head, and their online softmax. Its matrices have a column for each
-// row. The lanes of the last vector that have no row repeat the last one.
+// Up to kPanelRows neighbouring rows of a KV head, and their online softmax. Its matrices have a column for
+// each row. The lanes of the last vector that have no row repeat the last one.
 class Panel {
  public:
   // The softmax takes this many keys at a time, so a range of keys has to start at a multiple of it.
@@ -23,8 +23,8 @@ class Panel {
   int columns() const { return vectors_ * kLanes; }
   Matrix outputs() const { return {outputs_, kPanelRows}; }
 
-  // Finds the keys that each row sees. With `trusts_finite_mask` it leaves out those that the mask only lowers,
-  // and `is_proven` has to be asked in the end.
+  // Finds the keys that each row sees. With `trusts_finite_mask` it leaves out those that the mask only
+  // lowers, and `is_proven` has to be asked in the end.
   void find_keys(const DenseHead& head, MaskScanner& scan, bool trusts_finite_mask);
   Range keys() const { return visible_.to_any; }
   // Whether the mask has to be applied to those keys. If so, it may yet hide some of them from all the rows.
@@ -44,8 +44,8 @@ class Panel {
   // Whether the keys that were left out have weights of 0, given an upper bound on their scores.
   bool is_proven(float score_bound) const;
 
-  // Normalises the outputs, and returns whether they are finite. With `has_rounded_sums`, their last row holds
-  // the sums of the weights as the PV product saw them.
+  // Normalises the outputs, and returns whether they are finite. With `has_rounded_sums`, their last row
+  // holds the sums of the weights as the PV product saw them.
   bool normalize(const DenseHead& head, bool has_rounded_sums);
   void write(const DenseHead& head) const;
 
@@ -58,7 +58,8 @@ class Panel {
     Bits dropout_key[2];  // the lower and the upper half
   };
 
-  Vec edit_scores(const ScoreRule& rule, const Lanes& lanes, Range keys, float* scores, const float* mask) const;
+  Vec edit_scores(const ScoreRule& rule, const Lanes& lanes, Range keys, float* scores,
+                  const float* mask) const;
   void list_rows(const DenseHead& head, const View& tensor, std::byte** starts) const;
 
   Lanes lanes_[kPanelRows / kLanes];

@@ -1,8 +1,9 @@
 // Floyd attention's backward pass: an item recomputes one tile's scores, and adds to all five gradients.
 
 #include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/floyd/sum_blocks.h"
 #include "cpu/kernels/floyd/tile.h"
-#include "cpu/kernels/gemm/sum_blocks.h"
+#include "cpu/scalar/mask_planes.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
@@ -11,12 +12,13 @@ using detail::FloydGradProblem;
 
 class FloydBackward {
  public:
-  FloydBackward(const FloydGradProblem& p, const GradientSchedule& s, Arena& shared, Arena& scratch)
+  FloydBackward(const FloydGradProblem& p, const FloydGradSchedule& s, Arena& shared, Arena& scratch)
       : p_(p),
         in_(p.inputs),
         schedule_(s),
         width_(padded(p.channels)),
         tile_keys_(p.pivots < kTileKeys ? p.pivots : kTileKeys),
+        mask_planes_(shared.take<float>(s.plane_floats)),
         gemm_(p.inputs.query.dtype, p.channels, scratch),
         scores_(take_scores(scratch)),
         gradients_(take_scores(scratch)),
@@ -29,8 +31,8 @@ class FloydBackward {
         second_sums_(s.n.count() > 1, s.heads_at_once * s.stripe_tiles * p.m, 2 * tile_keys_ * width_, shared,
                      scratch) {}
 
-  void run(const GradientSchedule::Item& item) {
-    const GradientSchedule& s = schedule_;
+  void run(const FloydGradSchedule::Item& item) {
+    const FloydGradSchedule& s = schedule_;
     const FloydTile tile{p_, item.head, item.n, item.m, item.keys};
     const int64_t pairs = (item.member * s.n.count() + item.block[0]) * s.m.count() + item.block[1];
     const int64_t pivots = item.member * s.stripe_tiles + item.block[2];
@@ -102,6 +104,12 @@ class FloydBackward {
             sums.second_turn};
   }
 
+  Matrix mask_sums(const FloydTile& t, int j) const {
+    if (!p_.grad_mask) return {};
+    const MaskPlane& plane = schedule_.planes[t.head];
+    return {mask_planes_ + plane.place(0, t.n.begin, t.m.begin + j, t.pivots.begin), plane.n_stride()};
+  }
+
   void will_use(const Pair& pair) {
     for (const TileView* tile : {&pair.key, &pair.query, &pair.grad_out}) gemm_.will_read(*tile);
     gemm_.will_read(pair.scores, pair.query.rows, pair.key.rows);
@@ -141,12 +149,12 @@ class FloydBackward {
       const Pair pair = first_pair(t, sums, i);
       score(pair, false);
       if (!sums.query_turn.first) return;
-      const TileView out = t.by_n(p_.out, i);
+      float deltas[kTileKeys];
+      dot_rows(pair.grad_out, t.by_n(p_.out, i), deltas);
       const TileView maxima = t.by_n(p_.softmax_max, i);
       const TileView totals = t.by_n(p_.softmax_sum, i);
       for (int j = 0; j < t.ms(); ++j) {
-        sums.terms[j * t.ns() + i] = {load<float>(maxima.row(j)), load<float>(totals.row(j)),
-                                      dot_rows(pair.grad_out, out, j)};
+        sums.terms[j * t.ns() + i] = {load<float>(maxima.row(j)), load<float>(totals.row(j)), deltas[j]};
       }
     });
   }
@@ -162,7 +170,8 @@ class FloydBackward {
     cross(gemm_, t.ms(), reads, [&](int j) {
       const Pair pair = second_pair(t, sums, j);
       score(pair, true);
-      scores_to_gradients(t.scores(j), sums.terms + j * t.ns(), pair.scores, pair.gradients);
+      scores_to_gradients(t.scores(j, kLanes), sums.terms + j * t.ns(), pair.scores, pair.gradients,
+                          mask_sums(t, j));
       add_gradients(pair, !sums.query_turn.first);
     });
   }
@@ -182,9 +191,10 @@ class FloydBackward {
 
   const FloydGradProblem& p_;
   const detail::FloydOperands& in_;
-  const GradientSchedule& schedule_;
+  const FloydGradSchedule& schedule_;
   int width_;
   int64_t tile_keys_;
+  float* mask_planes_;
   TileGemm gemm_;
   Cube scores_;
   Cube gradients_;
@@ -197,16 +207,13 @@ class FloydBackward {
 }  // namespace
 
 template <>
-void reserve_workspace(const FloydGradProblem& problem, GradientSchedule& schedule) {
-  Arena shared;
-  Arena scratch;
-  const FloydBackward counted(problem, schedule, shared, scratch);
-  schedule.shared_bytes = shared.used();
-  schedule.scratch_bytes = scratch.used();
+void reserve_workspace(const FloydGradProblem& problem, FloydGradSchedule& schedule) {
+  count_workspace<FloydBackward>(problem, schedule);
 }
 
 template <>
-void run_task(const FloydGradProblem& problem, const GradientSchedule& schedule, const Task& task) {
+void run_task(const FloydGradProblem& problem, const FloydGradSchedule& schedule, const Task& task) {
+  if (run_mask_phase(problem.grad_mask, schedule, task)) return;
   Arena shared(task.shared);
   Arena scratch(task.scratch);
   FloydBackward(problem, schedule, shared, scratch).run(schedule.item(task.phase, task.item));

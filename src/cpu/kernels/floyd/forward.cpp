@@ -11,14 +11,17 @@ using detail::FloydProblem;
 
 class FloydForward {
  public:
-  FloydForward(const FloydProblem& p, const TiledSchedule& schedule, Arena& arena)
+  FloydForward(const FloydProblem& p, const FloydSchedule& schedule, Arena& arena)
       : p_(p),
         in_(p.inputs),
         schedule_(schedule),
         gemm_(p.inputs.query.dtype, p.channels, arena),
         scores_(take_cube(arena, score_width(p))),
         outputs_(take_cube(arena, padded(p.channels))),
-        states_(arena.take<RunningSoftmax>(schedule.m.length)) {}
+        states_(arena.take<RunningSoftmax>(schedule.m.length)),
+        // Dropout cancels no offset anyway, and its sums have to include the weights that it drops.
+        rounds_weights_(!p.rule.dropout &&
+                        gemm_.with_gemm([]<class Gemm>(Gemm) { return kRoundsWeights<Gemm>; })) {}
 
   void run(int64_t item) {
     const int64_t m_tiles = schedule_.m.count();
@@ -32,6 +35,7 @@ class FloydForward {
       for (int i = 0; i < kTileKeys; i += kLanes) {
         store(states_[j].max + i, splat(kNoMaximum));
         store(states_[j].sum + i, Vec{});
+        store(states_[j].rounded_sum + i, Vec{});
       }
     }
     gemm_.set_up_and_run([&] {
@@ -74,7 +78,7 @@ class FloydForward {
       const Matrix scores = scores_.of_m(j);
       alignas(kCacheLine) float decays[kTileKeys];
       gemm_.qk(t.by_m(in_.query, j), gemm_.pack_transposed(t.second_pair(in_.key2, j)), {scores, true});
-      scores_to_weights(t.scores(j), scores, states_[j], decays);
+      scores_to_weights(t.scores(j), scores, states_[j], rounds_weights_, decays);
       gemm_.pv(scores, t.ns(), gemm_.pack(t.second_pair(in_.value2, j)),
                {.matrix = outputs_.of_m(j), .accumulate = t.pivots.begin > 0, .row_decays = decays});
     });
@@ -99,7 +103,8 @@ class FloydForward {
     const TileView sums = t.by_n(p_.softmax_sum, i);
     for (int j = 0; j < t.ms(); ++j) {
       const SoftmaxState state{outputs_.of_n(i).row(j), states_[j].max[i], states_[j].sum[i]};
-      state.normalize(padded(p_.channels));
+      SoftmaxState{state.output, state.max, rounds_weights_ ? states_[j].rounded_sum[i] : state.sum}
+          .normalize(padded(p_.channels));
       if (p_.softmax_max) store(maxima.row(j), state.public_max());
       if (p_.softmax_sum) store(sums.row(j), state.sum);
     }
@@ -108,24 +113,25 @@ class FloydForward {
 
   const FloydProblem& p_;
   const detail::FloydOperands& in_;
-  const TiledSchedule& schedule_;
+  const FloydSchedule& schedule_;
   TileGemm gemm_;
   Cube scores_;
   Cube outputs_;
   RunningSoftmax* states_;  // for each m
+  bool rounds_weights_;
 };
 
 }  // namespace
 
 template <>
-void reserve_workspace(const FloydProblem& problem, TiledSchedule& schedule) {
+void reserve_workspace(const FloydProblem& problem, FloydSchedule& schedule) {
   Arena counter;
   const FloydForward counted(problem, schedule, counter);
   schedule.scratch_bytes = counter.used();
 }
 
 template <>
-void run_task(const FloydProblem& problem, const TiledSchedule& schedule, const Task& task) {
+void run_task(const FloydProblem& problem, const FloydSchedule& schedule, const Task& task) {
   Arena arena(task.scratch);
   FloydForward(problem, schedule, arena).run(task.item);
 }

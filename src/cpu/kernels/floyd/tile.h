@@ -62,11 +62,12 @@ struct FloydTile {
     return tile_of(of_head(tensor), m.begin + j, pivots, p.channels);
   }
 
-  // The scores of every n against the pivots, for one m.
-  ScoreBlock scores(int j) const {
+  // The scores of every n against the pivots, for one m. A pass takes them `step` lanes at a time.
+  ScoreBlock scores(int j, int step = kBlock) const {
     const View mask = of_head(p.rule.mask.rows);
     const RowRule first{p.rule.scale, p.rule.scale, 0, 0, {0, p.pivots}, mask.at(n.begin, m.begin + j)};
-    ScoreBlock block(p.rule, first, mask.strides[0], ns(), pivots, p.pivots);
+    ScoreBlock block(p.rule, first, mask.strides[0], ns(), pivots, {pivots, pivots},
+                     static_cast<int>(round_up(keys(), step)));
     block.first_row_number = (head * p.n + n.begin) * p.m + m.begin + j;
     block.row_number_step = p.m;
     return block;

@@ -91,7 +91,8 @@ void copy_each(const std::byte* source, int64_t source_stride, std::byte* target
 void load_row(const std::byte* source, DType dtype, int64_t stride, int count, float* target);
 
 template <DType Type>
-[[gnu::always_inline]] inline void load_row(const std::byte* source, int64_t stride, int count, float* target) {
+[[gnu::always_inline]] inline void load_row(const std::byte* source, int64_t stride, int count,
+                                            float* target) {
   constexpr int kSize = size_of(Type);
   if (stride == kSize && count >= kLanes) {
     // The last vector overlaps the one before it.

@@ -40,6 +40,7 @@ void shuffle_blocks(float* row, int channels) {
 
 // The order in which a block's channels go to its two vectors in turn, `Run` at a time.
 template <int Run>
-inline constexpr ChannelOrder kDealtOrder{shuffle_blocks<deal<Run>>, shuffle_blocks<undeal<Run>>, Run == kLanes};
+inline constexpr ChannelOrder kDealtOrder{shuffle_blocks<deal<Run>>, shuffle_blocks<undeal<Run>>,
+                                          Run == kLanes};
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -26,8 +26,8 @@ inline void clear(Matrix matrix, int rows, int columns) {
   for (int r = 0; r < rows; ++r) __builtin_memset(matrix.row(r), 0, padded(columns) * sizeof(float));
 }
 
-// The C of a GEMM. Its rows have room for whole blocks, of which a GEMM on floats writes only the vectors that
-// hold its columns.
+// The C of a GEMM. Its rows have room for whole blocks, of which a GEMM on floats writes only the vectors
+// that hold its columns.
 struct Target {
   Matrix matrix;
   bool accumulate = false;
@@ -119,6 +119,7 @@ template <class Gemm>
 concept TrainingMicroKernel = MicroKernel<Gemm> && requires(Matrix a, PackedB b, Target c, float* memory, int size,
                                                             Prefetcher& prefetcher) {
   // Both pack a matrix of floats with some rows and columns, as it is or transposed. They may return it unchanged.
+  // Its rows have zeros up to whole vectors.
   { Gemm::pack_a(a, size, size, memory) } -> std::same_as<Matrix>;
   { Gemm::pack_a_transposed(a, size, size, memory) } -> std::same_as<Matrix>;
   Gemm::multiply_transposed(a, size, b, c, prefetcher);
@@ -128,9 +129,9 @@ concept TrainingMicroKernel = MicroKernel<Gemm> && requires(Matrix a, PackedB b,
 };
 // clang-format on
 
-// Whether packing rounds softmax weights to a shorter float. Dense and Floyd attention then divide by the sum of
-// the rounded weights. An offset that all the values share thus reaches the output exactly, and cancels in the
-// backward pass.
+// Whether packing rounds softmax weights to a shorter float. Dense and Floyd attention then divide by the sum
+// of the rounded weights. An offset that all the values share thus reaches the output exactly, and cancels in
+// the backward pass.
 template <class Gemm>
 inline constexpr bool kRoundsWeights = !Gemm::kIsInteger && Gemm::kOperands != Operands::kFloat32;
 

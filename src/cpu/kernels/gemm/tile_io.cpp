@@ -91,6 +91,27 @@ void store_columns(Matrix source, const ScatteredRows& target) {
   });
 }
 
+void dot_rows(const TileView& a, const TileView& b, float* dots) {
+  const auto floats_of = [](const TileView& tile, int r, FloatRow& buffer) -> const float* {
+    if (tile.dtype == DType::kFloat32 && tile.channel_stride == 4 && tile.channels % kLanes == 0)
+      return reinterpret_cast<const float*>(tile.row(r));
+    load_row(tile.row(r), tile.dtype, tile.channel_stride, tile.channels, buffer.values);
+    return buffer.values;
+  };
+  FloatRow buffers[2];
+  for (int first = 0; first < a.rows; first += kLanes) {
+    Vec sums[kLanes] = {};
+    for (int r = first; r < std::min(first + kLanes, +a.rows); ++r) {
+      const float* x = floats_of(a, r, buffers[0]);
+      const float* y = floats_of(b, r, buffers[1]);
+      Vec sum{};
+      for (int c = 0; c < a.channels; c += kLanes) sum = fma(load(x + c), load(y + c), sum);
+      sums[r - first] = sum;
+    }
+    store(dots + first, fold_sums<kLanes>(sums));
+  }
+}
+
 // Each lane keeps its largest sum of squares over the rows, which saves adding up each row's lanes. The small
 // term allows for squares that are flushed to zero.
 float norm_bound(const TileView& tile) {

@@ -24,6 +24,9 @@ struct ScatteredRows {
 void load_columns(const ScatteredRows& source, Matrix target);
 void store_columns(Matrix source, const ScatteredRows& target);
 
+// Multiplies each row of `a` by the same row of `b`. `dots` has room for whole vectors.
+void dot_rows(const TileView& a, const TileView& b, float* dots);
+
 // An upper bound, above 0, on the norm of each of the tile's rows. It is NaN if one of them holds a NaN.
 float norm_bound(const TileView& tile);
 

@@ -53,7 +53,8 @@ void VectorMicroKernel<Dot>::multiply_as(Matrix a, int rows, const PackedB& b, c
         auto loop = multiply_panel<Dot, length, kPanelVectors, Layout>;
         unroll<kPanelVectors / kVectorStep - 1>([&](auto narrower) {
           constexpr int kVectors = (narrower + 1) * kVectorStep;
-          if (vectors - vector == kVectors) loop = multiply_panel<Dot, decltype(length)::value, kVectors, Layout>;
+          if (vectors - vector == kVectors)
+            loop = multiply_panel<Dot, decltype(length)::value, kVectors, Layout>;
         });
         loop(a_at<Layout>(a, row, word), tiles, panel, stretch, part, prefetcher);
       });

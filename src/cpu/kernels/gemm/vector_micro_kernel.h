@@ -52,7 +52,8 @@ struct VectorMicroKernel {
     const Matrix packed{memory, a_words(padded(columns))};
     for (int r = 0; r < rows; ++r) {
       for (int k = 0; k < columns; k += kBlock) {
-        pack_a_block(packed.row(r), k, load(floats.row(r) + k), load(floats.row(r) + k + kLanes));
+        const Vec second = k + kLanes < columns ? load(floats.row(r) + k + kLanes) : Vec{};
+        pack_a_block(packed.row(r), k, load(floats.row(r) + k), second);
       }
     }
     return packed;
@@ -81,7 +82,8 @@ struct VectorMicroKernel {
     for (int c = 0; c < columns; c += kLanes) {
       for (int r = rows; r % kTile.depth != 0; ++r) store(matrix.row(r) + c, Vec{});
       for (int word = 0; Dot::kDepth == 2 && word < a_words(rows); ++word) {
-        store(matrix.row(word) + c, pair_bf16(load(matrix.row(2 * word) + c), load(matrix.row(2 * word + 1) + c)));
+        store(matrix.row(word) + c,
+              pair_bf16(load(matrix.row(2 * word) + c), load(matrix.row(2 * word + 1) + c)));
       }
     }
     return {floats, rows, columns};

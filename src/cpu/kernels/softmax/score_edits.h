@@ -94,7 +94,8 @@ class ScoreEdits {
   }
 
   void edit(Constant<ScoreEdit::kMask>, Vec* x, Vec* /*slopes*/) const {
-    apply_mask<Count>(rule_.mask, [&](int v) { return site_.mask_entry(v); }, x);
+    apply_mask<Count>(
+        rule_.mask, [&](int v) { return site_.mask_entry(v); }, x);
   }
 
   void edit(Constant<ScoreEdit::kExclusion>, Vec* x, Vec* slopes) const {
@@ -165,7 +166,9 @@ class RowEdits {
     int first_lane;
 
     Vec term(const float* terms, int v) const { return load(terms + first_lane + v * kLanes); }
-    Vec add_slot_bias(int v, Vec x) const { return fma(term(of.tile_.slot_bias, v), splat(of.row_.bias_scale), x); }
+    Vec add_slot_bias(int v, Vec x) const {
+      return fma(term(of.tile_.slot_bias, v), splat(of.row_.bias_scale), x);
+    }
     Vec distance(int v) const {
       return static_cast<float>(of.row_.position - of.tile_.keys.begin) - lanes_of(first_lane, v);
     }
@@ -193,8 +196,8 @@ class RowEdits {
   const RowRule& row_;
 };
 
-// Turns the dot products of kLanes rows of dense attention with a tile of keys into scores. Each vector is one
-// key's.
+// Turns the dot products of kLanes rows of dense attention with a tile of keys into scores. Each vector is
+// one key's.
 class ColumnEdits {
  public:
   // `mask` has a vector for each of the `keys`, `mask_stride` floats apart. All the rows see `seen_by_all`.
@@ -237,7 +240,8 @@ class ColumnEdits {
     // Only paged attention has slots.
     static Vec add_slot_bias(int /*v*/, Vec x) { return x; }
     Vec distance(int v) const {
-      return to_float(as<Ints>(as<Bits>(of.rows_.position) - static_cast<uint32_t>(of.first_key_ + first + v)));
+      return to_float(
+          as<Ints>(as<Bits>(of.rows_.position) - static_cast<uint32_t>(of.first_key_ + first + v)));
     }
     Vec alibi_slope() const { return of.rows_.alibi_slope; }
     Vec mask_entry(int v) const { return load(of.mask_ + (first + v) * of.mask_stride_); }

@@ -41,7 +41,8 @@ struct SoftmaxState {
   // A sink is one more logit, with no value.
   void add_sink(float logit, int channels) { merge({nullptr, logit, 1}, channels); }
 
-  // Takes an output that was added up with rounded weights, whose sum is given, to the scale of the exact ones.
+  // Takes an output that was added up with rounded weights, whose sum is given, to the scale of the exact
+  // ones.
   void adjust_to(float rounded_sum, int channels) const {
     const float factor = rounded_sum == 0 ? 1 : sum / rounded_sum;
     for (int c = 0; c < channels; c += kLanes) store(output + c, load(output + c) * factor);

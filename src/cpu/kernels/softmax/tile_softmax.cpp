@@ -1,6 +1,7 @@
 #include "cpu/kernels/softmax/tile_softmax.h"
 
 #include "cpu/kernels/formats/rows.h"
+#include "cpu/kernels/gemm/registry.h"
 #include "cpu/kernels/softmax/softmax_state.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
@@ -13,6 +14,20 @@ template <class Body>
   int key = 0;
   for (; key + kBlock < keys; key += 2 * kBlock) body(key, std::integral_constant<int, 4>{});
   if (key < keys) body(key, std::integral_constant<int, 2>{});
+}
+
+// The same over only the vectors that hold keys.
+template <class Body>
+[[gnu::always_inline]] inline void for_key_vectors(int keys, Body body) {
+  int key = 0;
+  for (; key + 3 * kLanes < keys; key += 4 * kLanes) body(key, std::integral_constant<int, 4>{});
+  if (key + 2 * kLanes < keys) {
+    body(key, std::integral_constant<int, 3>{});
+  } else if (key + kLanes < keys) {
+    body(key, std::integral_constant<int, 2>{});
+  } else if (key < keys) {
+    body(key, std::integral_constant<int, 1>{});
+  }
 }
 
 class RowDropout {
@@ -52,21 +67,28 @@ Vec edit_row(const ScoreBlock& block, int row, float* scores) {
   return top;
 }
 
-// Returns the weights' sum lane by lane, which dropout does not change.
-Vec exponentiate_row(const ScoreBlock& block, int row, float top, float* scores) {
+// Returns the weights' sum lane by lane, which dropout does not change, and the sum of them as bf16 if asked.
+VecPair exponentiate_row(const ScoreBlock& block, int row, float top, bool rounds_weights, float* scores) {
   Vec sum{};
+  Vec rounded_sum{};
   for_key_groups(block.keys, [&](int key, auto count) {
     Vec x[count];
     unroll<count>([&](auto v) { x[v] = load(scores + key + v * kLanes) - top; });
     exp_each<count>(x);
     unroll<count / 2>([&](auto pair) { sum += x[2 * pair] + x[2 * pair + 1]; });
+    if (rounds_weights) {
+      unroll<count / 2>([&](auto pair) {
+        rounded_sum =
+            MicroKernelFor<Operands::kBFloat16>::add_rounded(rounded_sum, x[2 * pair], x[2 * pair + 1]);
+      });
+    }
     if (block.tile.rule.dropout) {
       const RowDropout dropout(block, row);
       unroll<count>([&](auto v) { x[v] *= dropout.gains(key + v * kLanes); });
     }
     unroll<count>([&](auto v) { store(scores + key + v * kLanes, x[v]); });
   });
-  return sum;
+  return {sum, rounded_sum};
 }
 
 }  // namespace
@@ -74,7 +96,7 @@ Vec exponentiate_row(const ScoreBlock& block, int row, float top, float* scores)
 // It takes kLanes rows at a time, so that their maxima and sums fold into one vector each, with no branch on
 // the data.
 [[gnu::flatten]] void scores_to_weights(const ScoreBlock& block, Matrix scores, RunningSoftmax& state,
-                                        float* decays) {
+                                        bool rounds_weights, float* decays) {
   for (int first = 0; first < block.rows; first += kLanes) {
     const int count = std::min(+kLanes, block.rows - first);
     Vec of_row[kLanes];
@@ -85,33 +107,29 @@ Vec exponentiate_row(const ScoreBlock& block, int row, float top, float* scores)
     const Vec decay = exp(old_top - top);
     store(state.max + first, top);
     store(decays + first, decay);
+    Vec rounded_of_row[kLanes];
     for (int r = first; r < first + count; ++r) {
-      of_row[r - first] = exponentiate_row(block, r, state.max[r], scores.row(r));
+      const VecPair sums = exponentiate_row(block, r, state.max[r], rounds_weights, scores.row(r));
+      of_row[r - first] = sums.first;
+      rounded_of_row[r - first] = sums.second;
     }
-    store(state.sum + first, fma(load(state.sum + first), decay, fold_sums<kLanes>(of_row)));
+    const auto add = [&](float* sums, const Vec* terms) {
+      store(sums + first, fma(load(sums + first), decay, fold_sums<kLanes>(terms)));
+    };
+    add(state.sum, of_row);
+    if (!rounds_weights) continue;
+    for (int r = count; r < kLanes; ++r) rounded_of_row[r] = Vec{};
+    add(state.rounded_sum, rounded_of_row);
   }
 }
 
-RowTerms::RowTerms(float max, float sum, float delta)
-    : max(max < kNoMaximum ? kNoMaximum : max), inverse_sum(sum == 0 ? 0 : 1 / sum), delta(delta) {}
-
-float dot_rows(const TileView& a, const TileView& b, int row) {
-  FloatRow x;
-  FloatRow y;
-  load_row(a.row(row), a.dtype, a.channel_stride, a.channels, x.values);
-  load_row(b.row(row), b.dtype, b.channel_stride, b.channels, y.values);
-  Vec sum{};
-  for (int c = 0; c < a.channels; c += kLanes) sum = fma(load(x.values + c), load(y.values + c), sum);
-  return reduce_sum(sum);
-}
-
 [[gnu::flatten]] void scores_to_gradients(const ScoreBlock& block, const RowTerms* terms, Matrix scores,
-                                          Matrix gradients) {
+                                          Matrix gradients, Matrix mask_sums) {
   for (int r = 0; r < block.rows; ++r) {
     const RowRule rule = block.row(r);
     const RowEdits edits(block.tile, rule);
     const RowTerms row = terms[r];
-    for_key_groups(block.keys, [&](int key, auto count) {
+    for_key_vectors(block.keys, [&](int key, auto count) {
       Vec x[count];
       Vec slopes[count];
       unroll<count>([&](auto v) { x[v] = load(scores.row(r) + key + v * kLanes); });
@@ -122,8 +140,12 @@ float dot_rows(const TileView& a, const TileView& b, int row) {
       const auto finish = [&](int v, Vec gain) {
         float* gradient = gradients.row(r) + key + v * kLanes;
         const Vec probability = x[v] * row.inverse_sum;
-        store(gradient, probability * slopes[v] * fma(load(gradient), gain, splat(-row.delta)));
+        const Vec excess = fma(load(gradient), gain, splat(-row.delta));
+        store(gradient, probability * slopes[v] * excess);
         store(scores.row(r) + key + v * kLanes, probability * gain);
+        if (mask_sums.data == nullptr) return;
+        float* sum = mask_sums.row(r) + key + v * kLanes;
+        store(sum, probability != 0 ? fma(probability, excess, load(sum)) : load(sum));
       };
       if (block.tile.rule.dropout) {
         const RowDropout dropout(block, r);

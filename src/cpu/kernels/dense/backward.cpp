@@ -1,0 +1,269 @@
+// Dense attention's backward pass: an item recomputes the scores of some queries and some keys, for a KV head
+// and all its query heads.
+
+#include "cpu/kernels/dense/seen_keys.h"
+#include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/gemm/tile_gemm.h"
+#include "cpu/scalar/mask_planes.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+namespace {
+
+void find_row_terms(const AttentionGradProblem& p, const DenseHead& head, const Queries& queries,
+                    RowTerms* terms) {
+  const auto tile = [&](const View& tensor) {
+    return head.query_tile(tensor, queries.tokens, queries.member, p.values.channels);
+  };
+  float deltas[kTileKeys];
+  dot_rows(tile(p.grad_out), tile(p.out), deltas);
+  const TileView maxima = tile(p.softmax_max);
+  const TileView sums = tile(p.softmax_sum);
+  const TileView grad_lse = tile(p.grad_lse);
+  for (int r = 0; r < maxima.rows; ++r) {
+    const float delta = deltas[r] - (p.grad_lse ? load<float>(grad_lse.row(r)) : 0);
+    terms[r] = {load<float>(maxima.row(r)), load<float>(sums.row(r)), delta};
+  }
+}
+
+template <class Body>
+void for_tiles(Range tokens, Body body) {
+  for (int64_t first = tokens.begin; first < tokens.end; first += kTileKeys) {
+    body(tokens.intersect({first, first + kTileKeys}));
+  }
+}
+
+// A sink is a key whose value is 0.
+void add_up_sink_gradient(const AttentionGradProblem& p, int64_t query_head) {
+  const float sink = p.rule.sinks.number(query_head);
+  double sum = 0;
+  Range tokens;
+  for (int64_t sequence = 0; p.layout.tokens > 0 && sequence < p.layout.sequences; ++sequence) {
+    tokens = p.layout.tokens_after(tokens, sequence);
+    const DenseHead head(p, sequence, tokens, query_head / p.group);
+    for_tiles({0, tokens.size()}, [&](Range some) {
+      RowTerms terms[kTileKeys];
+      find_row_terms(p, head, {query_head % p.group, some}, terms);
+      for (const RowTerms* row = terms; row != terms + some.size(); ++row) {
+        sum -= exp(min(Vec{}, splat(sink - row->max)))[0] * row->inverse_sum * row->delta;
+      }
+    });
+  }
+  const float gradient[kLanes] = {static_cast<float>(sum)};
+  store_row(gradient, 1, p.grad_sinks.at(query_head), p.grad_sinks.dtype, 0);
+}
+
+// The fp32 sums of the gradients, and the rows' terms, which last as long.
+struct Sums {
+  Sums(AttentionGradSchedule::Rows rows, int width, int value_width, Arena& arena)
+      : queries{arena.take<float>(rows.queries * width), width},
+        terms(arena.take<RowTerms>(rows.queries)),
+        keys{arena.take<float>(rows.keys * width), width},
+        values{arena.take<float>(rows.keys * value_width), value_width} {}
+
+  Matrix queries;  // a block's rows are [member of the group][token]
+  RowTerms* terms;
+  Matrix keys;
+  Matrix values;
+};
+
+class DenseBackward {
+ public:
+  DenseBackward(const AttentionGradProblem& p, const AttentionGradSchedule& s, Arena& shared, Arena& scratch)
+      : p_(p),
+        schedule_(s),
+        unmasked_rule_(p.rule.without_mask()),
+        mask_planes_(shared.take<float>(s.plane_floats)),
+        shared_(s.shared_rows, padded(p.keys.channels), padded(p.values.channels), shared),
+        own_(s.scratch_rows, padded(p.keys.channels), padded(p.values.channels), scratch),
+        gemm_(p.query.dtype, std::max(+p.keys.channels, +p.values.channels), scratch),
+        scores_{scratch.take<float>(kTileKeys * kTileKeys), kTileKeys},
+        gradients_{scratch.take<float>(kTileKeys * kTileKeys), kTileKeys},
+        transposed_keys_(scratch.take<float>(gemm_.packed_floats(p.keys.channels))),
+        transposed_values_(scratch.take<float>(gemm_.packed_floats(p.values.channels))),
+        packed_keys_(scratch.take<float>(gemm_.packed_floats(p.keys.channels))),
+        row_keys_(scratch.take<Range>(s.most_query_rows)) {}
+
+  void run(const AttentionGradItem& item) {
+    item_ = &item;
+    const bool owns_query_sums = item.along_keys.first && item.along_keys.last;
+    query_sums_ = owns_query_sums ? own_.queries : shared_.queries.at(item.first_query_row, 0);
+    terms_ = owns_query_sums ? own_.terms : shared_.terms + item.first_query_row;
+    gemm_.set_up_and_run([&] {
+      for (DenseHead head(p_, item.sequence, item.sequence_tokens, item.kv_heads.begin);
+           head.kv_head < item.kv_heads.end; ++head.kv_head) {
+        run_head(head);
+      }
+    });
+  }
+
+ private:
+  // A tile of keys, as the Bs of the GEMMs, and its gradients' sums.
+  struct KeyTile {
+    Range keys;
+    Matrix key_sums, value_sums;
+    PackedB key_columns{}, value_columns{}, key_rows{};
+  };
+
+  template <class Body>
+  void for_query_tiles(Range tokens, Body body) const {
+    for_tiles(tokens, [&](Range some) {
+      for (int64_t member = 0; member < p_.group; ++member) body(Queries{member, some});
+    });
+  }
+
+  static TileView tile_of(const DenseHead& head, const View& tensor, const Queries& queries, int channels) {
+    return head.query_tile(tensor, queries.tokens, queries.member, channels);
+  }
+  int64_t first_row(const Queries& queries) const {
+    return queries.member * item_->tokens.size() + queries.tokens.begin - item_->tokens.begin;
+  }
+  Matrix query_sums(const Queries& queries) const { return query_sums_.at(first_row(queries), 0); }
+
+  void run_head(const DenseHead& head) {
+    if (item_->along_keys.first) {
+      for_query_tiles(item_->tokens, [&](const Queries& queries) {
+        clear(query_sums(queries), static_cast<int>(queries.tokens.size()), p_.keys.channels);
+        find_row_terms(p_, head, queries, terms_ + first_row(queries));
+      });
+    }
+    SeenKeys seen(head, item_->tokens, item_->keys, terms_, row_keys_);
+    for_tiles(item_->keys, [&](Range keys) { run_keys(head, seen, keys); });
+    if (!item_->along_keys.last) return;
+    for_query_tiles(item_->tokens, [&](const Queries& queries) {
+      gemm_.write_sums(query_sums(queries), tile_of(head, p_.grad_query, queries, p_.keys.channels));
+    });
+  }
+
+  // The keys are packed once, and all the queries that see any of them pass over.
+  void run_keys(const DenseHead& head, SeenKeys& seen, Range keys) {
+    const Turn turn = item_->along_tokens;
+    const Sums& sums = turn.first && turn.last ? own_ : shared_;
+    const int64_t row = &sums == &own_ ? 0 : item_->first_key_row + keys.begin - item_->keys.begin;
+    KeyTile tile{keys.intersect({0, seen.keys().end}), sums.keys.at(row, 0), sums.values.at(row, 0)};
+    if (turn.first) {
+      clear(tile.key_sums, static_cast<int>(keys.size()), p_.keys.channels);
+      clear(tile.value_sums, static_cast<int>(keys.size()), p_.values.channels);
+    }
+    const Range seeing = seen.tokens_seeing(keys.intersect(seen.keys()));
+    for_query_tiles(seeing, [&](const Queries& queries) {
+      const Visibility visible = seen.visibility(queries, tile.keys);
+      if (visible.to_any.empty()) return;
+      if (tile.key_rows.words == nullptr) {
+        tile.key_columns = gemm_.pack_transposed(head.keys(tile.keys), transposed_keys_);
+        tile.value_columns = gemm_.pack_transposed(head.values(tile.keys), transposed_values_);
+        tile.key_rows = gemm_.pack(head.keys(tile.keys), packed_keys_);
+      }
+      fetch_after(head, seen, queries, seeing, keys);
+      differentiate(head, score_block(head, seen, queries, {keys.begin, visible.to_any.end}, visible),
+                    queries, tile);
+    });
+    if (!turn.last) return;
+    gemm_.write_sums(tile.key_sums, head.key_tile(p_.grad_key, keys, p_.keys.channels));
+    gemm_.write_sums(tile.value_sums, head.key_tile(p_.grad_value, keys, p_.values.channels));
+  }
+
+  ScoreBlock score_block(const DenseHead& head, const SeenKeys& seen, const Queries& queries, Range keys,
+                         const Visibility& visible) const {
+    const int64_t token = queries.tokens.begin;
+    ScoreBlock block(seen.reads_mask() ? p_.rule : unmasked_rule_, head.rule(token, queries.member),
+                     p_.rule.mask.rows.strides[1], static_cast<int>(queries.tokens.size()), keys, visible,
+                     static_cast<int>(round_up(keys.size(), kLanes)));
+    block.first_row_number = head.row_number(token, queries.member);
+    block.row_number_step = p_.query_heads;
+    block.row_keys = seen.of_rows(queries);
+    return block;
+  }
+
+  void differentiate(const DenseHead& head, const ScoreBlock& block, const Queries& queries,
+                     const KeyTile& tile) {
+    const TileView query = tile_of(head, p_.query, queries, p_.keys.channels);
+    const TileView grad_out = tile_of(head, p_.grad_out, queries, p_.values.channels);
+    gemm_.qk(query, tile.key_columns.first_columns(block.keys), {scores_});
+    gemm_.qk(grad_out, tile.value_columns.first_columns(block.keys), {gradients_});
+    scores_to_gradients(block, terms_ + first_row(queries), scores_, gradients_,
+                        mask_sums(head, queries, tile.keys));
+    gemm_.pv_transposed(scores_, block.keys, grad_out, {tile.value_sums, true});
+    gemm_.pv_transposed(gradients_, block.keys, query, {tile.key_sums, true});
+    gemm_.pv(gradients_, query.rows, tile.key_rows.first_rows(block.keys), {query_sums(queries), true});
+  }
+
+  Matrix mask_sums(const DenseHead& head, const Queries& queries, Range keys) const {
+    if (!p_.grad_mask) return {};
+    const MaskPlane& plane = schedule_.planes[item_->first_plane + head.kv_head - item_->kv_heads.begin];
+    return {mask_planes_ + plane.place(queries.member, queries.tokens.begin, 0, keys.begin),
+            plane.n_stride()};
+  }
+
+  // Has the GEMMs of these queries prefetch what comes after them: more queries, the next keys, or the next
+  // head.
+  void fetch_after(const DenseHead& head, const SeenKeys& seen, const Queries& queries, Range seeing,
+                   Range keys) {
+    const auto list_keys = [&](const DenseHead& of, int64_t first) {
+      const Range tile = seen.keys().intersect({first, first + kTileKeys});
+      gemm_.will_read(of.keys(tile));
+      gemm_.will_read(of.values(tile));
+      return !tile.empty();
+    };
+    const Range later = seeing.intersect({queries.tokens.end, queries.tokens.end + kTileKeys});
+    const Queries next =
+        queries.member + 1 < p_.group ? Queries{queries.member + 1, queries.tokens} : Queries{0, later};
+    if (!next.tokens.empty()) {
+      gemm_.will_read(tile_of(head, p_.query, next, p_.keys.channels));
+      gemm_.will_read(tile_of(head, p_.grad_out, next, p_.values.channels));
+      if (seen.reads_mask()) gemm_.will_read(score_block(head, seen, next, keys, {}).mask_entries());
+      gemm_.will_read(query_sums(next), static_cast<int>(next.tokens.size()), p_.keys.channels);
+    } else {
+      if (item_->along_tokens.last) {
+        gemm_.will_read(head.key_tile(p_.grad_key, keys, p_.keys.channels));
+        gemm_.will_read(head.key_tile(p_.grad_value, keys, p_.values.channels));
+      }
+      if (!list_keys(head, keys.end) && head.kv_head + 1 < item_->kv_heads.end) {
+        for (int64_t member = 0; member < p_.group; ++member) {
+          const Queries all{member, item_->tokens};
+          gemm_.will_read(tile_of(head, p_.grad_query, all, p_.keys.channels));
+          gemm_.will_read(tile_of(head.next(), p_.grad_out, all, p_.values.channels));
+          gemm_.will_read(tile_of(head.next(), p_.out, all, p_.values.channels));
+          gemm_.will_read(tile_of(head.next(), p_.query, all, p_.keys.channels));
+        }
+        list_keys(head.next(), seen.keys().begin);
+      }
+    }
+    gemm_.start_fetching();
+  }
+
+  const AttentionGradProblem& p_;
+  const AttentionGradSchedule& schedule_;
+  ScoreRule unmasked_rule_;
+  float* mask_planes_;
+  Sums shared_;  // for a gradient to which several items add
+  Sums own_;     // for the others, which so stay in the thread's cache
+  TileGemm gemm_;
+  Matrix scores_;
+  Matrix gradients_;
+  float* transposed_keys_;
+  float* transposed_values_;
+  float* packed_keys_;
+  Range* row_keys_;
+  const AttentionGradItem* item_ = nullptr;
+  Matrix query_sums_{};
+  RowTerms* terms_ = nullptr;
+};
+
+}  // namespace
+
+template <>
+void reserve_workspace(const AttentionGradProblem& problem, AttentionGradSchedule& schedule) {
+  count_workspace<DenseBackward>(problem, schedule);
+}
+
+template <>
+void run_task(const AttentionGradProblem& problem, const AttentionGradSchedule& schedule, const Task& task) {
+  if (run_mask_phase(problem.grad_mask, schedule, task)) return;
+  if (task.phase >= std::ssize(schedule.first_items)) return add_up_sink_gradient(problem, task.item);
+  Arena shared(task.shared);
+  Arena scratch(task.scratch);
+  DenseBackward(problem, schedule, shared, scratch)
+      .run(schedule.items[schedule.first_items[task.phase] + task.item]);
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA
