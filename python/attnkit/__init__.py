@@ -20,6 +20,8 @@ from attnkit._ops.serving import (
     write_kv_cache,
 )
 from attnkit._ops.training import attention, floyd_attention, merge_attention
+from attnkit._sdpa.function import scaled_dot_product_attention
+from attnkit._sdpa.override import override_sdpa
 
 __all__ = [
     "Plan",
@@ -30,9 +32,11 @@ __all__ = [
     "isa",
     "lightning_indexer",
     "merge_attention",
+    "override_sdpa",
     "paged_attention",
     "plan",
     "rope_quant_kvcache",
+    "scaled_dot_product_attention",
     "sparse_attention",
     "write_kv_cache",
 ]
@@ -56,6 +60,6 @@ def check_errors() -> None:
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("ascend", "cache", "distributed", "floydnet", "hf", "reference"):
+    if name in ("ascend", "cache", "distributed", "flash_attn", "floydnet", "hf", "reference"):
         return importlib.import_module(f"attnkit.{name}")
     raise AttributeError(f"module 'attnkit' has no attribute {name!r}")
