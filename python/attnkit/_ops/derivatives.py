@@ -31,23 +31,43 @@ def autograd_kernel(
 ) -> Callable[..., Any]:
     """``run`` is the kernel of ``op``. Without a ``gradient``, a backward pass through the results raises."""
     node = _node_type(schema, op, gradient)
-    any_requires_grad, is_grad_enabled = torch._C._any_requires_grad, torch.is_grad_enabled
+    any_requires_grad = getattr(torch._C, "_any_requires_grad", _any_requires_grad)  # PyTorch 2.6 has none
 
     def kernel(keys: DispatchKeySet, *arguments: Any) -> Any:
         if forward_ad._current_level >= 0:
             _refuse_tangents(schema.named(arguments), schema.operator)
-        if is_grad_enabled() and any_requires_grad(*arguments):
+        if torch.is_grad_enabled() and any_requires_grad(*arguments):
             named = schema.named(arguments)
             _refuse_untrackable(schema, named, gradient)
+            _mark_overwritten(schema, named)
             if schema.results:
-                with enable_single_level_autograd_function():
-                    return node.apply(*named.values(), torch._C._is_fwd_grad_enabled())
+                return node.add(*named.values(), torch._C._is_fwd_grad_enabled())
         if keys.raw_repr() in _PLAIN_KEYS:
             return run(*arguments)  # a second trip through the dispatcher would double a small call's time
         with torch._C._AutoDispatchBelowAutograd():
             return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
     return kernel
+
+
+class _Node(torch.autograd.function._SingleLevelFunction):
+    """A node in the graph of one level of ``torch.func``, as a built-in operator's is.
+
+    A ``torch.autograd.Function`` would start over from the innermost level.
+    """
+
+    @classmethod
+    def add(cls, *inputs: Any) -> Any:
+        with enable_single_level_autograd_function():
+            return cls.apply(*inputs)
+
+    @staticmethod
+    def _compiled_autograd_key(ctx: Any) -> Any:
+        return torch.autograd.Function._compiled_autograd_key(ctx)
+
+
+def _any_requires_grad(*arguments: Any) -> bool:
+    return any(isinstance(x, torch.Tensor) and x.requires_grad for x in arguments)
 
 
 def _subject(arguments: Named, operator: str) -> str:
@@ -75,8 +95,30 @@ def _refuse_untrackable(schema: Schema, arguments: Named, gradient: Gradient | N
             )
 
 
+class _Overwritten(_Node):
+    """Stands between a tensor that an operator writes and what the tensor was computed from."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, operator: str) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        ctx.operator = operator
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return torch.ops.attnkit._refuse_gradient(gradient, gradient, ctx.operator), None
+
+
+def _mark_overwritten(schema: Schema, arguments: Named) -> None:
+    """Otherwise the old contents would get the new ones' gradient. A leaf's are not in the graph."""
+    for parameter in schema.parameters:
+        x = arguments[parameter.name]
+        if parameter.written and x is not None and not (x if x._base is None else x._base).is_leaf:
+            _Overwritten.add(x, schema.operator)
+
+
 def _node_type(schema: Schema, op: Any, gradient: Gradient | None) -> Any:
-    """The operator's node in autograd's graph, for one level of ``torch.func``, as a built-in operator's."""
+    """The operator's node in autograd's graph."""
     names = [parameter.name for parameter in schema.parameters]
 
     def forward(ctx: Any, *inputs: Any) -> Any:
@@ -121,7 +163,7 @@ def _node_type(schema: Schema, op: Any, gradient: Gradient | None) -> Any:
         "backward": staticmethod(differentiate if gradient else refuse),
     }
     name = schema.operator.title().replace("_", "")
-    return type(name, (torch.autograd.function._SingleLevelFunction,), methods)
+    return type(name, (_Node,), methods)
 
 
 def _save(ctx: Any, values: Named) -> None:

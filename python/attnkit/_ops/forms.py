@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from attnkit import _core
-from attnkit._arrays import HAVE_TORCH, AnyArray, in_huge_pages
+from attnkit._arrays import HAVE_TORCH, AnyArray, in_huge_pages, is_compiling
 from attnkit._ops import plans
 from attnkit._ops.codegen import call_by_name, define
 from attnkit._ops.tables import TABLES, Argument, Gradient, Named, Schema
@@ -44,7 +44,7 @@ class Form:
         only: leaves out all the rows that have a default, except these.
         without: leaves out these rows. The kernel gets the default of a row that is left out.
         extra: parameters that the kernel's table does not have.
-        added: parameters that the released schema did not have. They come last, in this order.
+        added: parameters that the schema did not have at first. They come last, in this order, with defaults.
     """
 
     def __init__(
@@ -156,7 +156,7 @@ class Form:
                 continue
             types, need = kinds[parameter.kind]
             subject = f"{self.operator}: {parameter.given_as}"
-            if parameter.kind == "float" and _is_one_element_tensor(value):
+            if parameter.kind == "float" and _is_one_element_tensor(value) and not is_compiling():
                 continue
             if not isinstance(value, types):
                 raise TypeError(

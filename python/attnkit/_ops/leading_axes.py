@@ -49,7 +49,7 @@ def over_leading_axes(attend: Callable[..., Sequence[AnyArray]], arguments: Name
         return attend(**arguments)  # which says what is wrong
     leading = _leading_shape(arrays)
     arrays = {name: with_rank(x, len(leading) + _OWN_AXES[name]) for name, x in arrays.items()}
-    return _in_batches(attend, arguments | arrays, leading)
+    return _in_batches(attend, {**arguments, **arrays}, leading)
 
 
 def _leading_shape(arrays: Named) -> list[int]:
@@ -85,7 +85,7 @@ def _in_batches(
         # A mask that all sequences share stays one mask, so that the kernel sums its gradient.
         is_shared = name == "mask" and all(size == 1 for size in array.shape[:-3])
         folded[name] = fold(array, array.shape[:-3] if is_shared else leading)
-    return [x.reshape(*leading, *x.shape[1:]) for x in attend(**arguments | folded)]
+    return [x.reshape(*leading, *x.shape[1:]) for x in attend(**{**arguments, **folded})]
 
 
 def _slices(arguments: Named, arrays: Named, leading: Sequence[int]) -> Iterable[Named]:

@@ -18,7 +18,7 @@ class Argument(NamedTuple):
     optional: bool = False  # whether it may be None
     written: bool = False
     takes_number: bool = False  # in place of an array
-    added: bool = False  # to a released schema, where it comes last and has its default
+    added: bool = False  # to an older schema, whose calls still work since this comes last, with a default
 
     @property
     def required(self) -> bool:
