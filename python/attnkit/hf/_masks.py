@@ -33,7 +33,8 @@ def causal_visibility(is_token: torch.Tensor | None, queries: int, window: int |
     if is_token is None:
         return Visibility(True, window)
     mask = is_token[:, None, None]
-    if torch.compiler.is_compiling():
+    # Neither a traced graph nor vmap can branch on the mask's values.
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return Visibility(True, window, mask)
     if is_token.all():
         return Visibility(True, window)
