@@ -1,6 +1,7 @@
 #include "cpu/scalar/mask_scan.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -16,24 +17,26 @@ T read(const std::byte* place) {
 
 // Counts how many of `most` entries, which lie `step` bytes apart, have the first one's bits.
 template <class Entry>
-int64_t run_length(const std::byte* first, int64_t step, int64_t most) {
+[[gnu::always_inline]] inline int64_t run_length(const std::byte* first, int64_t step, int64_t most) {
   constexpr int64_t kSize = sizeof(Entry);
   if (step == 0) return most;
   const auto entry = read<Entry>(first);
-  int64_t length = 1;
+  int64_t length = 0;
   if (step == kSize || step == -kSize) {
     const uint64_t pattern = ~uint64_t{0} / static_cast<Entry>(-1) * entry;
-    const auto skip_blocks = [&](int words) {
-      const int64_t entries = words * 8 / kSize;
-      for (; length + entries <= most; length += entries) {
-        const std::byte* block = first + (step > 0 ? length : length + entries - 1) * step;
-        uint64_t differences = 0;
-        for (int word = 0; word < words; ++word) differences |= read<uint64_t>(block + word * 8) ^ pattern;
-        if (differences != 0) break;
-      }
+    // The bits in which the next block differs from the pattern, with its words laid over one another.
+    const auto differences = [&](int words) {
+      const std::byte* block = first + (step > 0 ? length : length + words * 8 / kSize - 1) * step;
+      uint64_t bits = 0;
+      for (int word = 0; word < words; ++word) bits |= read<uint64_t>(block + word * 8) ^ pattern;
+      return bits;
     };
-    skip_blocks(16);
-    skip_blocks(1);
+    while (length + 64 / kSize <= most && differences(8) == 0) length += 64 / kSize;
+    for (; length + 8 / kSize <= most; length += 8 / kSize) {
+      static_assert(std::endian::native == std::endian::little);
+      if (const uint64_t bits = differences(1); bits != 0)
+        return length + (step > 0 ? std::countr_zero(bits) : std::countl_zero(bits)) / (8 * kSize);
+    }
   }
   while (length < most && read<Entry>(first + length * step) == entry) ++length;
   return length;

@@ -88,9 +88,14 @@ class MaskScanner {
   MaskScanner(const detail::Mask& mask, Range keys) : mask_(mask), keys_(keys) {}
 
   const MaskSpan& operator()(const std::byte* row) {
-    if (row != row_) span_ = scan_mask_row(mask_, row, keys_);
+    if (row == row_) return span_;
+    // The hardware follows a long row by itself, but not the step from one short piece to the next.
+    constexpr int kTokensAhead = 8;
+    constexpr int64_t kMostBytes = 4 * kCacheLine;
+    prefetch_bytes(row + kTokensAhead * mask_.rows.strides[1] + keys_.begin * mask_.key_stride,
+                   static_cast<int>(std::clamp<int64_t>(keys_.size() * mask_.key_stride, 1, kMostBytes)));
     row_ = row;
-    return span_;
+    return span_ = scan_mask_row(mask_, row, keys_);
   }
 
  private:

@@ -18,7 +18,7 @@ template <class Body>
 
 // The same over only the vectors that hold keys.
 template <class Body>
-[[gnu::always_inline]] inline void for_key_vectors(int keys, Body body) {
+void for_key_vectors(int keys, Body body) {
   int key = 0;
   for (; key + 3 * kLanes < keys; key += 4 * kLanes) body(key, std::integral_constant<int, 4>{});
   if (key + 2 * kLanes < keys) {
