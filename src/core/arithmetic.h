@@ -56,8 +56,10 @@ struct Tiling {
   int64_t size = 0;
   int64_t length = 1;
 
-  int64_t count() const { return size > 0 ? ceil_div(size, length) : 1; }
-  Range tile(int64_t index) const { return Range{index * length, (index + 1) * length}.intersect({0, size}); }
+  constexpr int64_t count() const { return size > 0 ? ceil_div(size, length) : 1; }
+  constexpr Range tile(int64_t index) const {
+    return Range{index * length, (index + 1) * length}.intersect({0, size});
+  }
 };
 
 // Cuts [0, size) into `shares` whose sizes differ by at most one, and returns the one at `index`.

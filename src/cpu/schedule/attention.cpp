@@ -30,11 +30,10 @@ int64_t count_splits(int64_t rows, int64_t keys) {
       std::min({wanted, keys / (kLeastKeysPerRow * rows), kMostSplits, kMostStates / rows}), 1);
 }
 
-// Dense attention has its rows in the lanes of vectors, unless they are too few to fill those or the keys are
-// split. Only that path has dropout.
+// Dense attention has its rows in the lanes of vectors, unless they are too few to repay loading the keys as
+// floats. Only that path has dropout.
 bool takes_panel_path(const AttentionProblem& p, int64_t rows, int64_t keys) {
-  if (p.addressing.has_tables()) return false;
-  return p.rule.dropout || (count_splits(rows, keys) == 1 && (rows > kMaxDecodeRows || keys <= kTileKeys));
+  return !p.addressing.has_tables() && (p.rule.dropout || rows > kMaxDecodeRows || keys <= 4 * rows);
 }
 
 struct Blocking {
@@ -80,11 +79,9 @@ Blocking choose_panel_blocking(const AttentionProblem& p, const AttentionItem& w
   int64_t heads = whole.kv_heads.size();
   const auto exceeds = [&](int items) {
     const int64_t rows = std::min(item_steps * kRowStep, whole.rows.size());
-    return threads > 1 && cost_of(p, heads, rows, whole.keys.size()) * items > thread_cost;
+    return threads > 1 && cost_of(p, heads, rows, whole.keys.size() / whole.splits) * items > thread_cost;
   };
-  const auto& mask_strides = p.rule.mask.rows.strides;
-  const bool heads_share_long_scan = mask_strides[1] != 0 && mask_strides[2] == 0;
-  while (heads_share_long_scan && item_steps > 2 && exceeds(kItemsPerThread))
+  while (p.heads_share_mask_rows() && item_steps > 2 && exceeds(kItemsPerThread))
     item_steps = ceil_div(item_steps, 2);
   while (heads > 1 && exceeds(kItemsPerThread)) heads = ceil_div(heads, 2);
   while (item_steps > 1 && exceeds(kItemsPerThread / 4)) item_steps = ceil_div(item_steps, 2);
@@ -147,15 +144,14 @@ std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& p, cons
   p.for_each_kv_sequence([&](const KvSequence& kv) {
     const int64_t rows = rows_per_head(p, kv);
     const bool in_panels = takes_panel_path(p, rows, kv.keys.size());
-    const AttentionItem whole{
-        .kv = kv,
-        .kv_heads = kv.kv_heads,
-        .rows = {0, rows},
-        .keys = kv.keys,
-        .splits = in_panels ? 1 : count_splits(kv.sequence_tokens * p.group, kv.keys.size()),
-        .first_state = states,
-        .prefill = !in_panels && rows > kMaxDecodeRows,
-        .in_panels = in_panels};
+    const AttentionItem whole{.kv = kv,
+                              .kv_heads = kv.kv_heads,
+                              .rows = {0, rows},
+                              .keys = kv.keys,
+                              .splits = count_splits(kv.sequence_tokens * p.group, kv.keys.size()),
+                              .first_state = states,
+                              .prefill = !in_panels && rows > kMaxDecodeRows,
+                              .in_panels = in_panels};
     const auto choose = in_panels ? choose_panel_blocking : choose_blocking;
     add_items(p, whole, choose(p, whole, platform.fast_memory_bytes, thread_cost, schedule->threads),
               *schedule);

@@ -20,6 +20,7 @@ struct Sequence {
   Tiling keys;
   LatinOrder order{{queries.count(), 1, keys.count()}};
   double head_cost = 0;  // in multiply-adds
+  int64_t first_span = -1;
 };
 
 // Lists the sequences that have gradients, the costliest first.
@@ -39,6 +40,21 @@ std::vector<Sequence> list_sequences(const AttentionGradProblem& p) {
   std::ranges::stable_sort(sequences, std::greater{},
                            [](const Sequence& s) { return std::pair(s.order.phases(), s.head_cost); });
   return sequences;
+}
+
+// The mask of a sequence that is one block stays in the cache from head to head, and needs no phase.
+void add_scans(std::vector<Sequence>& sequences, AttentionGradSchedule& schedule) {
+  for (Sequence& sequence : sequences) {
+    if (sequence.order.phases() == 1) break;
+    sequence.first_span = schedule.spans;
+    schedule.spans += sequence.queries.size * sequence.keys.count();
+    const Tiling tokens{sequence.queries.size, kTileKeys};
+    for (int64_t tile = 0; tile < tokens.count(); ++tile) {
+      schedule.scans.push_back(
+          {sequence.index, tokens.size, tokens.tile(tile), sequence.keys, sequence.first_span});
+    }
+  }
+  if (!schedule.scans.empty()) schedule.phases.push_back({"scan the mask", std::ssize(schedule.scans)});
 }
 
 // Collects the heads of a wave, and then lists their blocks phase by phase.
@@ -110,16 +126,20 @@ class Wave {
       const LatinOrder::Block block = sequence.order.block(phase, index);
       const Range tokens = sequence.queries.tile(block[0]);
       const Range keys = sequence.keys.tile(block[2]);
-      s_.items.push_back({.sequence = sequence.index,
-                          .sequence_tokens = sequence.tokens,
-                          .kv_heads = member.heads,
-                          .tokens = tokens,
-                          .keys = keys,
-                          .along_tokens = sequence.order.turn(block, 0),
-                          .along_keys = sequence.order.turn(block, 2),
-                          .first_query_row = member.first_rows.queries + tokens.begin * p_.group,
-                          .first_key_row = member.first_rows.keys + keys.begin,
-                          .first_plane = member.first_plane});
+      s_.items.push_back(
+          {.sequence = sequence.index,
+           .sequence_tokens = sequence.tokens,
+           .kv_heads = member.heads,
+           .tokens = tokens,
+           .keys = keys,
+           .along_tokens = sequence.order.turn(block, 0),
+           .along_keys = sequence.order.turn(block, 2),
+           .first_query_row = member.first_rows.queries + tokens.begin * p_.group,
+           .first_key_row = member.first_rows.keys + keys.begin,
+           .first_plane = member.first_plane,
+           .first_span = sequence.first_span < 0
+                             ? -1
+                             : sequence.first_span + block[2] * sequence.queries.size + tokens.begin});
     }
   }
 
@@ -136,7 +156,7 @@ std::shared_ptr<AttentionGradSchedule> make_schedule(const AttentionGradProblem&
                                                      const Platform& platform) {
   p.refuse_if(p.addressing.has_tables(), "paged keys");
   auto schedule = std::make_shared<AttentionGradSchedule>(p.name(), platform, p.grad_mask);
-  const std::vector<Sequence> sequences = list_sequences(p);
+  std::vector<Sequence> sequences = list_sequences(p);
   double cost = 0;
   int64_t blocks = 0;
   for (const Sequence& sequence : sequences) {
@@ -148,6 +168,7 @@ std::shared_ptr<AttentionGradSchedule> make_schedule(const AttentionGradProblem&
   const int64_t wave_blocks = std::max<int64_t>(ceil_div(blocks, waves), 1);
   const double item_cost = cost / static_cast<double>(2 * schedule->wanted_items());
 
+  if (p.kv_heads > 1 && p.heads_share_mask_rows()) add_scans(sequences, *schedule);
   schedule->begin_waves();
   Wave wave(p, *schedule);
   for (const Sequence& sequence : sequences) {

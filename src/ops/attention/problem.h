@@ -75,6 +75,11 @@ struct AttentionProblem {
     return layout.token_number(sequence, token) * query_heads + head;
   }
 
+  // Whether the mask has a row for each token, which all the heads share.
+  constexpr bool heads_share_mask_rows() const {
+    return rule.mask.rows.strides[1] != 0 && rule.mask.rows.strides[2] == 0;
+  }
+
   // A problem can describe more than the operators offer. A back end refuses what its kernels would ignore.
   void refuse_if(bool is_asked_for, std::string_view feature) const {
     if (is_asked_for)

@@ -170,7 +170,7 @@ Operands operands_of(const AttentionProblem& p) {
 template <>
 void reserve_workspace(const AttentionProblem& problem, AttentionSchedule& schedule) {
   Arena counter;
-  if (schedule.max_panel_rows > 0) attend_in_panels(problem, schedule, nullptr, counter);
+  take_panel_memory(problem, schedule, counter);
   with_micro_kernel(operands_of(problem), [&](auto gemm) {
     if (schedule.max_rows == 0) return;
     [[maybe_unused]] const AttentionScratch counted(gemm, problem, schedule, counter);
@@ -184,9 +184,9 @@ void run_task(const AttentionProblem& problem, const AttentionSchedule& schedule
   if (task.phase == 1) return merge_splits(problem, schedule.merge[task.item], states);
   const AttentionItem& item = schedule.attend[task.item];
   Arena arena(task.scratch);
-  if (item.in_panels) return attend_in_panels(problem, schedule, &item, arena);
+  if (item.in_panels) return attend_in_panels(problem, schedule, item, arena, states);
   // Each path keeps to its own memory, since the redzones of one would lie inside the other's arrays.
-  if (schedule.max_panel_rows > 0) attend_in_panels(problem, schedule, nullptr, arena);
+  take_panel_memory(problem, schedule, arena);
   detail::with_constant(operands_of(problem), [&]<Operands Kind>(Constant<Kind>) {
     const AttentionScratch scratch(MicroKernelFor<Kind>{}, problem, schedule, arena);
     if (item.prefill) return run_item<PrefillPath<MicroKernelFor<Kind>>>(problem, item, scratch, states);

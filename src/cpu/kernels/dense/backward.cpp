@@ -73,6 +73,7 @@ class DenseBackward {
         schedule_(s),
         unmasked_rule_(p.rule.without_mask()),
         mask_planes_(shared.take<float>(s.plane_floats)),
+        spans_(shared.take<MaskSpan>(s.spans)),
         shared_(s.shared_rows, padded(p.keys.channels), padded(p.values.channels), shared),
         own_(s.scratch_rows, padded(p.keys.channels), padded(p.values.channels), scratch),
         gemm_(p.query.dtype, std::max(+p.keys.channels, +p.values.channels), scratch),
@@ -82,6 +83,19 @@ class DenseBackward {
         transposed_values_(scratch.take<float>(gemm_.packed_floats(p.values.channels))),
         packed_keys_(scratch.take<float>(gemm_.packed_floats(p.keys.channels))),
         row_keys_(scratch.take<Range>(s.most_query_rows)) {}
+
+  // A plan also serves calls with another mask or none, whose blocks then scan for themselves.
+  void run(const MaskScanItem& item) const {
+    const int64_t length = item.keys.size;
+    const int64_t first_position = p_.layout.first_position(item.sequence_tokens, length);
+    for (int64_t token = item.tokens.begin; p_.heads_share_mask_rows() && token < item.tokens.end; ++token) {
+      const Range in_band = p_.rule.visible_keys(length, first_position + token);
+      for (int64_t tile = in_band.begin / item.keys.length; tile * item.keys.length < in_band.end; ++tile) {
+        spans_[item.first_span + tile * item.sequence_tokens + token] =
+            scan_mask_row(p_.rule.mask, p_.rule.mask.rows.at(item.sequence, token), item.keys.tile(tile));
+      }
+    }
+  }
 
   void run(const AttentionGradItem& item) {
     item_ = &item;
@@ -126,7 +140,9 @@ class DenseBackward {
         find_row_terms(p_, head, queries, terms_ + first_row(queries));
       });
     }
-    SeenKeys seen(head, item_->tokens, item_->keys, terms_, row_keys_);
+    const bool is_scanned = item_->first_span >= 0 && p_.heads_share_mask_rows();
+    SeenKeys seen(head, item_->tokens, item_->keys, is_scanned ? spans_ + item_->first_span : nullptr, terms_,
+                  row_keys_);
     for_tiles(item_->keys, [&](Range keys) { run_keys(head, seen, keys); });
     if (!item_->along_keys.last) return;
     for_query_tiles(item_->tokens, [&](const Queries& queries) {
@@ -235,6 +251,7 @@ class DenseBackward {
   const AttentionGradSchedule& schedule_;
   ScoreRule unmasked_rule_;
   float* mask_planes_;
+  MaskSpan* spans_;
   Sums shared_;  // for a gradient to which several items add
   Sums own_;     // for the others, which so stay in the thread's cache
   TileGemm gemm_;
@@ -262,8 +279,9 @@ void run_task(const AttentionGradProblem& problem, const AttentionGradSchedule& 
   if (task.phase >= std::ssize(schedule.first_items)) return add_up_sink_gradient(problem, task.item);
   Arena shared(task.shared);
   Arena scratch(task.scratch);
-  DenseBackward(problem, schedule, shared, scratch)
-      .run(schedule.items[schedule.first_items[task.phase] + task.item]);
+  DenseBackward pass(problem, schedule, shared, scratch);
+  if (task.phase == 0 && !schedule.scans.empty()) return pass.run(schedule.scans[task.item]);
+  pass.run(schedule.items[schedule.first_items[task.phase] + task.item]);
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

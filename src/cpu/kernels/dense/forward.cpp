@@ -38,9 +38,10 @@ class DenseForward {
         packed_values_(arena.take<float>(Gemm::a_words(kTileKeys) * padded(p.values.channels + 1))),
         fetcher_(arena) {}
 
-  void run(const AttentionItem& item) {
+  void run(const AttentionItem& item, float* states) {
     [[maybe_unused]] const typename Gemm::ThreadSetup setup;
     item_ = &item;
+    states_ = states;
     tokens_ = {item.rows.begin / p_.group, ceil_div(item.rows.end, p_.group)};
     panels_ = ceil_div(item.rows.size(), kPanelRows);
     for (int64_t index = 0; index < panels_; ++index) {
@@ -132,11 +133,29 @@ class DenseForward {
       if (panel.relies_on_finite_mask() && score_bound < 0)
         score_bound = head.score_bound(tokens_, item_->keys);
       const bool is_proven = !panel.relies_on_finite_mask() || panel.is_proven(score_bound);
-      task.is_open = !(panel.normalize(head, has_rounded_sums_) && is_proven) && !is_careful;
-      if (!task.is_open) panel.write(head);
+      task.is_open = !(panel.finish(head, has_rounded_sums_, item_->splits > 1) && is_proven) && !is_careful;
+      if (!task.is_open) panel.write(results(head), p_.values.channels);
       is_done = is_done && !task.is_open;
     });
     return is_done;
+  }
+
+  Panel::Results results(const DenseHead& head) const {
+    if (item_->splits == 1) {
+      return {head.rows(p_.out), head.rows(p_.softmax_max), head.rows(p_.softmax_sum), head.rows(p_.lse)};
+    }
+    const int channels = p_.values.channels;
+    const int64_t floats = partial_state_floats(channels);
+    const int64_t rows_before = head.kv_head * item_->kv.tokens.size() * p_.group;
+    float* first = states_ + (item_->first_state + rows_before * item_->splits + item_->split) * floats;
+    const int64_t row_bytes = item_->splits * floats * 4;
+    const auto from = [&](int offset) {
+      return View{reinterpret_cast<std::byte*>(first + offset),
+                  {p_.group * row_bytes, row_bytes, 4},
+                  DType::kFloat32,
+                  true};
+    };
+    return {from(0), from(channels), from(channels + 1), {}};
   }
 
   // Has the GEMMs prefetch the following tile. After the last come this head's outputs, and the next head.
@@ -152,7 +171,7 @@ class DenseForward {
     if (!following.empty()) {
       list_keys(head, following);
     } else {
-      list_rows(head, p_.out, p_.values.channels);
+      if (item_->splits == 1) list_rows(head, p_.out, p_.values.channels);
       if (const DenseHead next = head.next(); next.kv_head < item_->kv_heads.end) {
         list_rows(next, p_.query, p_.keys.channels);
         list_keys(next, tile_at(keys.begin, keys));
@@ -235,17 +254,24 @@ class DenseForward {
   float* packed_values_;
   TileFetcher fetcher_;
   const AttentionItem* item_ = nullptr;
+  float* states_ = nullptr;  // of the KV splits
   Range tokens_;
   int64_t panels_ = 0;
 };
 
 }  // namespace
 
-void attend_in_panels(const AttentionProblem& problem, const AttentionSchedule& schedule,
-                      const AttentionItem* item, Arena& arena) {
+void take_panel_memory(const AttentionProblem& problem, const AttentionSchedule& schedule, Arena& arena) {
+  if (schedule.max_panel_rows == 0) return;
   with_training_kernel(operands_for(problem.query.dtype), [&]<class Gemm>(Gemm) {
-    DenseForward<Gemm> forward(problem, schedule.max_panel_rows, arena);
-    if (item != nullptr) forward.run(*item);
+    const DenseForward<Gemm> counted(problem, schedule.max_panel_rows, arena);
+  });
+}
+
+void attend_in_panels(const AttentionProblem& problem, const AttentionSchedule& schedule,
+                      const AttentionItem& item, Arena& arena, float* states) {
+  with_training_kernel(operands_for(problem.query.dtype), [&]<class Gemm>(Gemm) {
+    DenseForward<Gemm>(problem, schedule.max_panel_rows, arena).run(item, states);
   });
 }
 

@@ -30,9 +30,16 @@ class DenseHead {
 
   int64_t query_head(int64_t member) const { return kv_head * p.group + member; }
 
-  // These two take a tensor with the query's axes.
+  // These three take a tensor with the query's axes.
   std::byte* row(const View& tensor, int64_t token, int64_t member) const {
     return tensor.at(sequence, first_token_ + token, query_head(member));
+  }
+  // The view of the head's rows: [token, member, channel].
+  View rows(const View& tensor) const {
+    return {row(tensor, 0, 0),
+            {tensor.strides[1], tensor.strides[2], tensor.strides[3]},
+            tensor.dtype,
+            tensor.given};
   }
   TileView query_tile(const View& tensor, Range tokens, int64_t member, int channels) const {
     return tile(tensor, row(tensor, tokens.begin, member), tokens, channels);
@@ -86,6 +93,8 @@ class DenseHead {
 class MaskScanner {
  public:
   MaskScanner(const detail::Mask& mask, Range keys) : mask_(mask), keys_(keys) {}
+
+  Range keys() const { return keys_; }
 
   const MaskSpan& operator()(const std::byte* row) {
     if (row == row_) return span_;

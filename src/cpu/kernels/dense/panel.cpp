@@ -82,6 +82,7 @@ void Panel::find_keys(const DenseHead& head, MaskScanner& scan, bool trusts_fini
   Visibility visible{{}, {0, head.length}};
   for (int r = 0; r < columns(); ++r) {
     RowRule row = head.rule(tokens_[r], members_[r]);
+    row.keys = row.keys.intersect(scan.keys());
     float floor = -kInfinity;
     // A row's own keys no longer matter once the mask is read for all that it could see.
     if (rule.mask && !row.keys.empty() && !(reads_mask_ && visible.to_any.contains(row.keys))) {
@@ -130,18 +131,18 @@ bool Panel::is_proven(float score_bound) const {
   return !any_greater(doubts, Vec{});
 }
 
-void Panel::list_rows(const DenseHead& head, const View& tensor, std::byte** starts) const {
-  std::byte* first = head.row(tensor, 0, 0);
-  const int64_t token_stride = tensor.strides[1];
-  const int64_t head_stride = tensor.strides[2];
-  for (int r = 0; r < columns(); ++r)
-    starts[r] = first + tokens_[r] * token_stride + members_[r] * head_stride;
+void Panel::list_rows(const View& rows, std::byte** starts) const {
+  std::byte* first = rows.data;
+  const int64_t token_stride = rows.strides[0];
+  const int64_t member_stride = rows.strides[1];
+  for (int r = 0, count = columns(); r < count; ++r)
+    starts[r] = first + tokens_[r] * token_stride + members_[r] * member_stride;
 }
 
 void Panel::load_queries(const DenseHead& head, Matrix target) const {
   const View& query = head.p.query;
   std::byte* starts[kPanelRows];
-  list_rows(head, query, starts);
+  list_rows(head.rows(query), starts);
   load_columns({starts, 0, query.strides[3], query.dtype, columns(), head.p.keys.channels}, target);
 }
 
@@ -210,7 +211,7 @@ Vec Panel::edit_scores(const ScoreRule& rule, const Lanes& lanes, Range keys, fl
   has_outputs_ = true;
 }
 
-bool Panel::normalize(const DenseHead& head, bool has_rounded_sums) {
+bool Panel::finish(const DenseHead& head, bool has_rounded_sums, bool is_split) {
   const ScoreRule& rule = head.p.rule;
   const int channels = head.p.values.channels;
   Vec poison{};
@@ -223,7 +224,9 @@ bool Panel::normalize(const DenseHead& head, bool has_rounded_sums) {
     // The exact sum always remembers a NaN.
     Vec weights = has_rounded_sums ? fma(lanes.sum, Vec{}, load(column.row(channels))) : lanes.sum;
     Vec gain = splat(rule.dropout.kept_gain);
-    if (rule.sinks) {
+    if (is_split) {
+      gain *= lanes.sum;
+    } else if (rule.sinks) {
       Vec sinks{};
       for (int lane = 0; lane < kLanes; ++lane) {
         sinks[lane] = rule.sinks.number(head.query_head(members_[v * kLanes + lane]));
@@ -244,23 +247,22 @@ bool Panel::normalize(const DenseHead& head, bool has_rounded_sums) {
   return reduce_max_magnitude(poison) < kInfinity;
 }
 
-void Panel::write(const DenseHead& head) const {
-  const AttentionProblem& p = head.p;
+void Panel::write(const Results& results, int channels) const {
   std::byte* starts[kPanelRows];
-  list_rows(head, p.out, starts);
-  store_columns(outputs(), {starts, 0, p.out.strides[3], p.out.dtype, columns(), p.values.channels});
+  list_rows(results.out, starts);
+  store_columns(outputs(), {starts, 0, results.out.strides[2], results.out.dtype, columns(), channels});
   const auto write_statistic = [&](const View& tensor, auto of_lanes) {
     if (!tensor) return;
     float numbers[kPanelRows];
     for (int v = 0; v < vectors_; ++v) store(numbers + v * kLanes, of_lanes(lanes_[v]));
-    list_rows(head, tensor, starts);
+    list_rows(tensor, starts);
     for (int r = 0; r < rows_; ++r) store(starts[r], numbers[r]);
   };
   const auto public_max = [](const Lanes& lanes) { return lanes.sum == 0 ? splat(-kInfinity) : lanes.max; };
-  write_statistic(p.softmax_max, public_max);
-  write_statistic(p.softmax_sum, [](const Lanes& lanes) { return lanes.sum; });
+  write_statistic(results.max, public_max);
+  write_statistic(results.sum, [](const Lanes& lanes) { return lanes.sum; });
   // A sum below 1 is 0 or NaN, and then stands for its own logarithm.
-  write_statistic(p.lse, [&](const Lanes& lanes) {
+  write_statistic(results.lse, [&](const Lanes& lanes) {
     return public_max(lanes) + (lanes.sum >= 1 ? log(lanes.sum) : lanes.sum);
   });
 }

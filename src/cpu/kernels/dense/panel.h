@@ -23,8 +23,8 @@ class Panel {
   int columns() const { return vectors_ * kLanes; }
   Matrix outputs() const { return {outputs_, kPanelRows}; }
 
-  // Finds the keys that each row sees. With `trusts_finite_mask` it leaves out those that the mask only
-  // lowers, and `is_proven` has to be asked in the end.
+  // Finds which of the scanner's keys each row sees. With `trusts_finite_mask` it leaves out those that the
+  // mask only lowers, and `is_proven` has to be asked in the end.
   void find_keys(const DenseHead& head, MaskScanner& scan, bool trusts_finite_mask);
   Range keys() const { return visible_.to_any; }
   // Whether the mask has to be applied to those keys. If so, it may yet hide some of them from all the rows.
@@ -44,10 +44,15 @@ class Panel {
   // Whether the keys that were left out have weights of 0, given an upper bound on their scores.
   bool is_proven(float score_bound) const;
 
-  // Normalises the outputs, and returns whether they are finite. With `has_rounded_sums`, their last row
-  // holds the sums of the weights as the PV product saw them.
-  bool normalize(const DenseHead& head, bool has_rounded_sums);
-  void write(const DenseHead& head) const;
+  // Normalises the outputs, unless they are one split's, and returns whether they are finite. With
+  // `has_rounded_sums`, their last row holds the sums of the weights as the PV product saw them.
+  bool finish(const DenseHead& head, bool has_rounded_sums, bool is_split);
+
+  // Views of a head's rows, as DenseHead makes them.
+  struct Results {
+    View out, max, sum, lse;
+  };
+  void write(const Results& results, int channels) const;
 
  private:
   struct Lanes {
@@ -60,7 +65,7 @@ class Panel {
 
   Vec edit_scores(const ScoreRule& rule, const Lanes& lanes, Range keys, float* scores,
                   const float* mask) const;
-  void list_rows(const DenseHead& head, const View& tensor, std::byte** starts) const;
+  void list_rows(const View& rows, std::byte** starts) const;
 
   Lanes lanes_[kPanelRows / kLanes];
   std::byte* mask_rows_[kPanelRows];

@@ -2,7 +2,8 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-SeenKeys::SeenKeys(const DenseHead& head, Range tokens, Range keys, const RowTerms* terms, Range* room)
+SeenKeys::SeenKeys(const DenseHead& head, Range tokens, Range keys, const MaskSpan* spans,
+                   const RowTerms* terms, Range* room)
     : head_(head), tokens_(tokens), keys_(keys), terms_(terms), rows_(room) {
   const ScoreRule& rule = head.p.rule;
   const Range seeing = tokens.intersect(rule.positions_seeing(keys).shifted(-head.first_position));
@@ -13,8 +14,10 @@ SeenKeys::SeenKeys(const DenseHead& head, Range tokens, Range keys, const RowTer
     for (int64_t member = 0; member < head.p.group; ++member) {
       const int64_t row = first_row({member, {token, token + 1}});
       Range own = in_band;
-      if (rule.mask && !own.empty()) {
-        const MaskSpan& span = scan(head.mask_row(token, member));
+      // A row's own keys no longer matter once the mask is read for all that it could see.
+      if (rule.mask && !own.empty() && !(reads_mask_ && seen.contains(own))) {
+        const MaskSpan& span =
+            spans != nullptr ? spans[token - tokens.begin] : scan(head.mask_row(token, member));
         const bool is_trimmed = may_leave_out(span, row);
         if (is_trimmed) own = own.intersect(span.keys);
         reads_mask_ |= !is_trimmed || !span.is_plain;

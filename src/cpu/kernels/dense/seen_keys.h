@@ -14,8 +14,10 @@ struct Queries {
 // Which keys of a block each of its rows sees in the backward pass. The others have weights of exactly 0.
 class SeenKeys {
  public:
+  // `spans` has each token's row of the mask if that was scanned ahead, and is otherwise null.
   // `terms` and `room` have an element for each row of the block, as [member][token].
-  SeenKeys(const DenseHead& head, Range tokens, Range keys, const RowTerms* terms, Range* room);
+  SeenKeys(const DenseHead& head, Range tokens, Range keys, const MaskSpan* spans, const RowTerms* terms,
+           Range* room);
 
   // The smallest range that holds the keys that any row sees.
   Range keys() const { return seen_; }

@@ -1,36 +1,6 @@
 #include "cpu/kernels/formats/rows.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
-namespace {
-
-template <DType Type>
-void store_typed(const float* source, int count, std::byte* target, int64_t stride) {
-  constexpr int kSize = size_of(Type);
-  int done = 0;
-  for (; stride == kSize && done + kBlock <= count; done += kBlock) {
-    std::byte* block = target + done * stride;
-    store_from_float<Type>({load(source + done), load(source + done + kLanes)}, block,
-                           block + kLanes * stride);
-  }
-  if (stride == kSize && done < count && count >= kLanes) {
-    // The last two vectors may overlap each other, and the ones before them.
-    const int last = count - kLanes;
-    done = std::min(done, last);
-    return store_from_float<Type>({load(source + done), load(source + last)}, target + done * stride,
-                                  target + last * stride);
-  }
-  for (; done < count; done += kLanes) {
-    std::byte dense[kLanes * kSize];
-    store_from_float<Type>({load(source + done), load(source + done)}, dense, dense);
-    if (stride == kSize) {
-      copy_bytes(dense, target + done * stride, std::min(+kLanes, count - done) * stride);
-    } else {
-      copy_each<kSize>(dense, kSize, target + done * stride, stride, std::min(+kLanes, count - done));
-    }
-  }
-}
-
-}  // namespace
 
 void load_row(const std::byte* source, DType dtype, int64_t stride, int count, float* target) {
   switch (dtype) {
@@ -46,10 +16,10 @@ void load_row(const std::byte* source, DType dtype, int64_t stride, int count, f
 
 void store_row(const float* source, int count, std::byte* target, DType dtype, int64_t stride) {
   switch (dtype) {
-    case DType::kFloat32: return store_typed<DType::kFloat32>(source, count, target, stride);
-    case DType::kFloat16: return store_typed<DType::kFloat16>(source, count, target, stride);
-    case DType::kBFloat16: return store_typed<DType::kBFloat16>(source, count, target, stride);
-    case DType::kInt8: return store_typed<DType::kInt8>(source, count, target, stride);
+    case DType::kFloat32: return store_row<DType::kFloat32>(source, count, target, stride);
+    case DType::kFloat16: return store_row<DType::kFloat16>(source, count, target, stride);
+    case DType::kBFloat16: return store_row<DType::kBFloat16>(source, count, target, stride);
+    case DType::kInt8: return store_row<DType::kInt8>(source, count, target, stride);
     case DType::kInt32:
     case DType::kInt64:
     case DType::kBool: break;

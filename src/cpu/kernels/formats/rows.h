@@ -129,6 +129,34 @@ void copy_strided(const std::byte* source, int64_t source_stride, std::byte* tar
   });
 }
 
+template <DType Type>
+[[gnu::always_inline]] inline void store_row(const float* source, int count, std::byte* target,
+                                             int64_t stride) {
+  constexpr int kSize = size_of(Type);
+  int done = 0;
+  for (; stride == kSize && done + kBlock <= count; done += kBlock) {
+    std::byte* block = target + done * stride;
+    store_from_float<Type>({load(source + done), load(source + done + kLanes)}, block,
+                           block + kLanes * stride);
+  }
+  if (stride == kSize && done < count && count >= kLanes) {
+    // The last two vectors may overlap each other, and the ones before them.
+    const int last = count - kLanes;
+    done = std::min(done, last);
+    return store_from_float<Type>({load(source + done), load(source + last)}, target + done * stride,
+                                  target + last * stride);
+  }
+  for (; done < count; done += kLanes) {
+    std::byte dense[kLanes * kSize];
+    store_from_float<Type>({load(source + done), load(source + done)}, dense, dense);
+    if (stride == kSize) {
+      copy_bytes(dense, target + done * stride, std::min(+kLanes, count - done) * stride);
+    } else {
+      copy_each<kSize>(dense, kSize, target + done * stride, stride, std::min(+kLanes, count - done));
+    }
+  }
+}
+
 inline void copy_elements(const std::byte* source, int64_t source_stride, std::byte* target,
                           int64_t target_stride, int size, int count) {
   if (source_stride == size && target_stride == size) {

@@ -1,6 +1,7 @@
 #include "cpu/kernels/gemm/tile_gemm.h"
 
 #include "cpu/kernels/formats/rows.h"
+#include "cpu/kernels/gemm/tile_io.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -29,8 +30,11 @@ TileRows TileGemm::locate(const TileView& tile) {
   if (tile.channel_stride != size || tile.channels % kBlock != 0) {
     first = staging_;
     stride = int64_t{padded(tile.channels)} * size;
-    __builtin_memset(staging_, 0, tile.rows * stride);
     for (int r = 0; r < tile.rows; ++r) {
+      // The padding lies in the last block, which is one vector of 16-bit elements or two of floats.
+      std::byte* end = staging_ + (r + 1) * stride;
+      store(end - kBlock * size, Vec{});
+      store(end - kVectorBytes, Vec{});
       copy_elements(tile.row(r), tile.channel_stride, staging_ + r * stride, size, size, tile.channels);
     }
   }
@@ -70,10 +74,10 @@ void TileGemm::pv_transposed(Matrix weights, int keys, const TileView& rows, con
 }
 
 void TileGemm::write_sums(Matrix sums, const TileView& target) const {
-  for (int r = 0; r < target.rows; ++r) {
-    if (!packers_.column_order.is_natural) packers_.column_order.undo(sums.row(r), target.channels);
-    store_row(sums.row(r), target.channels, target.row(r), target.dtype, target.channel_stride);
+  for (int r = 0; !packers_.column_order.is_natural && r < target.rows; ++r) {
+    packers_.column_order.undo(sums.row(r), target.channels);
   }
+  store_tile(sums, target);
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -57,6 +57,13 @@ void load_tile(const TileView& tile, Matrix target) {
   });
 }
 
+void store_tile(Matrix source, const TileView& tile) {
+  with_float_type(tile.dtype, [source, tile](auto type) {
+    for (int r = 0; r < tile.rows; ++r)
+      store_row<type>(source.row(r), tile.channels, tile.row(r), tile.channel_stride);
+  });
+}
+
 void load_columns(const ScatteredRows& source, Matrix target) {
   with_mask_type(source.dtype, [&]<DType Type>(Constant<Type>) {
     constexpr int kSize = size_of(Type);
@@ -98,10 +105,14 @@ void dot_rows(const TileView& a, const TileView& b, float* dots) {
     load_row(tile.row(r), tile.dtype, tile.channel_stride, tile.channels, buffer.values);
     return buffer.values;
   };
+  constexpr int kRowsAhead = 8;
   FloatRow buffers[2];
   for (int first = 0; first < a.rows; first += kLanes) {
     Vec sums[kLanes] = {};
     for (int r = first; r < std::min(first + kLanes, +a.rows); ++r) {
+      // Nothing has read these rows yet, and they may lie too far apart for the hardware to follow.
+      for (const TileView* tile : {&a, &b})
+        prefetch_bytes(tile->row(r + kRowsAhead), tile->channels * size_of(tile->dtype));
       const float* x = floats_of(a, r, buffers[0]);
       const float* y = floats_of(b, r, buffers[1]);
       Vec sum{};

@@ -9,6 +9,7 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 
 // Pads each row with zeros to whole blocks.
 void load_tile(const TileView& tile, Matrix target);
+void store_tile(Matrix source, const TileView& tile);
 
 // Rows of a tensor that may lie anywhere. Row r starts at starts[r] + offset.
 struct ScatteredRows {
