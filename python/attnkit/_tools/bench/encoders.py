@@ -19,19 +19,6 @@ def _projections(s: Shape, queries: int) -> list[torch.Tensor]:
     return [s.random(s.batch, tokens, heads, s.head_size).transpose(1, 2) for tokens, heads in sizes]
 
 
-def _ours(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    is_causal: bool = False,
-    enable_gqa: bool = False,
-) -> torch.Tensor:
-    operands = (x.transpose(1, 2) for x in (query, key, value))
-    out: torch.Tensor = attnkit.attention(*operands, mask=attn_mask, causal=is_causal)
-    return out.transpose(1, 2)
-
-
 def _error(
     results: Tensors, tensors: Tensors, mask: torch.Tensor | None = None, causal: bool = False
 ) -> float:
@@ -78,9 +65,9 @@ def encoder(
         return step(attend, operands, grad_out) if train else [attend(*operands)]
 
     return Trial(
-        ours=lambda: run(_ours),
+        ours=lambda: run(attnkit.scaled_dot_product_attention),
         baseline=lambda: run(sdpa),
-        error=lambda: _error(run(_ours), tensors, mask),
+        error=lambda: _error(run(attnkit.scaled_dot_product_attention), tensors, mask),
         tolerance=rounding_tolerance(grad_out.dtype),
         operand=grad_out,
         bytes_read=grad_out.nbytes + 2 * keys * s.kv_heads * s.head_size * grad_out.itemsize,
@@ -90,18 +77,19 @@ def encoder(
 
 def packed_step(s: Shape, *, by_mask: bool) -> Trial:
     """`batch` causal documents of `length` tokens in one sequence, beside our call on them as a batch."""
-    *operands, grad_out = tensors = _projections(s, s.length)
-    *packed, packed_grad = (x.transpose(1, 2).flatten(0, 1) for x in tensors)
+    tensors = _projections(s, s.length)
+    *batch, grad_out = (x.transpose(1, 2) for x in tensors)
+    *packed, packed_grad = (x.flatten(0, 1) for x in (*batch, grad_out))
+    attend: Callable[..., torch.Tensor]
     if by_mask:
         documents = torch.arange(s.batch).repeat_interleave(s.length)
         mask = (documents[:, None] == documents).tril()[None, None]
         *packed, packed_grad = (x[None].transpose(1, 2) for x in (*packed, packed_grad))
-        attend = functools.partial(_ours, attn_mask=mask, enable_gqa=True)
+        attend = functools.partial(attnkit.scaled_dot_product_attention, attn_mask=mask, enable_gqa=True)
     else:
         starts = torch.arange(s.batch + 1, dtype=torch.int32) * s.length
         attend = functools.partial(attnkit.attention, causal=True, cu_seqlens_q=starts, cu_seqlens_k=starts)
     ours = functools.partial(step, attend, packed, packed_grad)
-    batched = functools.partial(_ours, is_causal=True, enable_gqa=True)
 
     def as_batch(x: torch.Tensor) -> torch.Tensor:
         tokens = x[0].transpose(0, 1) if by_mask else x
@@ -109,7 +97,7 @@ def packed_step(s: Shape, *, by_mask: bool) -> Trial:
 
     return Trial(
         ours=ours,
-        baseline=functools.partial(step, batched, operands, grad_out),
+        baseline=functools.partial(step, functools.partial(attnkit.attention, causal=True), batch, grad_out),
         error=lambda: _error([as_batch(x) for x in ours()], tensors, causal=True),
         tolerance=rounding_tolerance(grad_out.dtype),
         operand=grad_out,
