@@ -51,8 +51,9 @@ def _keeping_float32(operator: Callable[..., Any], arguments: Named) -> tuple[Na
     """
     results = operator(**arguments | {"in_float32": True})._asdict()
     kept = {name: results[name] for name in ("out", *_STATISTICS)}
-    if not arguments.get("in_float32"):
-        results["out"] = results["out"].to(arguments["query"].dtype)
+    dtype = arguments["query"].dtype
+    if results["out"].dtype != dtype and not arguments.get("in_float32"):
+        results["out"] = results["out"].to(dtype)
     return results, kept
 
 
@@ -111,7 +112,7 @@ _FLOYD_GRADIENTS = {
     "grad_key2": lambda key2: empty_like(key2),
     "grad_value2": lambda value2: empty_like(value2),
 }
-floyd_attention_grad = keyword_function(
+floyd_attention_grad: Callable[..., Any] = keyword_function(
     Form("floyd_attention_grad", _FLOYD_GRADIENTS, without=["grad_mask"]),
     Form(
         "floyd_attention_grad.with_mask",
@@ -167,7 +168,7 @@ def _dense_gradient_form(name: str, *, sinks: bool = False, mask: bool = False) 
     return Form(name, results, without=without, extra=extra, added=_ADDED_TO_DENSE)
 
 
-attention_grad = keyword_function(
+attention_grad: Callable[..., Any] = keyword_function(
     _dense_gradient_form("attention_grad"),
     _dense_gradient_form("attention_grad.with_sinks", sinks=True),
     _dense_gradient_form("attention_grad.with_mask", mask=True),

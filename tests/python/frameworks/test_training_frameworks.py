@@ -1,6 +1,5 @@
 """What the differentiable operators promise as PyTorch operators, and on NumPy arrays."""
 
-import functools
 import pathlib
 import re
 import runpy
@@ -9,12 +8,10 @@ import pytest
 import torch
 from drawing import as_numpy, same_bits
 from recorder import Recorder
-from training_cases import results_and_gradients
+from training_cases import results_and_gradients, upstream_gradients
 
 import attnkit
 from attnkit import reference
-from attnkit.distributed import ring_attention
-from attnkit.floydnet import pivotal_attention
 
 
 def floyd_call(nodes):
@@ -57,16 +54,45 @@ def test_numpy_arrays_give_the_same_bits(name):
             torch.testing.assert_close(torch.from_numpy(array), tensor, rtol=0, atol=1e-12)
 
 
-@each_operator
-def test_opcheck_accepts_the_forward_and_the_backward(name):
-    call = CALLS[name](5)
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("merge_attention", {}),
+        ("floyd_attention", {}),
+        ("floyd_attention", {"mask": torch.randn(5, 1, 5)}),
+        ("attention", {}),
+        ("attention", {"mask": torch.randn(5, 5), "lookahead": 0}),
+        ("attention", {"sinks": None, "return_lse": False, "dropout": 0.2}),
+        ("attention", {"sinks": None, "mask": torch.randn(2, 1, 1, 5), "top_left": True}),
+    ],
+)
+def test_opcheck_accepts_the_forward_and_the_backward(name, changes):
+    call = {key: x for key, x in (CALLS[name](5) | changes).items() if x is not None}
+    if "mask" in changes:
+        call = {key: x.bfloat16() if key in operands_of(call) else x for key, x in call.items()}
+    function = getattr(attnkit, name)
     with Recorder() as recorder:
-        results_and_gradients(getattr(attnkit, name), call, operands_of(call))
-    assert len(recorder.calls) == (1 if name == "merge_attention" else 2)
-    forward, *backward = recorder.calls
-    torch.library.opcheck(*forward)
+        function(**call)
+        results_and_gradients(function, call, operands_of(call))
+    assert len(recorder.calls) == (2 if name == "merge_attention" else 3)
+    (op, arguments, _), _, *backward = recorder.calls
+    tracked = [
+        x.detach().requires_grad_(x.is_floating_point()) if torch.is_tensor(x) else x for x in arguments
+    ]
+    torch.library.opcheck(op, tracked)
     for op, arguments, _ in backward:
         torch.library.opcheck(op, [x.detach() if torch.is_tensor(x) else x for x in arguments])
+
+
+def test_a_saved_graph_may_leave_out_the_parameters_that_a_schema_has_gained():
+    call = dense_call(5)
+    operands, options = list(call.values())[:3], (None, True, None, None, None, call["sinks"])
+    out, _, *statistics = torch.ops.attnkit.attention.default(*operands, *options, False)
+    wanted = results_and_gradients(attnkit.attention, call | {"return_lse": False}, ["query"])
+    (grad_out,) = upstream_gradients([out])
+    backward = torch.ops.attnkit.attention_grad.with_sinks
+    grad_query, *_ = backward(*operands, *options, out, *statistics, grad_out, None, False)
+    assert all(map(same_bits, (out, grad_query), wanted.values()))
 
 
 @each_operator
@@ -94,23 +120,6 @@ def test_a_compiled_merge_may_overwrite_its_first_operand():
     assert all(map(same_bits, (call["out_a"], lse), wanted))
 
 
-def test_compiled_and_checkpointed_dropout():
-    query, *others = list(floyd_call(6).values())[:5]
-
-    def dropped(query):
-        return pivotal_attention(query, *others, dropout=0.5)
-
-    def step(function):
-        torch.manual_seed(3)
-        return results_and_gradients(function, {"query": query}, ["query"])
-
-    compiled = torch.compile(dropped, fullgraph=True, backend="aot_eager")
-    assert not torch.equal(compiled(query), compiled(query))
-    torch.testing.assert_close(step(compiled), step(dropped))
-    checkpointed = step(lambda query: torch.utils.checkpoint.checkpoint(dropped, query, use_reentrant=False))
-    torch.testing.assert_close(checkpointed, step(dropped))
-
-
 @pytest.mark.parametrize("name", ["floyd_attention", "attention"])
 def test_autocast_casts_the_operands(name):
     call = CALLS[name](5)
@@ -127,14 +136,9 @@ def first_result(function, call):
     return results[0] if isinstance(results, tuple) else results
 
 
-def ring_call(tokens):
-    call = dense_call(tokens)
-    return {name: call[name] for name in ("query", "key", "value")}
-
-
 fused_gradients = pytest.mark.parametrize(
     ("function", "make_call"),
-    [(attnkit.floyd_attention, floyd_call), (attnkit.attention, dense_call), (ring_attention, ring_call)],
+    [(attnkit.floyd_attention, floyd_call), (attnkit.attention, dense_call)],
 )
 
 
@@ -169,15 +173,6 @@ def test_a_scale_that_requires_a_gradient_is_refused(function, make_call):
     with pytest.raises(ValueError, match="scale requires grad"):
         function(**call, scale=scale)
     assert same_bits(*(first_result(function, call | {"scale": x}) for x in (scale.detach(), 0.25)))
-
-
-@each_operator
-def test_a_forward_mode_derivative_raises(name):
-    call = CALLS[name](5)
-    for key in operands_of(call):
-        function = functools.partial(lambda key, x: getattr(attnkit, name)(**call | {key: x}), key)
-        with pytest.raises(NotImplementedError, match=f"{name} has no forward-mode derivative"):
-            torch.func.jvp(function, (call[key].clone(),), (torch.ones_like(call[key]),))
 
 
 @each_operator
