@@ -10,7 +10,7 @@ namespace attnkit::cuda {
 // Rows of a tile, and the depth of a GEMM, come in multiples of this.
 inline constexpr int kStep = 16;
 
-constexpr int padded(int channels) { return (channels + kStep - 1) / kStep * kStep; }
+constexpr int padded(int channels) { return (channels + kStep - 1) & -kStep; }
 
 // An array in shared memory. The host lays them out, so that a kernel spends no register on where they lie.
 template <class T>

@@ -13,11 +13,11 @@ template <int M, int N>
 struct Sums {
   static constexpr int kSlots = 2 * M;
   static constexpr int kQuad = 4;
+  static constexpr int kLaneColumns = 2 * N;  // the elements that a lane has in each slot
 
   float at[M][N][4] = {};
 
   static ATTNKIT_DEVICE int row_of(int slot) { return 8 * slot + lane_index() / kQuad; }
-  // A lane has 2 N elements in each slot.
   static ATTNKIT_DEVICE int column_of(int i) { return i / 2 * 8 + lane_index() % kQuad * 2 + i % 2; }
   ATTNKIT_DEVICE float& element(int slot, int i) { return at[slot / 2][i / 2][slot % 2 * 2 + i % 2]; }
   static ATTNKIT_DEVICE bool leads_quad() { return lane_index() % kQuad == 0; }
@@ -42,6 +42,49 @@ struct Sums {
     for_each([&](int slot, int column, float x) {
       if (column < columns) *tile.at(row_of(slot), column) = narrow<T>(x);
     });
+  }
+};
+
+// Sums that are rounded to 16 bits, as the first operand of a later GEMM. Any 16 columns of a result are
+// already laid out as the tensor cores take an operand.
+template <class T, int M, int N>
+struct Rounded {
+  uint32_t steps[(N + 1) / 2][M][4];
+
+  ATTNKIT_DEVICE explicit Rounded(const Sums<M, N>& sums) : steps{} {
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+#pragma unroll
+      for (int slot = 0; slot < 2 * M; ++slot) {
+        const float* pair = &sums.at[slot / 2][n][slot % 2 * 2];
+        steps[n / 2][slot / 2][n % 2 * 2 + slot % 2] = ptx::pack(T{}, pair[0], pair[1]);
+      }
+    }
+  }
+
+  ATTNKIT_DEVICE void store(Tile<T> tile) const {
+#pragma unroll
+    for (int slot = 0; slot < 2 * M; ++slot) {
+      T* own = tile.at(Sums<M, N>::row_of(slot), Sums<M, N>::column_of(0));
+#pragma unroll
+      for (int n = 0; n < N; ++n)
+        element<uint32_t>(own + 8 * n) = steps[n / 2][slot / 2][n % 2 * 2 + slot % 2];
+    }
+  }
+
+  // The sum of each slot's whole row. A product with ones takes far fewer instructions than widening would.
+  ATTNKIT_DEVICE Floats<2 * M> row_sums() const {
+    const uint32_t ones = ptx::pack(T{}, 1, 1);
+    Floats<2 * M> sums;
+#pragma unroll
+    for (int m = 0; m < M; ++m) {
+      float product[4] = {};
+#pragma unroll
+      for (const auto& step : steps) ptx::mma(T{}, product, step[m], ones, ones);
+      sums.at[2 * m] = product[0];
+      sums.at[2 * m + 1] = product[2];
+    }
+    return sums;
   }
 };
 
@@ -73,16 +116,15 @@ ATTNKIT_DEVICE void add(Sums<M, N>& sums, Tile<float> a, Tile<float> b, int colu
 
 template <bool ByRows, class T, int M, int N>
 ATTNKIT_DEVICE void add_fragments(Sums<M, N>& sums, const uint32_t (&a)[M][4], Tile<T> b, int columns) {
+  // The lane's own place is found first, so that each column's distance from it is a constant in the load.
   const int lane = lane_index();
+  const T* own = ByRows ? b.at(lane % 8 + (N > 1 ? lane / 16 * 8 : 0), lane / 8 % 2 * 8)
+                        : b.at(lane % 16, lane / 16 * 8);
 #pragma unroll
   for (int n = 0; n < N; n += 2) {
     if (8 * n >= columns) break;
     uint32_t pair[4];
-    if constexpr (ByRows) {
-      ptx::load_matrices<false>(pair, b.at(8 * n + lane % 8 + (N > 1 ? lane / 16 * 8 : 0), lane / 8 % 2 * 8));
-    } else {
-      ptx::load_matrices<true>(pair, b.at(lane % 16, 8 * n + lane / 16 * 8));
-    }
+    ptx::load_matrices<!ByRows>(pair, own + 8 * n * (ByRows ? b.pitch : 1));
 #pragma unroll
     for (int m = 0; m < M; ++m) {
       ptx::mma(T{}, sums.at[m][n], a[m], pair[0], pair[1]);
@@ -130,8 +172,17 @@ ATTNKIT_DEVICE void add_pv(Sums<M, N>& sums, Tile<T> weights, Tile<T> rows, int 
   });
 }
 
-// The same with weights that are an earlier GEMM's result. On the tensor cores two of its 8 columns are
-// already laid out as an operand; fp32 passes them through `spare`, the warp's own.
+// The same with weights that are in registers.
+template <class T, int M, int N, int K>
+ATTNKIT_DEVICE void add_pv(Sums<M, N>& sums, const Rounded<T, M, K>& weights, Tile<T> rows, int columns) {
+  gemm_steps::with_columns<T, 8 * N>(columns, [&](int width) {
+#pragma unroll
+    for (int k = 0; k < K; k += 2)
+      gemm_steps::add_fragments<false>(sums, weights.steps[k / 2], rows.from(8 * k), width);
+  });
+}
+
+// The same with weights that are an earlier GEMM's result. fp32 passes them through `spare`, the warp's own.
 template <class T, int M, int N, int K>
 ATTNKIT_DEVICE void add_pv(Sums<M, N>& sums, Sums<M, K>& weights, Tile<T> rows, int columns, Tile<T> spare) {
   if constexpr (kIsFloat32<T>) {
@@ -140,18 +191,7 @@ ATTNKIT_DEVICE void add_pv(Sums<M, N>& sums, Sums<M, K>& weights, Tile<T> rows, 
     __syncwarp();
     add_pv(sums, spare, rows, 8 * K, columns);
   } else {
-    gemm_steps::with_columns<T, 8 * N>(columns, [&](int width) {
-#pragma unroll
-      for (int k = 0; k < K; k += 2) {
-        uint32_t fragments[M][4];
-#pragma unroll
-        for (int i = 0; i < 4 * M; ++i) {
-          const float* pair = &weights.at[i / 4][k + i % 4 / 2][i % 2 * 2];
-          fragments[i / 4][i % 4] = ptx::pack(T{}, pair[0], pair[1]);
-        }
-        gemm_steps::add_fragments<false>(sums, fragments, rows.from(8 * k), width);
-      }
-    });
+    add_pv(sums, Rounded<T, M, K>(weights), rows, columns);
   }
 }
 
