@@ -26,6 +26,11 @@ enum class Fault : int {
   kFirstSlot,
   kSlotCollision,
   kSequenceStart,
+  kQueryStart,
+  kKeyStart,
+  kPlannedStart,
+  kPackedMaskWidth,
+  kPackedMaskHeight,
 };
 
 struct FaultNote {

@@ -2,7 +2,7 @@
 
 // Reads a call's lengths and tables on the device, with the checks that the CPU makes beforehand.
 
-#include "cuda/common/faults.h"
+#include "cuda/common/packed_sequences.h"
 #include "cuda/common/tiles.h"
 #include "ops/attention/problem.h"
 
@@ -27,12 +27,21 @@ struct KvSequences {
 
   // One block of the plan's kernel calls it.
   ATTNKIT_DEVICE void list_token_starts(int64_t* scratch) const {
-    if (p.layout.packed())
-      find_token_starts(p.layout.lengths, p.layout.sequences, p.layout.tokens, token_starts, scratch, faults);
+    const detail::QueryLayout& layout = p.layout;
+    if (layout.starts) {
+      // After a bad start all the sequences are left empty.
+      const bool good =
+          check_starts(layout.starts, layout.sequences, layout.tokens, Fault::kQueryStart, faults);
+      for (int64_t i = thread_index(); i <= layout.sequences; i += block_threads())
+        token_starts[i] = good ? layout.starts.integer(i) : 0;
+      __syncthreads();
+    } else if (layout.packed()) {
+      find_token_starts(layout.lengths, layout.sequences, layout.tokens, token_starts, scratch, faults);
+    }
   }
 
   bool has_values_to_check() const {
-    return p.keys.format.quantized() || p.values.format.quantized() || p.layout.lengths;
+    return p.keys.format.quantized() || p.values.format.quantized() || p.layout.lengths || p.layout.starts;
   }
 
   // One block of each run calls it, for the values that may differ between the layers that share a plan.
@@ -53,6 +62,12 @@ struct KvSequences {
       const int64_t length = p.layout.lengths.integer(sequence);
       if (length != tokens_of(sequence).size()) faults.report(Fault::kPlannedLength, sequence, length);
     }
+    // A call without queries has no sequences to check.
+    if (!p.layout.starts || p.layout.sequences == 0 || !check_packing(p, faults)) return;
+    for (int64_t i = thread_index(); i <= p.layout.sequences; i += block_threads()) {
+      const int64_t start = p.layout.starts.integer(i);
+      if (start != token_starts[i]) faults.report(Fault::kPlannedStart, i, start);
+    }
   }
 
   ATTNKIT_DEVICE Range tokens_of(int64_t sequence) const {
@@ -62,7 +77,16 @@ struct KvSequences {
 
   // A bad length leaves the KV sequence empty.
   ATTNKIT_DEVICE KvSequence kv_sequence(int64_t sequence, int64_t kv_head) const {
-    KvSequence h{sequence, kv_head, tokens_of(sequence), p.addressing.length(sequence, kv_head)};
+    KvSequence h{sequence, kv_head, tokens_of(sequence), 0};
+    if (p.addressing.packed()) {
+      // check_values says what is wrong here.
+      const Range keys{p.addressing.starts.integer(sequence), p.addressing.starts.integer(sequence + 1)};
+      const bool inside = !keys.empty() && Range{0, p.addressing.capacity}.contains(keys);
+      if (inside && keys.size() <= p.rule.mask.width && h.tokens.size() <= p.rule.mask.height)
+        h.length = keys.size();
+      return h;
+    }
+    h.length = p.addressing.length(sequence, kv_head);
     const bool fits = h.length >= 0 && h.length <= p.addressing.capacity;
     if (fits && (h.length <= p.rule.mask.width || h.tokens.empty())) return h;
     faults.report(fits ? Fault::kMaskWidth : Fault::kContextLength, sequence, h.length);

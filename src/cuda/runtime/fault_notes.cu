@@ -40,6 +40,12 @@ const char* wording_of(Fault fault) {
     case Fault::kSlotCollision: return "first_slots[#] holds #, but needs slots that no other head takes";
     case Fault::kSequenceStart:
       return "sequence_starts[#] is #, but they need to rise from 0 to the number of tokens";
+    case Fault::kQueryStart:
+      return "cu_seqlens_q[#] is #, but they need to rise from 0 to the tokens of query";
+    case Fault::kKeyStart: return "cu_seqlens_k[#] is #, but they need to rise from 0 to the tokens of key";
+    case Fault::kPlannedStart: return "cu_seqlens_q[#] is #, but needs to be what the plan was made for";
+    case Fault::kPackedMaskWidth: return "mask covers # keys, but needs to cover a sequence's #";
+    case Fault::kPackedMaskHeight: return "mask covers # queries, but needs to cover a sequence's #";
     case Fault::kNone: break;
   }
   return "";

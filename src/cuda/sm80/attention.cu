@@ -98,13 +98,15 @@ __global__ void __launch_bounds__(kThreads, 2) merge_splits(const __grid_constan
   const int splits = plan.splits_of(h).splits;
   for (int64_t token = 0; splits > 1 && token < h.tokens.size(); ++token) {
     const auto state = [&](int split) { return plan.state_of(sequence, head, token, splits, split); };
-    float max = kNoMaximum;
-    for (int split = 0; split < splits; ++split) max = fmaxf(max, state(split)[plan.max_in_state()]);
-    const auto share = [&](int split) { return expf(state(split)[plan.max_in_state()] - max); };
-    float sum = 0;
-    for (int split = 0; split < splits; ++split)
-      sum = fmaf(state(split)[plan.max_in_state() + 1], share(split), sum);
-    plan.write_result(sequence, h.tokens.begin + token, head, {0, p.values.channels}, max, sum, [&](int c) {
+    SoftmaxState all{kNoMaximum, 0, 0};
+    for (int split = 0; split < splits; ++split) all.max = fmaxf(all.max, plan.softmax_in(state(split)).max);
+    const auto share = [&](int split) { return expf(plan.softmax_in(state(split)).max - all.max); };
+    for (int split = 0; split < splits; ++split) {
+      const SoftmaxState own = plan.softmax_in(state(split));
+      all.sum = fmaf(own.sum, share(split), all.sum);
+      all.divisor = fmaf(own.divisor, share(split), all.divisor);
+    }
+    plan.write_result(sequence, h.tokens.begin + token, head, {0, p.values.channels}, all, [&](int c) {
       Floats<kRun> total{};
 #pragma unroll 4
       for (int split = 0; split < splits; ++split) {
@@ -193,7 +195,8 @@ int most_states_of_sequence(const AttentionPlan& plan) {
 // Only the device knows the lengths, so a list is run if the shapes allow a sequence to be in it.
 bool may_be_used(const AttentionPlan& plan, int list) {
   const int64_t most = plan.p.layout.most_tokens();
-  return list >= plan.list_of(plan.p.layout.lengths ? 1 : most) && list <= plan.list_of(most);
+  const int64_t fewest = plan.p.layout.packed() ? 1 : most;
+  return list >= plan.list_of(fewest) && list <= plan.list_of(most);
 }
 
 template <class T>
@@ -209,6 +212,9 @@ void launch_attention(AttentionPlan plan, Launcher& launcher) {
     a.key_layout = layout_of_cache<T>(p.keys);
     a.value_layout = layout_of_cache<T>(p.values);
     a.values_in_keys = values_are_in_keys(p);
+    a.divides_by_rounded_sum = !kIsFloat32<T> && !p.addressing.has_tables();
+    a.visible_tile_kind = p.rule.classify(true, true);
+    a.has_bias_or_dropout = has_bias(p.rule) || p.rule.dropout;
     choices[list].choose(launcher.shared_limit());
     plan.tile_rows[list] = choices[list].rows;
   }
@@ -240,7 +246,6 @@ void launch_attention(AttentionPlan plan, Launcher& launcher) {
 
 template <>
 void launch(const detail::AttentionProblem& p, Launcher& launcher) {
-  p.refuse_if(static_cast<bool>(p.rule.dropout), "dropout");
   AttentionPlan plan{{p, launcher.faults(), launcher.allocate<int64_t>(p.layout.sequences + 1, Stage::kPlan)},
                      {},
                      {},
@@ -250,7 +255,7 @@ void launch(const detail::AttentionProblem& p, Launcher& launcher) {
     starts = launcher.allocate<int64_t>(p.layout.sequences + 1, Stage::kPlan);
   plan.states_each = most_splits(plan) > 1 ? most_states_of_sequence(plan) : 0;
   plan.states =
-      launcher.allocate<float>(p.layout.sequences * p.query_heads * plan.states_each * plan.state_floats());
+      launcher.allocate<float>(plan.state_owners() * p.query_heads * plan.states_each * plan.state_floats());
   with_element(p.query.dtype, [&](auto element) { launch_attention<decltype(element)>(plan, launcher); });
 }
 

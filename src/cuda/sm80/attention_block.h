@@ -5,6 +5,7 @@
 // Keys and values have one buffer each. The values arrive while the scores are computed, and the next keys
 // during the PV product. In MLA the values are the keys, and the two buffers take turns.
 
+#include "cuda/common/kept_weights.h"
 #include "cuda/common/score_edits.h"
 #include "cuda/sm80/attention_plan.h"
 #include "cuda/sm80/gemm.h"
@@ -12,7 +13,7 @@
 namespace attnkit::cuda {
 
 // Warps side by side share their rows: first each takes some of the keys, and then some of the channels. A
-// warp that has its rows to itself keeps their weights in registers.
+// warp that has its rows to itself keeps their weights in registers, which only 16-bit types can.
 template <int RowWarps, int RowSteps, int SideWarps, int Keys, int Channels, int Blocks>
 struct BlockShape {
   static constexpr int kRowSteps = RowSteps;
@@ -22,6 +23,12 @@ struct BlockShape {
   static constexpr int kKeys = Keys;
   static constexpr int kChannels = Channels;  // of a chunk
   static constexpr int kBlocks = Blocks;      // how many a multiprocessor has to have registers for
+};
+
+// Keys count in 32 bits, and the end of the last tile may pass the largest int.
+struct alignas(8) KeySpan {
+  unsigned begin;
+  unsigned end;
 };
 
 struct AttentionItem {
@@ -59,11 +66,20 @@ struct AttentionArguments {
   int chunks;
   RowLayout query_layout, key_layout, value_layout;
   bool values_in_keys;
+  // Dense attention divides by the sum of its weights as they were rounded to 16 bits. An offset in the
+  // values then reaches the output exactly, and cancels in the gradients.
+  bool divides_by_rounded_sum;
+  // The host works these out of the rule, so that a plain sweep has one test for each.
+  TileKind visible_tile_kind;
+  bool has_bias_or_dropout;
 
   Shared<AttentionItem> item;
+  Shared<KeySpan> common_keys;  // which all the rows see
   Shared<AttentionRow> rows;
-  Shared<AttentionKey> keys;  // of two tiles
-  Shared<float> side_terms;   // [side warp, row]
+  Shared<AttentionKey> keys;    // of two tiles
+  Shared<float> side_terms;     // [side warp, row]
+  Shared<float> side_divisors;  // the same
+  Shared<uint16_t> kept_weights;
   ChannelAffine key_affine, value_affine;
   Tile<float> biases;
   Tile<T> weights, queries;
@@ -78,13 +94,17 @@ struct AttentionArguments {
     chunks = static_cast<int>(ceil_div(p.values.channels, Shape::kChannels));
     SharedLayout layout;
     item = layout.array<AttentionItem>(1);
+    common_keys = layout.array<KeySpan>(1);
     rows = layout.array<AttentionRow>(Shape::kRows);
     keys = layout.array<AttentionKey>(2 * Shape::kKeys);
     side_terms = layout.array<float>(Shape::kSideWarps * Shape::kRows);
+    side_divisors = layout.array<float>(divides_by_rounded_sum ? Shape::kSideWarps * Shape::kRows : 0);
+    kept_weights =
+        layout.array<uint16_t>(p.rule.dropout ? KeptWeights<Shape::kRows, Shape::kKeys>::kWords : 0);
     key_affine = ChannelAffine(layout, key_layout.holds_codes ? p.keys.channels : 0);
     value_affine = ChannelAffine(layout, value_layout.holds_codes ? chunk : 0);
     biases = layout.tile<float>(has_bias(p.rule) ? Shape::kRows : 0, Shape::kKeys);
-    weights = layout.tile<T>(Shape::kSideWarps > 1 || kIsFloat32<T> ? Shape::kRows : 0, Shape::kKeys);
+    weights = layout.tile<T>(Shape::kSideWarps > 1 ? Shape::kRows : 0, Shape::kKeys);
     queries = layout.tile<T>(Shape::kRows, p.keys.channels);
     buffers[0] = layout.tile<T>(Shape::kKeys, p.keys.channels);
     buffers[1] = layout.tile<T>(Shape::kKeys, values_in_keys ? p.keys.channels : chunk);
@@ -128,6 +148,20 @@ class AttentionBlock {
   static ATTNKIT_DEVICE int warp_key() { return side() * (kKeys / kSides); }
   static ATTNKIT_DEVICE int row_of(int slot) { return warp_row() + Scores::row_of(slot); }
 
+  ATTNKIT_DEVICE bool has_own_divisor() const { return !kIsFloat32<T> && a_.divides_by_rounded_sum; }
+
+  // The lanes of a quad each keep the divisor of one slot, as the tallest block has no registers for all.
+  static ATTNKIT_DEVICE int own_slot() { return lane_index() % kSlots; }
+  static ATTNKIT_DEVICE float of_own_slot(const float (&each)[kSlots]) {
+    static_assert(kSlots <= Scores::kQuad);
+    float own = each[0];
+#pragma unroll
+    for (int slot = 1; slot < kSlots; ++slot) own = own_slot() == slot ? each[slot] : own;
+    return own;
+  }
+
+  ATTNKIT_DEVICE KeptWeights<Shape::kRows, kKeys> kept_weights() const { return {a_.kept_weights}; }
+
   // This warp's padded columns of the chunk.
   ATTNKIT_DEVICE Chunk warp_columns() const {
     const int width = padded(a_.item->chunk.width);
@@ -143,7 +177,8 @@ class AttentionBlock {
       const int64_t head = h.kv_head * p_.group + peel(token, p_.group);
       token += h.tokens.begin;
       const Range keys = plan_.visible_keys(h, token).intersect(item.split_keys);
-      RowRule rule = rule_for_row(p_.rule, h.sequence, token, head, plan_.position(h, token));
+      RowRule rule = rule_for_row(p_.rule, h.sequence, p_.layout.mask_row(token, h.tokens), head,
+                                  plan_.position(h, token));
       if (p_.int8_query) rule.scale *= number(p_.int8_query.scale, token, head);
       a_.rows[r] = {
           rule, token, static_cast<int>(head), static_cast<int>(keys.begin), static_cast<int>(keys.end), 0};
@@ -155,25 +190,23 @@ class AttentionBlock {
     __syncthreads();
   }
 
-  // Keys count in 32 bits, and the end of the last tile may pass the largest int.
-  struct Span {
-    unsigned begin;
-    unsigned end;
-  };
-
-  // The keys that any of the rows sees, and those that all of them see.
-  ATTNKIT_DEVICE void find_spans(Span& any, Span& all) const {
+  // Returns the keys that any of the rows sees. The common keys are in shared memory after a barrier.
+  ATTNKIT_DEVICE KeySpan find_spans() const {
     const auto least = [](unsigned x, unsigned y) { return smaller(x, y); };
     const auto most = [](unsigned x, unsigned y) { return larger(x, y); };
-    any = {~0U, 0};
-    all = {0, ~0U};
+    KeySpan any{~0U, 0};
+    KeySpan all{0, ~0U};
     for (int r = lane_index(); r < Shape::kRows; r += kWarp) {
-      const Span own{static_cast<unsigned>(a_.rows[r].first_key), static_cast<unsigned>(a_.rows[r].key_end)};
+      const KeySpan own{static_cast<unsigned>(a_.rows[r].first_key),
+                        static_cast<unsigned>(a_.rows[r].key_end)};
       if (own.begin < own.end) any = {least(any.begin, own.begin), most(any.end, own.end)};
       all = {most(all.begin, own.begin), least(all.end, own.end)};
     }
     any = {combine_lanes<kWarp>(any.begin, least), combine_lanes<kWarp>(any.end, most)};
     all = {combine_lanes<kWarp>(all.begin, most), combine_lanes<kWarp>(all.end, least)};
+    // An index of -1 may stand anywhere.
+    if (thread_index() == 0) a_.common_keys[0] = p_.addressing.indexed() ? KeySpan{} : all;
+    return any;
   }
 
   ATTNKIT_DEVICE void locate_keys(AttentionKey* keys, unsigned first, unsigned end) const {
@@ -227,14 +260,13 @@ class AttentionBlock {
 
   ATTNKIT_DEVICE void sweep(bool as_fallback) {
     outputs_ = {};
+    divisor_ = 0;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       max_[slot] = kNoMaximum;
       sum_[slot] = 0;
     }
-    Span any;
-    Span all;
-    find_spans(any, all);
+    const KeySpan any = find_spans();
     if (any.begin >= any.end) return;
     locate_keys(a_.keys.data(), any.begin, any.end);
     start_queries();
@@ -251,7 +283,7 @@ class AttentionBlock {
       __syncthreads();
       if (!a_.values_in_keys) start_values(keys);
       locate_keys(next_keys, first + kKeys, any.end);
-      if (has_bias(p_.rule)) fill_biases(first);
+      if (a_.has_bias_or_dropout) stage(first);
       Scores scores;
       add_qk(scores, a_.queries.from(warp_row()), key_tile.from(warp_key()), p_.keys.channels);
       if (!a_.values_in_keys) finish_values(keys);
@@ -259,22 +291,55 @@ class AttentionBlock {
       if (first + kKeys < any.end) start_keys(a_.buffers[a_.values_in_keys ? turn ^ 1 : 0], next_keys);
 
       const Tile<T> values = a_.values_in_keys ? key_tile.from(0, a_.item->chunk.first) : a_.buffers[1];
-      apply_rule(scores, first, all, keys);
-      if (as_fallback) set_aside(scores, values, keys);
+      apply_rule(scores, first, keys);
       exponentiate(scores);
-      const Chunk columns = warp_columns();
-      if constexpr (kSides == 1) {
-        add_pv(outputs_, scores, values, columns.width, a_.weights.from(warp_row()));
-      } else {
-        scores.store(a_.weights.from(warp_row(), warp_key()));
-        __syncthreads();
-        add_pv(outputs_, a_.weights.from(warp_row()), values.from(0, columns.first), kKeys, columns.width);
-      }
+      if (p_.rule.dropout) drop(scores);
+      if (as_fallback) set_aside(scores, values, keys);
+      add_values(scores, values);
     }
   }
 
-  // Loads the tile's biases into shared memory. Neighbouring threads read neighbouring keys, outside the
-  // unrolled code.
+  ATTNKIT_DEVICE void add_values(Scores& weights, Tile<T> values) {
+    const Chunk columns = warp_columns();
+    const Tile<T> own_weights = a_.weights.from(warp_row(), warp_key());
+    if constexpr (kIsFloat32<T>) {
+      static_assert(kSides > 1);
+      weights.store(own_weights);
+    } else {
+      const Rounded<T, Shape::kRowSteps, kKeys / kSides / 8> rounded(weights);
+      if (has_own_divisor()) divisor_ += of_own_slot(rounded.row_sums().at);
+      if constexpr (kSides == 1) add_pv(outputs_, rounded, values, columns.width);
+      if constexpr (kSides > 1) rounded.store(own_weights);
+    }
+    if constexpr (kSides > 1) {
+      __syncthreads();
+      add_pv(outputs_, a_.weights.from(warp_row()), values.from(0, columns.first), kKeys, columns.width);
+    }
+  }
+
+  // A dropped weight still counts in the divisor. The others get their gain with the result, in fp32.
+  ATTNKIT_DEVICE void drop(Scores& weights) {
+    float dropped[kSlots] = {};
+    weights.for_each([&](int slot, int k, float& x) {
+      if (kept_weights().has(row_of(slot), warp_key() + k)) return;
+      dropped[slot] += x;
+      x = 0;
+    });
+#pragma unroll
+    for (float& x : dropped) x = sum_of_lanes<Scores::kQuad>(x);
+    divisor_ += of_own_slot(dropped);
+  }
+
+  // Brings the biases and dropout's bits of the tile from key `first` on into shared memory.
+  ATTNKIT_DEVICE void stage(unsigned first) const {
+    if (has_bias(p_.rule)) fill_biases(first);
+    if (!p_.rule.dropout) return;
+    kept_weights().draw(p_.rule.dropout, first, [&](int r) {
+      return p_.row_number(a_.item->kv.sequence, a_.rows[r].token, a_.rows[r].head);
+    });
+  }
+
+  // Neighbouring threads read neighbouring keys, outside the unrolled code.
   ATTNKIT_DEVICE void fill_biases(unsigned first) const {
     const int k = thread_index() % kKeys;
     const int64_t key = int64_t{first} + k;
@@ -299,18 +364,16 @@ class AttentionBlock {
     ATTNKIT_DEVICE float bias() const { return *a.biases.at(row, column); }
   };
 
-  // Turns the dot products with the tile of keys from `first` on into scores. `all` are the keys that every
-  // row sees.
-  ATTNKIT_DEVICE void apply_rule(Scores& scores, unsigned first, Span all, const AttentionKey* keys) const {
-    // An index of -1 may stand anywhere.
-    const bool all_visible = first >= all.begin && first + kKeys <= all.end && !p_.addressing.indexed();
-    edit_scores(p_.rule, p_.rule.classify(true, all_visible), [&](auto visit) {
+  // Turns the dot products with the tile of keys from `first` on into scores.
+  ATTNKIT_DEVICE void apply_rule(Scores& scores, unsigned first, const AttentionKey* keys) const {
+    edit_scores(p_.rule, a_.visible_tile_kind, [&](auto visit) {
       scores.for_each([&](int slot, int k, float& x) {
         float unused_slope = 0;
         visit(StagedSite{a_, keys, row_of(slot), warp_key() + k}, x, unused_slope);
       });
     });
-    if (!all_visible) hide(scores, first, keys + warp_key());
+    const KeySpan common = a_.common_keys[0];
+    if (first < common.begin || first + kKeys > common.end) hide(scores, first, keys + warp_key());
   }
 
   ATTNKIT_DEVICE void hide(Scores& scores, unsigned first, const AttentionKey* keys) const {
@@ -322,20 +385,42 @@ class AttentionBlock {
     });
   }
 
-  // Zeros what is not finite among the values, and gives the rows that see it a NaN in its place.
-  ATTNKIT_DEVICE void set_aside(Scores& scores, Tile<T> values, AttentionKey* keys) const {
-    if (const int k = thread_index(); k < kKeys) {
+  // Adds what is not finite among the values to the rows that give it a weight, and then zeros it for the PV
+  // product.
+  ATTNKIT_DEVICE void set_aside(Scores& weights, Tile<T> values, AttentionKey* keys) {
+    const auto for_each_non_finite = [&](auto visit) {
+      const int k = thread_index();
 #pragma unroll 1
-      for (int c = 0; c < a_.item->chunk.width; ++c) {
-        if (is_finite(widen(*values.at(k, c)))) continue;
-        *values.at(k, c) = {};
-        keys[k].value_is_non_finite = true;
+      for (int c = 0; k < kKeys && c < a_.item->chunk.width; ++c) {
+        if (!is_finite(widen(*values.at(k, c)))) visit(keys[k], *values.at(k, c));
+      }
+      __syncthreads();
+    };
+    for_each_non_finite([](AttentionKey& key, T&) { key.value_is_non_finite = true; });
+#pragma unroll 1
+    for (int k = 0; k < kKeys; ++k) {
+      if (keys[k].value_is_non_finite) add_non_finite(weights, values, k);
+    }
+    for_each_non_finite([](AttentionKey&, T& value) { value = {}; });
+  }
+
+  ATTNKIT_DEVICE void add_non_finite(Scores& weights, Tile<T> values, int key) {
+    weights.for_each([&](int slot, int k, float x) {
+      if (warp_key() + k == key) side_term(0, row_of(slot)) = x;
+    });
+    __syncthreads();
+    const Chunk columns = warp_columns();
+#pragma unroll
+    for (int i = 0; i < Outputs::kLaneColumns; ++i) {
+      const int column = Outputs::column_of(i);
+      const float value = column < columns.width ? widen(*values.at(key, columns.first + column)) : 0;
+      if (is_finite(value)) continue;
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) {
+        if (side_term(0, row_of(slot)) != 0) outputs_.element(slot, i) += value;
       }
     }
     __syncthreads();
-    scores.for_each([&](int, int k, float& x) {
-      x = keys[warp_key() + k].value_is_non_finite && x != -INFINITY ? NAN : x;
-    });
   }
 
   // One step of the online softmax: it turns scores into weights, relative to each row's new maximum.
@@ -361,6 +446,7 @@ class AttentionBlock {
       max_[slot] = joint;
       sum_[slot] *= decay[slot];
     }
+    divisor_ *= of_own_slot(decay);
     outputs_.for_each([&](int slot, int, float& x) { x *= decay[slot]; });
     scores.for_each([&](int slot, int, float& x) {
       x = exp_for<T>(x - max_[slot]);
@@ -399,6 +485,8 @@ class AttentionBlock {
       if (Scores::leads_quad()) side_term(side(), row_of(slot)) = sum;
       if (Scores::leads_quad() && side() == 0) a_.rows[row_of(slot)].max = max_[slot];
     }
+    if (has_own_divisor() && lane_index() % Scores::kQuad < kSlots)
+      a_.side_divisors[side() * Shape::kRows + row_of(own_slot())] = divisor_;
     __syncthreads();
     const AttentionItem& item = a_.item[0];
     const KvSequence& h = item.kv;
@@ -406,10 +494,14 @@ class AttentionBlock {
     for (int r = thread_index() / kResultLanes; r < item.rows; r += Shape::kThreads / kResultLanes) {
       const AttentionRow& row = a_.rows[r];
       const auto weighted_run = [&](int c) { return Floats<kRun>::load<float>(a_.results.at(r, c)); };
-      float sum = 0;
-      for (int s = 0; s < kSides; ++s) sum += side_term(s, r);
+      const Shared<float> divisors = has_own_divisor() ? a_.side_divisors : a_.side_terms;
+      SoftmaxState softmax{row.max, 0, 0};
+      for (int s = 0; s < kSides; ++s) {
+        softmax.sum += side_term(s, r);
+        softmax.divisor += divisors[s * Shape::kRows + r];
+      }
       if (item.splits == 1) {
-        plan_.write_result(h.sequence, row.token, row.head, item.chunk, row.max, sum, weighted_run);
+        plan_.write_result(h.sequence, row.token, row.head, item.chunk, softmax, weighted_run);
         continue;
       }
       float* state =
@@ -418,7 +510,7 @@ class AttentionBlock {
       for (int c = lane * kRun; c < item.chunk.width; c += kResultLanes * kRun) {
         weighted_run(c).template store<float>(state + item.chunk.first + c);
       }
-      if (lane < 2 && item.chunk.first == 0) state[plan_.max_in_state() + lane] = lane == 0 ? row.max : sum;
+      if (lane == 0 && item.chunk.first == 0) plan_.softmax_in(state) = softmax;
     }
   }
 
@@ -428,6 +520,7 @@ class AttentionBlock {
   Outputs outputs_;
   float max_[kSlots];
   float sum_[kSlots];  // of this lane's weights
+  float divisor_;      // of the warp's weights in this lane's own slot
 };
 
 }  // namespace attnkit::cuda

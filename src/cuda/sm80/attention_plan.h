@@ -23,13 +23,20 @@ struct KvSplits {
   }
 };
 
+// A row's softmax over some keys. Both sums are of exp(score - max).
+struct SoftmaxState {
+  float max;
+  float sum;
+  float divisor;  // the sum that the output is divided by: of the weights as the PV product took them
+};
+
 struct AttentionPlan : KvSequences {
   // The items are in two lists: of the sequences with at most kFewRows rows together (the decode path), and
   // of the others (the prefill path). A *unit* is one tile of rows over one split, and each list says where
   // each sequence's units start.
   int64_t* unit_starts[2];
   int tile_rows[2];
-  // The partial results of the KV splits: [sequence, query head, states_each].
+  // The partial results of the KV splits: [owner, query head, states_each].
   float* states;
   int states_each;
 
@@ -39,6 +46,13 @@ struct AttentionPlan : KvSequences {
   // A split is long enough that writing and reading a split's states takes a fraction of the time of reading
   // its keys.
   static constexpr int64_t shortest_split(int64_t rows) { return larger(round_up(8 * rows, 64), 256); }
+
+  // Each sequence owns states, unless many short ones are packed. Those with enough keys to be split then
+  // start in different stretches of that many keys, and each stretch owns states.
+  constexpr int64_t state_owners() const {
+    const int64_t stretches = p.addressing.capacity / shortest_split(1);
+    return p.addressing.packed() ? smaller(p.layout.sequences, stretches) : p.layout.sequences;
+  }
 
   // The rows that share their keys. With indexed addressing each token has keys of its own.
   ATTNKIT_HOST_DEVICE int64_t rows_together(int64_t tokens) const {
@@ -74,36 +88,45 @@ struct AttentionPlan : KvSequences {
                : KvSplits{best.keys, ceil_div(best.keys.size(), listed), static_cast<int>(listed)};
   }
 
-  // A state is the output, in whole runs, and then its max and its sum.
-  constexpr int max_in_state() const { return static_cast<int>(round_up(p.values.channels, kRun)); }
-  constexpr int state_floats() const { return max_in_state() + 4; }
+  // A state is the output, in whole runs, and then its SoftmaxState.
+  constexpr int output_floats() const { return static_cast<int>(round_up(p.values.channels, kRun)); }
+  constexpr int state_floats() const { return output_floats() + 4; }
+  ATTNKIT_DEVICE SoftmaxState& softmax_in(float* state) const {
+    return element<SoftmaxState>(state + output_floats());
+  }
 
   // `token` counts from the sequence's first.
   ATTNKIT_DEVICE float* state_of(int64_t sequence, int64_t head, int64_t token, int splits, int split) const {
-    return states +
-           ((sequence * p.query_heads + head) * states_each + token * splits + split) * state_floats();
+    const int64_t owner = state_owners() < p.layout.sequences
+                              ? p.addressing.starts.integer(sequence) / shortest_split(1)
+                              : sequence;
+    return states + ((owner * p.query_heads + head) * states_each + token * splits + split) * state_floats();
   }
 
   // kResultLanes lanes write a chunk of a row's result, from its softmax state and the runs of its weighted
   // sum.
   template <class WeightedRun>
-  ATTNKIT_DEVICE void write_result(int64_t sequence, int64_t token, int64_t head, Chunk chunk, float max,
-                                   float sum, WeightedRun weighted_run) const {
+  ATTNKIT_DEVICE void write_result(int64_t sequence, int64_t token, int64_t head, Chunk chunk,
+                                   SoftmaxState softmax, WeightedRun weighted_run) const {
+    auto [max, sum, divisor] = softmax;
     float kept = 1;
     if (p.rule.sinks) {
       const float sink = number(p.rule.sinks, head);
       const float joint = fmaxf(max, sink);
       kept = expf(max - joint);
-      sum = sum * kept + expf(sink - joint);
+      const float sink_weight = expf(sink - joint);
+      sum = sum * kept + sink_weight;
+      divisor = divisor * kept + sink_weight;
       max = joint;
     }
+    const float factor = kept * p.rule.dropout.kept_gain;
     const int lane = lane_index() % kResultLanes;
     const Line out{p.out.at(sequence, token, head, chunk.first), p.out.dtype, p.out.strides[3], chunk.width};
 #pragma unroll 1
     for (int c = lane * kRun; c < chunk.width; c += kResultLanes * kRun) {
       Floats<kRun> run = weighted_run(c);
 #pragma unroll
-      for (float& x : run.at) x = sum == 0 ? 0 : x * kept / sum;
+      for (float& x : run.at) x = sum == 0 ? 0 : x * factor / divisor;
       if (p.quirks.value_scale_per_query_head) {
         const View& scales = p.values.scale;
         const Floats<kRun> factors =
