@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 
-PRODUCTS = ("attend", "estimate", "sum_gradients", "sweep_cubes")
+PRODUCTS = ("attend", "estimate", "sum_gradients", "sum_mask_gradient", "sweep_cubes")
 TENSOR_CORE_PATH = ("HMMA", "LDSM", "LDGSTS")  # mma.sync, ldmatrix and cp.async
 
 

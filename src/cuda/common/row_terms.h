@@ -26,6 +26,14 @@ struct alignas(16) RowTerms {
     dot = probability * score.slope * fmaf(value_dot, gain, -delta);
     value_dot = probability * gain;
   }
+
+  // A mask's entry is the last thing added to its score, so it has the score's own gradient.
+  template <class T>
+  ATTNKIT_DEVICE float mask_gradient(Score score, float gain, float value_dot) const {
+    float gradient = 0;
+    differentiate<T>({score.value, 1}, gain, gradient, value_dot);
+    return score.value == -INFINITY ? 0 : gradient;
+  }
 };
 
 // The views have four axes of rows, and then any channels.

@@ -23,12 +23,6 @@ struct RowRule {
   int64_t position;
   const std::byte* mask;  // the entry of key 0
 
-  // The same row with its keys counted from this one. That leaves the compiler fewer terms to keep in
-  // registers.
-  ATTNKIT_DEVICE RowRule from_key(const ScoreRule& rule, int64_t key) const {
-    return {scale, alibi_slope, position - key, rule.mask ? mask + key * rule.mask.key_stride : nullptr};
-  }
-
   ATTNKIT_DEVICE float mask_entry(const ScoreRule& rule, int64_t key) const {
     return load_number(mask + key * rule.mask.key_stride, rule.mask.rows.dtype);
   }
@@ -38,10 +32,10 @@ ATTNKIT_DEVICE float scale_for(const ScoreRule& rule, int64_t sequence) {
   return rule.scale * (rule.sequence_scale ? number(rule.sequence_scale, sequence) : 1);
 }
 
-ATTNKIT_DEVICE RowRule rule_for_row(const ScoreRule& rule, int64_t sequence, int64_t token, int64_t head,
+ATTNKIT_DEVICE RowRule rule_for_row(const ScoreRule& rule, int64_t sequence, int64_t mask_row, int64_t head,
                                     int64_t position) {
   return {scale_for(rule, sequence), rule.alibi_slopes ? number(rule.alibi_slopes, sequence, head) : 0,
-          position, rule.mask.rows.at(sequence, token, head)};
+          position, rule.mask.rows.at(sequence, mask_row, head)};
 }
 
 // Each edit has one of two overloads. `bias` is for a term that is added to the score and does not depend on
@@ -161,10 +155,10 @@ struct Score {
 };
 
 // One visible key's score.
-ATTNKIT_DEVICE Score score_of(const ScoreRule& rule, TileKind kind, const RowRule& row, int64_t key,
-                              float dot) {
+template <class Site>
+ATTNKIT_DEVICE Score score_of(const ScoreRule& rule, TileKind kind, Site site, float dot) {
   Score score{dot, 0};
-  edit_scores(rule, kind, [&](auto visit) { visit(DirectSite{rule, row, key}, score.value, score.slope); });
+  edit_scores(rule, kind, [&](auto visit) { visit(site, score.value, score.slope); });
   return score;
 }
 

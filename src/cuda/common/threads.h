@@ -2,6 +2,8 @@
 
 // What threads work out together.
 
+#include <concepts>
+
 #include "cuda/common/numbers.h"
 
 namespace attnkit::cuda {
@@ -72,18 +74,24 @@ ATTNKIT_DEVICE void find_starts(int64_t count, int64_t* starts, int64_t* scratch
   __syncthreads();
 }
 
-// Returns the entry whose range, from starts[i] up to starts[i + 1], holds x.
-ATTNKIT_DEVICE int64_t entry_holding(int64_t x, const int64_t* starts, int64_t count) {
+// Returns the entry whose range, from start_of(i) up to start_of(i + 1), holds x.
+template <std::invocable<int64_t> StartOf>
+ATTNKIT_DEVICE int64_t entry_holding(int64_t x, StartOf start_of, int64_t count) {
   int64_t low = 0;
   for (int64_t high = count; high - low > 1;) {
     const int64_t middle = (low + high) / 2;
-    if (starts[middle] <= x) {
+    if (start_of(middle) <= x) {
       low = middle;
     } else {
       high = middle;
     }
   }
   return low;
+}
+
+ATTNKIT_DEVICE int64_t entry_holding(int64_t x, const int64_t* starts, int64_t count) {
+  return entry_holding(
+      x, [&](int64_t i) { return starts[i]; }, count);
 }
 
 // Takes the fastest axis off a flat index.

@@ -2,11 +2,12 @@
 // one GEMM for each n, and the second pair one for each m, so warp w takes n = w of the one and m = w of the
 // other. Their results meet in shared memory, where each thread takes 8 cells.
 //
-// The gradients sum over three different axes. Each has a pass of its own, which recomputes the scores, so
-// that no sum needs an atomic and every bit repeats.
+// The gradients sum over three different axes, and the mask's over any. Each sum has a pass of its own, which
+// recomputes the scores, so that none needs an atomic and every bit repeats.
 
 #include <utility>
 
+#include "cuda/common/mask_gradient.h"
 #include "cuda/common/row_terms.h"
 #include "cuda/runtime/entry_points.h"
 #include "cuda/sm80/gemm.h"
@@ -24,6 +25,7 @@ enum class Pass {
   kOutput,         // keeps (n, m) and sweeps the pivots
   kQueryGradient,  // the same
   kPairGradient,   // keeps (n, pivot) and sweeps m. With n and m exchanged it serves the second pair
+  kMaskGradient,   // keeps a cube of the mask's entries and sweeps the axes along which it broadcasts
 };
 
 // kEdge tiles of kEdge rows.
@@ -59,6 +61,7 @@ struct Arguments {
   Operand value_side[3];  // grad_out, value1 and value2
   const RowTerms* terms;
   int64_t n_step, m_step;  // in the numbering of pairs that `terms` and dropout use
+  MaskGradientTiling mask_tiling;
   int chunk_channels;
   int chunks;
 
@@ -72,17 +75,16 @@ struct Arguments {
 template <class T, Pass Kind>
 class FloydBlock {
  public:
-  ATTNKIT_DEVICE explicit FloydBlock(const Arguments<T>& a) : a_(a), p_(a.p) {
+  ATTNKIT_DEVICE explicit FloydBlock(const Arguments<T>& a) : a_(a), p_(a.p) {}
+
+  ATTNKIT_DEVICE void sweep() {
     int64_t index = blockIdx.x;
-    chunk_ = static_cast<int>(peel(index, a.chunks));
+    chunk_ = static_cast<int>(peel(index, a_.chunks));
     (kSweepsM ? k_ : m_) =
         static_cast<int>(peel(index, ceil_div(kSweepsM ? p_.pivots : p_.m, kEdge))) * kEdge;
     n_ = static_cast<int>(peel(index, ceil_div(p_.n, kEdge))) * kEdge;
     head_ = static_cast<int>(peel(index, p_.heads));
     batch_ = static_cast<int>(index);
-  }
-
-  ATTNKIT_DEVICE void run() {
     int& swept = kSweepsM ? m_ : k_;
 #pragma unroll 1
     for (swept = 0; swept < (kSweepsM ? p_.m : p_.pivots); swept += kEdge) step();
@@ -93,6 +95,33 @@ class FloydBlock {
     } else {
       write_pairs(Kind == Pass::kOutput ? p_.out : p_.gradients.query);
     }
+  }
+
+  ATTNKIT_DEVICE void sum_mask_gradient() {
+    const MaskGradientShare share(a_.mask_tiling);
+    const Range batches = share.sequences();
+    Cells sums{};
+#pragma unroll 1
+    for (batch_ = static_cast<int>(batches.begin); batch_ < batches.end; ++batch_) {
+      share.for_each_term({1, p_.heads, p_.n, p_.m, p_.pivots}, [&](const ScoreAxes<int>& corner) {
+        head_ = corner[1];
+        n_ = corner[2];
+        m_ = corner[3];
+        k_ = corner[4];
+        const Cells value_cells = dots_of(a_.value_side, false);
+        const Cells cells = dots_of(a_.query_side, false);
+        const RowTerms terms = pair_terms();
+#pragma unroll
+        for (int i = 0; i < kCells; ++i)
+          sums.at[i] += terms.mask_gradient<T>(score_at(i, cells.at[i]), gain_at(i), value_cells.at[i]);
+      });
+    }
+    // No other thread reads these cells of the dots.
+#pragma unroll
+    for (int i = 0; i < kCells; ++i)
+      *a_.dots[0].slice(warp_index()).at(cell_m(), first_cell() + i) = sums.at[i];
+    __syncthreads();
+    share.write([&](int n, int m, int pivot) { return *a_.dots[0].slice(n).at(m, pivot); });
   }
 
  private:
@@ -111,6 +140,8 @@ class FloydBlock {
     return (batch_ * p_.heads + head_) * p_.n * p_.m + (n_ + warp_index()) * a_.n_step +
            (m_ + cell_m()) * a_.m_step;
   }
+
+  ATTNKIT_DEVICE RowTerms pair_terms() const { return has_pair() ? a_.terms[pair_number()] : RowTerms{}; }
 
   // The warp's slice of an operand that lies over (n, m), (n, pivot) or (m, pivot), as `axes` is 0, 1 or 2.
   ATTNKIT_DEVICE void start(int buffer, const Operand& operand, int axes, int chunk) const {
@@ -161,17 +192,18 @@ class FloydBlock {
     const std::byte* entry =
         mask ? mask.rows.at(batch_, head_, n_ + warp_index(), m_ + cell_m()) + pivot * mask.key_stride
              : nullptr;
-    return score_of(p_.rule, TileKind::kMixed, {p_.rule.scale, 0, 0, entry}, 0, dot);
+    const RowRule row{p_.rule.scale, 0, 0, entry};
+    return score_of(p_.rule, TileKind::kMixed, DirectSite{p_.rule, row, 0}, dot);
+  }
+
+  ATTNKIT_DEVICE bool is_kept(int cell) const {
+    const detail::Dropout& dropout = p_.rule.dropout;
+    return !dropout ||
+           dropout.keeps(dropout.row_key(pair_number()), static_cast<uint32_t>(k_ + first_cell() + cell));
   }
 
   // What dropout multiplies the cell's weight by.
-  ATTNKIT_DEVICE float gain_at(int cell) const {
-    const detail::Dropout& dropout = p_.rule.dropout;
-    if (!dropout) return 1;
-    return dropout.keeps(dropout.row_key(pair_number()), static_cast<uint32_t>(k_ + first_cell() + cell))
-               ? dropout.kept_gain
-               : 0;
-  }
+  ATTNKIT_DEVICE float gain_at(int cell) const { return is_kept(cell) ? p_.rule.dropout.kept_gain : 0; }
 
   // Turns dot products into weights, relative to the pair's new maximum. Returns what its sums decay by.
   ATTNKIT_DEVICE float exponentiate(Cells& cells) {
@@ -185,11 +217,15 @@ class FloydBlock {
     const float decay = exp_for<T>(max_ - max);
     max_ = max;
     sum_ *= decay;
+    divisor_ *= decay;
 #pragma unroll
     for (int i = 0; i < kCells; ++i) {
       const float weight = exp_for<T>(cells.at[i] - max);
       sum_ += weight;
-      cells.at[i] = weight * gain_at(i);
+      // A dropped weight still counts in the divisor. The others get their gain with the result, in fp32.
+      const bool kept = is_kept(i);
+      divisor_ += kept ? widen(narrow<T>(weight)) : weight;
+      cells.at[i] = kept ? weight : 0;
     }
     return decay;
   }
@@ -222,7 +258,7 @@ class FloydBlock {
       const float decay = exponentiate(cells);
       if (first_cell() == 0) a_.row_factors[warp * kEdge + cell_m()] = decay;
     } else {
-      const RowTerms terms = has_pair() ? a_.terms[pair_number()] : RowTerms{};
+      const RowTerms terms = pair_terms();
 #pragma unroll
       for (int i = 0; i < kCells; ++i)
         terms.differentiate<T>(score_at(i, cells.at[i]), gain_at(i), cells.at[i], value_cells.at[i]);
@@ -267,7 +303,10 @@ class FloydBlock {
     const int columns = padded(chunk_of(chunk_).width);
     sums_[1].store(a_.results.across(warp), columns);
     const float sum = Kind == Pass::kOutput ? sum_of_lanes<2>(sum_) : 1;
-    if (first_cell() == 0) a_.row_factors[warp * kEdge + cell_m()] = sum == 0 ? 0 : 1 / sum;
+    float factor = 1;
+    if constexpr (Kind == Pass::kOutput)
+      factor = p_.rule.dropout.kept_gain / (kIsFloat32<T> ? sum : sum_of_lanes<2>(divisor_));
+    if (first_cell() == 0) a_.row_factors[warp * kEdge + cell_m()] = sum == 0 ? 0 : factor;
     __syncthreads();
     sums_[0].for_each([&](int slot, int column, float x) {
       if (column < columns) *a_.results.slice(warp).at(Totals::row_of(slot), column) += x;
@@ -283,16 +322,23 @@ class FloydBlock {
 
   const Arguments<T>& a_;
   const detail::FloydGradProblem& p_;
-  int chunk_, head_, batch_;
-  int n_, m_ = 0, k_ = 0;  // the cube's corner
+  int chunk_ = 0, head_ = 0, batch_ = 0;
+  int n_ = 0, m_ = 0, k_ = 0;  // the cube's corner
   Totals sums_[2];
   float max_ = kNoMaximum;
   float sum_ = 0;  // of this thread's weights
+  // The same as the PV product takes them. Dividing by it lets an offset in the values reach the output
+  // exactly, and cancel in the gradients.
+  float divisor_ = 0;
 };
 
 template <class T, Pass Kind>
 __global__ void __launch_bounds__(kThreads, 1) sweep_cubes(const __grid_constant__ Arguments<T> a) {
-  FloydBlock<T, Kind>(a).run();
+  if constexpr (Kind == Pass::kMaskGradient) {
+    FloydBlock<T, Kind>(a).sum_mask_gradient();
+  } else {
+    FloydBlock<T, Kind>(a).sweep();
+  }
 }
 
 // Lays out the shared memory, and returns its bytes.
@@ -316,7 +362,7 @@ int lay_out(Arguments<T>& a, int chunk_channels) {
 template <Pass Kind>
 void launch_pass(const detail::FloydGradProblem& p, const RowTerms* terms, bool exchanged,
                  Launcher& launcher) {
-  with_element(p.out.dtype, [&]<class T>(T) {
+  with_element(p.inputs.query.dtype, [&]<class T>(T) {
     const auto operand = [&](const View& view) { return Operand{view, layout_of<T>(view, 4, p.channels)}; };
     Arguments<T> a{};
     a.p = p;
@@ -331,6 +377,12 @@ void launch_pass(const detail::FloydGradProblem& p, const RowTerms* terms, bool 
     a.m_step = exchanged ? p.n : 1;
     int bytes = lay_out(a, kMostChunkBytes / sizeof(T));
     if (bytes > launcher.shared_limit()) bytes = lay_out(a, a.chunk_channels / 2);
+    if constexpr (Kind == Pass::kMaskGradient) {
+      a.mask_tiling = {
+          p.grad_mask, {p.batch, p.heads, p.n, p.m, p.pivots}, {1, 1, kEdge, kEdge, kEdge}, launcher};
+      launcher.launch(sweep_cubes<T, Kind>, a.mask_tiling.blocks, kThreads, bytes, a);
+      return a.mask_tiling.add_shares(launcher);
+    }
     const int64_t tiles =
         ceil_div(p.n, kEdge) * ceil_div(Kind == Pass::kPairGradient ? p.pivots : p.m, kEdge);
     launcher.launch(sweep_cubes<T, Kind>, p.batch * p.heads * tiles * a.chunks, kThreads, bytes, a);
@@ -351,7 +403,7 @@ detail::FloydGradProblem with_n_and_m_exchanged(detail::FloydGradProblem p) {
 
 template <>
 void launch(const detail::FloydProblem& p, Launcher& launcher) {
-  launch_pass<Pass::kOutput>({p, {}, {}}, nullptr, false, launcher);
+  launch_pass<Pass::kOutput>({p, {}, {}, {}}, nullptr, false, launcher);
 }
 
 template <>
@@ -362,6 +414,7 @@ void launch(const detail::FloydGradProblem& p, Launcher& launcher) {
   launch_pass<Pass::kQueryGradient>(p, terms, false, launcher);
   launch_pass<Pass::kPairGradient>(p, terms, false, launcher);
   launch_pass<Pass::kPairGradient>(with_n_and_m_exchanged(p), terms, true, launcher);
+  if (p.grad_mask) launch_pass<Pass::kMaskGradient>(p, terms, false, launcher);
 }
 
 }  // namespace attnkit::cuda
