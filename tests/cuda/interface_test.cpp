@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 #include <gtest/gtest.h>
 
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -144,6 +145,110 @@ TEST_F(CudaPlan, RefusesAnotherCallOrDeviceBeforeAnyLaunch) {
   EXPECT_THROW(cuda::run_planned(op_, plan, workspace_, {}), Error);
   EXPECT_EQ(stand_in::calls.launches, 0);
   EXPECT_EQ(out_, -1);
+}
+
+// Two packed sequences, of 1 and 2 queries. All scores are 0, and value j is j.
+class CudaPackedPlan : public ::testing::Test {
+ protected:
+  static constexpr int kQueries = 3;
+  static constexpr int kKeys = 600;
+
+  CudaPackedPlan() { std::iota(values_.begin(), values_.end(), 0.0F); }
+
+  static Tensor rows(std::vector<float>& numbers) {
+    return {numbers.data(), DType::kFloat32, {std::ssize(numbers), 1, 1}};
+  }
+  static MutableTensor written_rows(std::vector<float>& numbers) {
+    return {numbers.data(), DType::kFloat32, {std::ssize(numbers), 1, 1}};
+  }
+
+  template <class Op>
+  Plan make_plan(const Op& op) {
+    memory_.assign(cuda::plan_bytes(op, 0), std::byte{0xff});
+    Plan plan = cuda::plan(op, memory_, {});
+    workspace_.assign(plan.workspace_bytes(), std::byte{0xff});
+    return plan;
+  }
+
+  std::vector<float> queries_ = std::vector<float>(kQueries), out_ = queries_, max_ = queries_,
+                     sum_ = queries_;
+  std::vector<float> values_ = std::vector<float>(kKeys);
+  int32_t query_starts_[3] = {0, 1, kQueries};
+  int32_t key_starts_[3] = {0, 100, kKeys};
+  Attention op_{.query = rows(queries_),
+                .key = rows(values_),
+                .value = rows(values_),
+                .out = written_rows(out_),
+                .softmax_max = MutableTensor{max_.data(), DType::kFloat32, {kQueries, 1}},
+                .softmax_sum = MutableTensor{sum_.data(), DType::kFloat32, {kQueries, 1}},
+                .cu_seqlens_q = Tensor{query_starts_, DType::kInt32, {3}},
+                .cu_seqlens_k = Tensor{key_starts_, DType::kInt32, {3}}};
+  std::vector<std::byte> memory_, workspace_;
+};
+
+TEST_F(CudaPackedPlan, ServesOtherKeyStartsAndReportsOtherQueryStarts) {
+  const Plan plan = make_plan(op_);
+  for (const int start : {100, 1, 300, kKeys - 1}) {
+    key_starts_[1] = start;
+    cuda::run_planned(op_, plan, workspace_, {});
+    const float second = static_cast<float>(start + kKeys - 1) / 2;
+    EXPECT_EQ(out_, (std::vector{static_cast<float>(start - 1) / 2, second, second}));
+  }
+  EXPECT_NO_THROW(cuda::check_errors());
+  query_starts_[1] = 2;
+  cuda::run_planned(op_, plan, workspace_, {});
+  EXPECT_THROW(cuda::check_errors(), Error);
+}
+
+TEST_F(CudaPackedPlan, AGradientsPlanServesAnyStartsWithOrWithoutAMask) {
+  std::vector<float> ones(kQueries, 1), grad_query(kQueries), grad_key(kKeys), grad_value(kKeys);
+  AttentionGrad grad{.forward = op_,
+                     .grad_out = rows(ones),
+                     .grad_query = written_rows(grad_query),
+                     .grad_key = written_rows(grad_key),
+                     .grad_value = written_rows(grad_value)};
+  const Plan plan = make_plan(grad);
+  query_starts_[1] = 2;
+  key_starts_[1] = 8;
+  bool visible = true;
+  for (const bool with_mask : {false, true}) {
+    if (with_mask) grad.forward.mask = Tensor{&visible, DType::kBool, {1}};
+    std::vector<std::byte> forward_workspace(cuda::workspace_bytes(grad.forward, 0));
+    cuda::run(grad.forward, forward_workspace, {});
+    cuda::run_planned(grad, plan, workspace_, {});
+    EXPECT_EQ(std::exchange(grad_value[0], -1), 2.0F / 8);
+    EXPECT_FLOAT_EQ(std::exchange(grad_value[8], -1), 1.0F / (kKeys - 8));
+  }
+  EXPECT_NO_THROW(cuda::check_errors());
+}
+
+TEST(CudaWorkspace, GrowsWithThePackedTokensAndNotWithTheSequencesOrTheScores) {
+  constexpr int64_t kTokens = 1 << 16;
+  constexpr int64_t kHeads = 8;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): only the shapes are read.
+  const auto at = [](uintptr_t place) { return reinterpret_cast<void*>(place << 40); };
+  const auto rows = [&](int place) {
+    return MutableTensor{at(place), DType::kFloat16, {kTokens, kHeads, 64}};
+  };
+  const Tensor starts{at(1), DType::kInt32, {kTokens / 4}};
+  const Attention op{.query = rows(2),
+                     .key = rows(3),
+                     .value = rows(4),
+                     .mask = Tensor{at(5), DType::kFloat32, {kHeads, 1, 512}},
+                     .out = rows(6),
+                     .softmax_max = MutableTensor{at(7), DType::kFloat32, {kTokens, kHeads}},
+                     .softmax_sum = MutableTensor{at(8), DType::kFloat32, {kTokens, kHeads}},
+                     .cu_seqlens_q = starts,
+                     .cu_seqlens_k = starts};
+  const AttentionGrad grad{.forward = op,
+                           .grad_out = rows(9),
+                           .grad_query = rows(10),
+                           .grad_key = rows(11),
+                           .grad_value = rows(12),
+                           .grad_mask = MutableTensor{at(13), DType::kFloat32, {kHeads, 1, 512}}};
+  constexpr size_t kQueryBytes = kTokens * kHeads * 64 * 2;
+  EXPECT_LT(cuda::workspace_bytes(op, 0), kQueryBytes / 2);
+  EXPECT_LT(cuda::workspace_bytes(grad, 0), kQueryBytes / 2);
 }
 
 TEST_F(CudaInterface, ReportsABadValueOnce) {

@@ -1,12 +1,15 @@
 """What is particular to the CUDA back end. The other kernel tests run on it too; see conftest.py."""
 
 import functools
+import math
 
 import pytest
 import torch
 from attention_cases import allowed_error, codes, largest_error, unfused
-from drawing import same_bits
-from training_cases import results_and_gradients
+from dense_cases import DENSE_OPERANDS, starts_of
+from drawing import Draw, same_bits
+from error_bounds import dense_bounds
+from training_cases import assert_within_bounds, results_and_gradients
 
 import attnkit
 from attnkit import reference
@@ -87,6 +90,30 @@ def int8_query_call():
     }
 
 
+def packed_call(queries=(3, 0, 70), keys=(300, 9, 40), dtype=torch.float16, size=16, heads=2):
+    key, value = torch.randn(2, sum(keys), 1, size).to(dtype)
+    call = {"query": torch.randn(sum(queries), heads, size).to(dtype), "key": key, "value": value}
+    return call | {"cu_seqlens_q": starts_of(queries).long(), "cu_seqlens_k": starts_of(keys).long()}
+
+
+def attention_grad(**call):
+    """The backward pass alone, so that the forward pass cannot be the one to report a fault."""
+    query = call["query"]
+    ones = query.new_ones(query.shape[:-1], dtype=torch.float32)
+    call |= {"out": query, "grad_out": query, "softmax_max": ones, "softmax_sum": ones}
+    return training_operators.attention_grad(**call, with_grad_mask="mask" in call)
+
+
+def on(device, function):
+    return lambda **call: function(**to(device, call)).cpu()
+
+
+def assert_dense_is_right(device, call):
+    ours = on(device, attnkit.attention)
+    assert_within_bounds(ours, reference.attention, dense_bounds, call, DENSE_OPERANDS, "dense")
+    attnkit.check_errors()
+
+
 def test_every_kernel_at_a_small_size(device):
     """Small enough for compute-sanitizer."""
     for function, call in (
@@ -116,19 +143,20 @@ def test_every_kernel_at_a_small_size(device):
         [x.cpu().double() for x in got], reference.rope_quant_kvcache(**call), atol=1e-5, rtol=0
     )
 
-    for function, names, shape in (
-        ("attention", ("query", "key", "value"), (1, 70, 2, 32)),
-        ("floyd_attention", ("query", "key1", "value1", "key2", "value2"), (1, 1, 18, 18, 32)),
+    for function, operands, shape, keys in (
+        ("attention", 3, (1, 70, 2, 32), 70),
+        ("floyd_attention", 5, (1, 1, 18, 18, 32), 18),
     ):
-        leaves = [torch.randn(shape).half().requires_grad_() for _ in names]
+        leaves = [torch.randn(shape).half().requires_grad_() for _ in range(operands)]
+        bias = torch.randn(keys, requires_grad=True)
         outs = (
-            getattr(attnkit, function)(*(x.to(device) for x in leaves)),
-            getattr(reference, function)(*leaves),
+            getattr(attnkit, function)(*(x.to(device) for x in leaves), mask=bias.to(device)),
+            getattr(reference, function)(*leaves, mask=bias),
         )
         torch.testing.assert_close(
-            *(torch.autograd.grad(out.square().sum(), leaves) for out in outs), atol=0.03, rtol=0.01
+            *(torch.autograd.grad(out.square().sum(), [*leaves, bias]) for out in outs), atol=0.03, rtol=0.01
         )
-    attnkit.check_errors()
+    assert_dense_is_right(device, packed_call() | {"dropout": 0.2, "seed": torch.tensor(1)})
 
 
 def changed(make, name, index, value):
@@ -194,6 +222,17 @@ BAD_VALUES += [
     (ring_attention_update, changed(ring_call, "sequence_starts", 0, -(10**6)), "sequence_starts"),
     (ring_attention_update, changed(ring_call, "sequence_starts", 2, 8), "sequence_starts"),
 ]
+BAD_VALUES += [
+    (function, changed(packed_call, name, index, start), rf"{name}\[{index}\] is {start}")
+    for function in (attnkit.attention, attention_grad)
+    for name in ("cu_seqlens_q", "cu_seqlens_k")
+    for index, start in ((0, 1), (1, -1), (1, 2**32 + 3), (2, 2), (3, HUGE), (3, 72))
+]
+BAD_VALUES += [
+    (function, with_arguments(packed_call, mask=torch.zeros(shape)), message)
+    for function in (attnkit.attention, attention_grad)
+    for shape, message in (((70, 299), "covers 299 keys, .* 300"), ((69, 300), "covers 69 queries, .* 70"))
+]
 
 
 @pytest.mark.parametrize(("function", "make_call", "message"), BAD_VALUES)
@@ -202,6 +241,20 @@ def test_a_bad_value_stays_within_its_tensors_and_is_reported_once(device, funct
     with pytest.raises(ValueError, match=f"{function.__name__}: .*{message}"):
         attnkit.check_errors()
     attnkit.check_errors()
+
+
+def test_bad_values_in_any_of_the_starts_stay_within_the_tensors(device, seeds):
+    for seed in seeds(40):
+        draw, call = Draw(seed), packed_call((2, 20, 1, 1, 0, 3), (300, 9, 280, 300, 0, 1))
+        name = draw.choice(("cu_seqlens_q", "cu_seqlens_k"))
+        starts, tokens = call[name], int(call[name][-1])
+        for index in draw.sample(range(7), 3):
+            starts[index] = draw.randint(0, tokens)
+        starts[draw.randrange(7)] = draw.choice((-(2**63), -1, tokens + 1, 2**63 - 1))
+        for function in attnkit.attention, attention_grad:
+            function(**to(device, call | {"mask": torch.zeros(6, 1, 20, 300)}))
+            with pytest.raises(ValueError, match=name):
+                attnkit.check_errors()
 
 
 def test_a_bad_value_spoils_only_its_own_sequence(device):
@@ -244,13 +297,20 @@ def test_training_in_slabs_on_a_smaller_gpu(device, monkeypatch, function, dtype
         name: torch.randn((1, 70, 1, 300) if function == "attention" else (1, 1, 17, 17, 72)).to(dtype)
         for name in names
     }
-
-    def ours(**operands):
-        return getattr(attnkit, function)(**to(device, operands)).cpu()
-
-    got = results_and_gradients(ours, call, names)
+    got = results_and_gradients(on(device, getattr(attnkit, function)), call, names)
     wanted = results_and_gradients(getattr(reference, function), call, names, torch.Tensor.double)
     torch.testing.assert_close(got, wanted, check_dtype=False, atol=40 * torch.finfo(dtype).eps, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.float32, 576), (torch.bfloat16, 1024), (torch.float16, 128)]
+)
+def test_a_bias_and_dropout_fit_on_a_smaller_gpu(device, monkeypatch, dtype, size):
+    monkeypatch.setenv("ATTNKIT_STAND_IN_SHARED_BYTES", str(CONSUMER_SHARED_BYTES))
+    call = packed_call((18,), (35,), dtype, size, heads=1)
+    assert_dense_is_right(
+        device, call | {"mask": torch.randn(18, 35), "dropout": 0.3, "seed": torch.tensor(5)}
+    )
 
 
 def test_a_head_that_does_not_fit_is_refused(device, monkeypatch):
@@ -296,6 +356,54 @@ def test_draft_tokens_over_a_long_history(device, tokens):
     }
     got = attnkit.paged_attention(**to(device, call)).cpu()
     torch.testing.assert_close(got.double(), reference.paged_attention(**call), atol=3e-4, rtol=0)
+
+
+def test_packed_sequences_share_the_room_for_their_kv_splits(device):
+    """It grows with the keys, and so here there is room for fewer sequences than the call has."""
+    call = packed_call((1, 2, 1, 0, 3, 1, 1, 1), (257, 257, 0, 250, 600, 1, 2, 257))
+    assert_dense_is_right(device, call | {"dropout": 0.1, "seed": torch.tensor(3)})
+
+
+@pytest.mark.parametrize("bias_shape", [(3, 1, 1, 40), (3, 2, 130, 1), (3, 1, 130, 40)])
+def test_a_sequences_bias_gets_the_same_bits_in_any_batch(device, bias_shape):
+    """Several blocks share out the sum for a small bias, and how they do so decides the rounding."""
+    call = packed_call((130, 100, 130), (40, 9, 33), torch.float32) | {"mask": torch.randn(bias_shape)}
+    alone = {"query": call["query"][:130], "key": call["key"][:40], "value": call["value"][:40]}
+    alone |= {"cu_seqlens_q": starts_of([130]), "cu_seqlens_k": starts_of([40]), "mask": call["mask"][:1]}
+    together, first = (attention_grad(**to(device, c)).grad_mask for c in (call, alone))
+    assert first.abs().min() > 0
+    assert same_bits(together[:1], first)
+
+
+@pytest.mark.parametrize("hidden_by", ["bool mask", "float mask", "lookahead"])
+def test_the_backward_pass_skips_hidden_tiles(device, hidden_by):
+    """A tile that took part would spread its NaN, as 0 x NaN."""
+    query, key, value = (torch.randn(1, tokens, 1, 16).half() for tokens in (60, 256, 256))
+    hidden = torch.arange(256) // 64 % 2 == 1
+    call = {"query": query, "mask": ~hidden if hidden_by == "bool mask" else (~hidden).float().log()}
+    if hidden_by == "lookahead":
+        hidden, call = torch.arange(256) >= 64, {"query": query, "top_left": True, "lookahead": 4}
+    clean, spoiled = (
+        results_and_gradients(on(device, attnkit.attention), call | {"key": k, "value": v}, DENSE_OPERANDS)
+        for k, v in ((key, value), (x.masked_fill(hidden[:, None, None], math.nan) for x in (key, value)))
+    )
+    assert all(same_bits(spoiled[name], clean[name]) for name in clean)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.bfloat16, 64), (torch.float16, 288), (torch.float16, 1024), (torch.float32, 288)],
+)
+def test_a_visible_nan_spoils_its_channel_alone_in_every_shape_of_block(device, dtype, size):
+    call = to(device, paged_call(dtype, size, query_lens=(1, 5)) | {"return_lse": True})
+    clean_out, clean_lse = attnkit.paged_attention(**call)
+    # The first sequence's one token sees its key. Of the second's five, the last two do.
+    call["value_cache"][call["block_tables"][0, 17], 2, 0, size - 3] = math.nan
+    call["value_cache"][call["block_tables"][1, 2], 3, 0, 1] = math.inf
+    clean_out[0, :, size - 3], clean_out[-2:, :, 1] = math.nan, math.inf
+    torch.testing.assert_close(
+        attnkit.paged_attention(**call), (clean_out, clean_lse), rtol=0, atol=0, equal_nan=True
+    )
 
 
 def test_a_huge_score_keeps_its_gradient(device):
