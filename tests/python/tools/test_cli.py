@@ -39,6 +39,13 @@ def test_a_wrong_result_fails_the_benchmark(capsys, monkeypatch):
     assert "Wrong results: decode-gqa." in output
 
 
+def test_the_encoders_check_what_the_drop_in_gives(capsys, monkeypatch):
+    attend = attnkit.scaled_dot_product_attention
+    monkeypatch.setattr(attnkit, "scaled_dot_product_attention", lambda *x, **call: attend(*x, **call) * 1.05)
+    assert main(["bench", "windows", "packed-mask", *SMALL]) == 1
+    assert "Wrong results: windows; packed-mask." in capsys.readouterr().out
+
+
 def test_a_busy_machine_is_reported_and_an_idle_library_is_not(capsys, monkeypatch):
     monkeypatch.setattr(time, "process_time", lambda: 0)
     assert main(["bench", "write", *SMALL, "--peers", "openvino"]) == 0
