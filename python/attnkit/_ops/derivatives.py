@@ -59,7 +59,7 @@ class _Node(torch.autograd.function._SingleLevelFunction):
     @classmethod
     def add(cls, *inputs: Any) -> Any:
         with enable_single_level_autograd_function():
-            return cls.apply(*inputs)
+            return cls.apply(*inputs)  # type: ignore[attr-defined]
 
     @staticmethod
     def _compiled_autograd_key(ctx: Any) -> Any:

@@ -12,6 +12,9 @@ from attnkit._ops.tables import Gradient, Named, flag
 _IN_FLOAT32 = flag("in_float32")
 # Asks for an output whose axes lie in memory as in PyTorch's own attention: mostly as the query's do.
 _LIKE_QUERY = flag("like_query")
+# Asks that the backward pass get the output as it is returned, as CANN's gradient of Floyd attention does.
+_SAVES_ROUNDED = flag("saves_rounded")
+_FORWARD_ONLY = {_IN_FLOAT32.name, _LIKE_QUERY.name, _SAVES_ROUNDED.name}
 _WITH_GRAD_MASK = flag("with_grad_mask")
 
 
@@ -49,7 +52,8 @@ def _keeping_float32(operator: Callable[..., Any], arguments: Named) -> tuple[Na
     The backward pass subtracts ``grad_out . out`` from each ``grad_out . value``. Where the values share an
     offset those nearly cancel, and a 16-bit output's rounding would be all that is left.
     """
-    results = operator(**arguments | {"in_float32": True})._asdict()
+    widened = {} if arguments.get("saves_rounded") else {"in_float32": True}
+    results = operator(**arguments | widened)._asdict()
     kept = {name: results[name] for name in ("out", *_STATISTICS)}
     dtype = arguments["query"].dtype
     if results["out"].dtype != dtype and not arguments.get("in_float32"):
@@ -60,7 +64,7 @@ def _keeping_float32(operator: Callable[..., Any], arguments: Named) -> tuple[Na
 def _fused_backward(
     operator: Callable[..., Any], saved: Named, gradients: Named, wanted: Collection[str]
 ) -> Named:
-    arguments = {name: x for name, x in saved.items() if name not in ("in_float32", "like_query")}
+    arguments = {name: x for name, x in saved.items() if name not in _FORWARD_ONLY}
     if "lse" in gradients:
         arguments["grad_lse"] = gradients["lse"]
     grad_out = _or_zeros(gradients["out"], saved["out"]).to(saved["query"].dtype)
@@ -95,8 +99,8 @@ floyd_attention: Callable[..., Any] = keyword_function(
     Form(
         "floyd_attention",
         {"out": lambda query, in_float32: _like(query, in_float32), **_STATISTICS},
-        extra=[_IN_FLOAT32],
-        added=["in_float32"],
+        extra=[_IN_FLOAT32, _SAVES_ROUNDED],
+        added=["in_float32", "saves_rounded"],
         gradient=Gradient(
             lambda *arguments: _fused_backward(floyd_attention_grad, *arguments),
             ("query", "key1", "value1", "key2", "value2", "mask"),

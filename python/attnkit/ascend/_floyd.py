@@ -39,7 +39,9 @@ def npu_fused_floyd_attention(
     """Returns softmax_max, softmax_sum and then the output, which alone is differentiable."""
     operands = {"query": query_ik, "key1": key_ij, "value1": value_ij, "key2": key_jk, "value2": value_jk}
     check_cann("fused_floyd_attention", dict(operands, atten_mask=atten_mask))
-    results = training_operators.floyd_attention(**operands, **_options(atten_mask, scale_value))
+    # Autograd then gives the same bits as the backward function, which has only the rounded output.
+    options = {**_options(atten_mask, scale_value), "saves_rounded": True}
+    results = training_operators.floyd_attention(**operands, **options)
     return _widened(results.softmax_max), _widened(results.softmax_sum), results.out
 
 
