@@ -22,8 +22,8 @@ def plan(operator: Callable[..., Any], /, *arguments: Any, **options: Any) -> Pl
     """Checks ``operator(*arguments, **options)`` and cuts it into work, but computes and writes nothing.
 
     Pass the result as ``plan=`` to every call of that operator with the same shapes, dtypes, lengths, slots,
-    query positions, causality and window, such as all the like layers of a step. Such a call gives the same
-    bits as without a plan. One that the plan does not serve raises ``ValueError`` and writes nothing.
+    query positions, causality, window and lookahead, such as all the like layers of a step. Such a call gives
+    the same bits as without a plan. One that it does not serve raises ``ValueError`` and writes nothing.
 
     A plan fixes the number of threads, so a later ``torch.set_num_threads`` affects only later plans. On a
     GPU it queues a kernel on the current stream, and a call on another stream waits for that kernel. For
