@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from attnkit._arrays import HAVE_TORCH
+from attnkit._errors import raising_argument_errors
 from attnkit._ops.training import dense_attention
 
 if TYPE_CHECKING or HAVE_TORCH:
@@ -36,9 +37,10 @@ class Call(NamedTuple):
     batch: Sequence[int]  # the result's axes before the heads
     heads: int
     kv_heads: int
-    is_regular: bool  # the operands have four axes, some heads and channels, and nothing to broadcast
+    is_regular: bool  # the operands have four axes, heads and channels, and one batch size
 
 
+@raising_argument_errors
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -106,7 +108,7 @@ def check_call(
         and q[0] == k[0] == v[0]
         and k[1] == v[1]
         and 0 < k[1] <= q[1] <= _MAX_HEADS
-        and (q[1] % k[1] == 0 if enable_gqa else q[1] == k[1])
+        and (q[1] % k[1] == 0 if enable_gqa else q[1] == k[1] or k[1] == 1)
         and q[3] > 0
         and v[3] > 0
     )
@@ -119,9 +121,26 @@ def check_call(
 
 
 def attend(call: Call) -> Tensor:
+    out = _attend_heads(call, *call[:4]) if call.is_regular else _attend_broadcast(call)
+    # Callers view the result, so it has the strides that PyTorch's would.
+    return out if out.is_contiguous() or _is_fused_in_pytorch(call) else out.contiguous()
+
+
+def _is_fused_in_pytorch(call: Call) -> bool:
+    """PyTorch's fused kernels keep the query's order in memory, and its unfused attention does not."""
     query, key, value, mask = call[:4]
-    if call.is_regular:
-        return _attend_heads(call, query, key, value, mask)
+    if not call.is_regular and not (
+        query.ndim == key.ndim == value.ndim == 3
+        and query.shape[0] == call.heads
+        and key.shape[0] == value.shape[0]
+    ):
+        return False
+    takes_mask = mask is None or (mask.ndim in (2, query.ndim) and not mask.requires_grad)
+    return query.is_cuda or (takes_mask and call.dropout == 0 and key.stride(-1) == value.stride(-1) == 1)
+
+
+def _attend_broadcast(call: Call) -> Tensor:
+    query, key, value, mask = call[:4]
     rank = max(query.ndim, key.ndim, value.ndim)
     shape = (*call.batch, call.heads, query.shape[-2], value.shape[-1])[-rank:]
     if any(size == 0 for size in shape) or call.kv_heads == 0:
@@ -130,15 +149,12 @@ def attend(call: Call) -> Tensor:
         return query.new_zeros(shape) + sum(x[None][:0].sum().to(query.dtype) for x in operands)
     if query.shape[-1] == 0:  # every dot product is 0, as it is with one channel of zeros
         query, key = (torch.nn.functional.pad(x, (0, 1)) for x in (query, key))
-    # PyTorch's result has the query's order in memory only where its fused kernel runs.
-    is_fused = query.ndim == key.ndim == value.ndim == 3 and query.shape[0] == key.shape[0] == value.shape[0]
     query = _with_heads(query, call.heads)
     key, value = (_with_heads(x, call.kv_heads) for x in (key, value))
     if rank == 3 and call.kv_heads == call.heads:  # a batch, which may be longer than the limit on heads
         query, key, value = (x[:, None] for x in (query, key, value))
         mask = mask[:, None] if mask is not None and mask.ndim == 3 else mask
-    out = _attend_heads(call, query, key, value, mask)
-    return (out if is_fused else out.contiguous()).view(shape)
+    return _attend_heads(call, query, key, value, mask).view(shape)
 
 
 def _attend_heads(call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:

@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from attnkit._errors import raising_argument_errors
 from attnkit.flash_attn._arguments import check_shape, score_options
 from attnkit.flash_attn._dense import attend
 
 
+@raising_argument_errors
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -47,6 +49,7 @@ def flash_attn_func(
     return attend(q, k, v, dropout_p, options, return_attn_probs, (*q.shape[:2], k.shape[1]))
 
 
+@raising_argument_errors
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -66,6 +69,7 @@ def flash_attn_kvpacked_func(
     return flash_attn_func(q, k, v, *options, return_attn_probs)
 
 
+@raising_argument_errors
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,

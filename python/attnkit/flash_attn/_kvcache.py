@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnkit._errors import raising_argument_errors
 from attnkit._ops.planning import plan
 from attnkit._ops.serving import paged_attention, write_kv_cache
 from attnkit.flash_attn._arguments import (
@@ -23,6 +24,7 @@ from attnkit.flash_attn._rotary import Rotary
 _MOST_MASKED_QUERIES = 64
 
 
+@raising_argument_errors
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -140,7 +142,10 @@ def _lengths(cache_seqlens: Any, tables: Tensor, capacity: int, appended: int) -
         cache_seqlens = torch.full((tables.shape[0],), length, device=tables.device)
     check_indices("cache_seqlens", cache_seqlens, tables.shape[0])
     check_range(
-        "cache_seqlens", cache_seqlens, capacity - appended, "the cache's capacity less the new tokens"
+        "cache_seqlens",
+        cache_seqlens,
+        capacity - appended,
+        "the room in a row of k_cache or block_table, less k",
     )
     lengths: Tensor = cache_seqlens
     return lengths

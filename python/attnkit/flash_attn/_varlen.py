@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attnkit._errors import raising_argument_errors
 from attnkit._ops.serving import paged_attention
 from attnkit.flash_attn._arguments import check_indices, check_shape, heads_first, is_readable, score_options
 from attnkit.flash_attn._dense import attend
 
 
+@raising_argument_errors
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -69,6 +71,7 @@ def flash_attn_varlen_func(
     return attend(q, k, v, dropout_p, options, return_attn_probs, (batch, max_seqlen_q, max_seqlen_k))
 
 
+@raising_argument_errors
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -93,6 +96,7 @@ def flash_attn_varlen_kvpacked_func(
     return flash_attn_varlen_func(q, k, v, *lengths, *options, return_attn_probs)
 
 
+@raising_argument_errors
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,

@@ -71,13 +71,13 @@ def test_a_forward_derivative_raises(name):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_one_compiled_or_exported_graph_serves_any_size(name):
-    function, first = FUNCTIONS[name], operands(batch=3, length=5)
+    function, first = FUNCTIONS[name], operands(batch=5, length=6)
     torch.compiler.reset()
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
     with_gradients(compiled, *first)
     sizes = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
     exported = torch.export.export(as_module(function), first, dynamic_shapes=((sizes, None),)).module()
-    arguments = operands(batch=4, length=7)
+    arguments = operands(batch=3, length=7)
     with torch.compiler.set_stance("fail_on_recompile"):
         for traced in compiled, exported:
             torch.testing.assert_close(

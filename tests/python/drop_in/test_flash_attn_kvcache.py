@@ -131,8 +131,9 @@ def good_call():
 )
 def test_a_bad_argument_is_refused_before_anything_is_written(change, message):
     call = good_call() | change
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as raised:
         flash_attn_with_kvcache(**call)
+    assert isinstance(raised.value, RuntimeError)  # as FlashAttention's is
     assert all(same_bits(call[name], torch.zeros(2, 10, 2, 8)) for name in ("k_cache", "v_cache"))
 
 

@@ -162,8 +162,17 @@ def test_a_wholly_masked_row_is_pytorchs(hidden):
 )
 def test_the_result_has_pytorchs_strides(make):
     x = make()
-    for operands in (x, x, x), (x, x, x[..., :4]), (x, x[:1], x[:1]):
-        assert sdpa(*operands).stride() == pytorchs(*operands).stride()
+    one_head, mask = x[..., :1, :, :], torch.zeros(5, 5)
+    calls = [
+        (x, x, x[..., :4]),
+        (x, x[:1], x[:1]),
+        (x, one_head, one_head),
+        (x, one_head, x),
+        (one_head, x, x),
+    ]
+    calls += [(x, x, x, m) for m in (None, mask, mask[None], mask.clone().requires_grad_())]
+    for index, arguments in enumerate([*calls, (x, x.mT.contiguous().mT, x), (x, x, x, None, 0.5)]):
+        assert sdpa(*arguments).stride() == pytorchs(*arguments).stride(), index
 
 
 def test_autocast_casts_each_tensor_as_pytorch_does():
@@ -215,5 +224,6 @@ X = torch.ones(2, 4, 3, 8)
     ],
 )
 def test_a_bad_argument_is_refused_by_name(change, error, message):
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message) as raised:
         sdpa(**{"query": X, "key": X, "value": X} | change)
+    assert error is TypeError or isinstance(raised.value, RuntimeError)  # as PyTorch's is
