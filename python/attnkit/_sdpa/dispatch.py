@@ -78,7 +78,7 @@ def _needs_pytorch(*tensors: Any) -> bool:
     return (
         not (is_fused or backends.cudnn_sdp_enabled())
         or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or not all(map(_knows_our_operators, tensors))
     )
 
@@ -117,7 +117,13 @@ def _native_multi_head_attention(*arguments: Any) -> Any:
 
 
 def _as_now(recompute: Callable[..., Any]) -> Callable[..., Any]:
-    return overriding(_is_overriding())(recompute)
+    enabled = _is_overriding()
+
+    def recompute_as_now(*arguments: Any, **options: Any) -> Any:
+        with overriding(enabled):
+            return recompute(*arguments, **options)
+
+    return recompute_as_now
 
 
 def _recompute_checkpoints_as_they_ran() -> None:

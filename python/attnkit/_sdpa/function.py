@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from attnkit._arrays import HAVE_TORCH
-from attnkit._errors import raising_argument_errors
+from attnkit._errors import check_number, raising_argument_errors
 from attnkit._ops.training import dense_attention
 
 if TYPE_CHECKING or HAVE_TORCH:
@@ -97,10 +97,7 @@ def check_call(
     if torch._C._is_any_autocast_enabled():
         query, key, value, attn_mask = (_autocast(x) for x in (query, key, value, attn_mask))
     _check_dtypes(query, key, value, attn_mask)
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"{_NAME}: dropout_p is {dropout_p}, but needs to be from 0 to 1")
-    if scale is not None and not -_MAX_SCALE <= scale <= _MAX_SCALE:
-        raise ValueError(f"{_NAME}: scale is {scale}, but needs to be finite in float32")
+    _check_numbers(dropout_p, scale)
 
     q, k, v = query.shape, key.shape, value.shape
     is_regular = (
@@ -121,14 +118,18 @@ def check_call(
 
 
 def attend(call: Call) -> Tensor:
-    out = _attend_heads(call, *call[:4]) if call.is_regular else _attend_broadcast(call)
+    out = (
+        _attend_heads(call, call.query, call.key, call.value, call.mask)
+        if call.is_regular
+        else _attend_broadcast(call)
+    )
     # Callers view the result, so it has the strides that PyTorch's would.
-    return out if out.is_contiguous() or _is_fused_in_pytorch(call) else out.contiguous()
+    return out if _is_fused_in_pytorch(call) else out.contiguous()
 
 
 def _is_fused_in_pytorch(call: Call) -> bool:
     """PyTorch's fused kernels keep the query's order in memory, and its unfused attention does not."""
-    query, key, value, mask = call[:4]
+    query, key, value, mask = call.query, call.key, call.value, call.mask
     if not call.is_regular and not (
         query.ndim == key.ndim == value.ndim == 3
         and query.shape[0] == call.heads
@@ -140,7 +141,7 @@ def _is_fused_in_pytorch(call: Call) -> bool:
 
 
 def _attend_broadcast(call: Call) -> Tensor:
-    query, key, value, mask = call[:4]
+    query, key, value, mask = call.query, call.key, call.value, call.mask
     rank = max(query.ndim, key.ndim, value.ndim)
     shape = (*call.batch, call.heads, query.shape[-2], value.shape[-1])[-rank:]
     if any(size == 0 for size in shape) or call.kv_heads == 0:
@@ -259,6 +260,16 @@ def _check_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
         raise ValueError(f"{_NAME}: attn_mask is on {mask.device}, but needs to be on the query's {device}")
 
 
+def _check_numbers(dropout_p: float, scale: float | None) -> None:
+    check_number("scaled_dot_product_attention: dropout_p", dropout_p)
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"{_NAME}: dropout_p is {dropout_p}, but needs to be from 0 to 1")
+    if scale is not None:
+        check_number("scaled_dot_product_attention: scale", scale)
+        if not -_MAX_SCALE <= scale <= _MAX_SCALE:
+            raise ValueError(f"{_NAME}: scale is {scale}, but needs to be finite in float32")
+
+
 def _check_rows(q: Sequence[int], k: Sequence[int], v: Sequence[int]) -> None:
     if k[-1] != q[-1]:
         raise ValueError(f"{_NAME}: key has head size {k[-1]}, but needs the query's {q[-1]}")
@@ -272,6 +283,7 @@ def _check_rows(q: Sequence[int], k: Sequence[int], v: Sequence[int]) -> None:
 def _check_mask_shape(shape: Sequence[int], scores: Sequence[int]) -> None:
     fits = len(shape) <= len(scores)
     for axis in range(-len(shape), 0):
-        fits = fits and (shape[axis] == scores[axis] or shape[axis] == 1)
+        # Unlike `or`, this can be decided for a traced size that depends on data.
+        fits = fits and (shape[axis] == scores[axis]) | (shape[axis] == 1)
     if not fits:
         raise ValueError(f"{_NAME}: attn_mask has shape {[*shape]}, but needs to broadcast to {[*scores]}")

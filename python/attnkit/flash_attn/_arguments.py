@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnkit._errors import check_number
+
 
 def score_options(
     softmax_scale: float | None,
@@ -21,6 +23,7 @@ def score_options(
     except (TypeError, ValueError):
         raise TypeError(f"flash_attn: window_size is {window_size}, but needs to be two integers") from None
     left, right = as_integer("window_size[0]", left), as_integer("window_size[1]", right)
+    check_number("flash_attn: softcap", softcap)
     return {
         "scale": softmax_scale,
         "causal": causal,

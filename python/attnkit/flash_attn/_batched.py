@@ -46,7 +46,7 @@ def flash_attn_func(
     check_shape("k", k, q.shape[0], "Lk", "Hkv", q.shape[3])
     check_shape("v", v, *k.shape[:3], "Dv")
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return attend(q, k, v, dropout_p, options, return_attn_probs, (*q.shape[:2], k.shape[1]))
+    return attend(q, k, v, dropout_p, options, return_attn_probs, (q.shape[0], q.shape[1], k.shape[1]))
 
 
 @raising_argument_errors

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnkit._errors import check_number
 from attnkit._ops.seeds import draw_seed
 from attnkit._ops.training import dense_attention
 from attnkit.flash_attn._arguments import heads_first
@@ -37,6 +38,7 @@ def _attend(
     return_attn_probs: bool,
     sizes: tuple[int, int, int],
 ) -> Any:
+    check_number("flash_attn: dropout_p", dropout_p)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"flash_attn: dropout_p is {dropout_p}, but needs to be from 0 to 1")
     seed = draw_seed(q) if dropout_p > 0 else None

@@ -72,7 +72,7 @@ def flash_attn_with_kvcache(
     batch, queries, _, size = q.shape
     check_shape("k_cache", k_cache, "pages", "slots", "Hkv", size)
     check_shape("v_cache", v_cache, *k_cache.shape[:3], "Dv")
-    if num_splits < 0:
+    if as_integer("num_splits", num_splits) < 0:
         raise ValueError(f"flash_attn: num_splits is {num_splits}, but needs to be at least 0")
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     tables = _tables(batch, k_cache, cache_batch_idx, block_table)
@@ -88,7 +88,7 @@ def flash_attn_with_kvcache(
         if rotary_cos is not None or rotary_sin is not None:
             raise ValueError("flash_attn: rotary_cos and rotary_sin are given, but need k and v to append")
     else:
-        if is_readable(q):  # a call that attention would refuse has to leave the caches as they are
+        if is_readable(lengths):  # a call that attention would refuse has to leave the caches as they are
             checked = plan(paged_attention, query, k_cache, v_cache, tables, lengths, **options)
             options["plan"] = checked if visible is None else None
         positions = _positions(starts, appended)
@@ -167,8 +167,10 @@ def _positions(starts: Tensor, count: int, step: int = 1) -> Tensor:
 
 
 def _slots(tables: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
-    """The look-up has bounds, so a position past the capacity never lands in another sequence's row."""
     page_size = cache.shape[1]
+    if tables.shape[1] == 1 and is_readable(positions):  # they have been checked
+        return torch.add(positions, tables, alpha=page_size).flatten()
+    # The look-up has bounds, so a position past the capacity never lands in another sequence's row.
     pages = tables.gather(1, positions // page_size)
     return torch.add(positions % page_size, pages, alpha=page_size).flatten()
 
@@ -191,7 +193,8 @@ def _attend(
         check_shape("alibi_slopes", slopes, len(tables), "Hq")
     for index, own_query in enumerate(query.split(queries)):
         one = slice(index, index + 1)
-        own = {"query_lens": options["query_lens"][one], "mask": visible[one]}
-        own |= {"alibi_slopes": slopes[one]} if slopes is not None and slopes.ndim == 2 else {}
-        parts.append(paged_attention(own_query, k_cache, v_cache, tables[one], lengths[one], **options | own))
+        own = {**options, "query_lens": options["query_lens"][one], "mask": visible[one]}
+        if slopes is not None and slopes.ndim == 2:
+            own["alibi_slopes"] = slopes[one]
+        parts.append(paged_attention(own_query, k_cache, v_cache, tables[one], lengths[one], **own))
     return [torch.cat(x) for x in zip(*parts, strict=True)] if options["return_lse"] else torch.cat(parts)

@@ -67,7 +67,7 @@ def flash_attn_varlen_func(
         cu_seqlens_q = torch.cat([cu_seqlens_q, cu_seqlens_q.new_full((2,), q.shape[0])])
         cu_seqlens_k = torch.cat([cu_seqlens_k, cu_seqlens_k[-1:], cu_seqlens_k.new_full((1,), k.shape[0])])
         options["alibi_slopes"] = _with_more_sequences(alibi_slopes, 2)
-    options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    options["cu_seqlens_q"], options["cu_seqlens_k"] = cu_seqlens_q, cu_seqlens_k
     return attend(q, k, v, dropout_p, options, return_attn_probs, (batch, max_seqlen_q, max_seqlen_k))
 
 
@@ -91,9 +91,18 @@ def flash_attn_varlen_kvpacked_func(
     """:func:`flash_attn_varlen_func` with the keys and values in one tensor, ``kv`` [Tk, 2, Hkv, D]."""
     check_shape("kv", kv, "Tk", 2, "Hkv", "D")
     k, v = kv.unbind(1)
-    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *lengths, *options, return_attn_probs)
+    operands = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    return flash_attn_varlen_func(
+        *operands,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+    )
 
 
 @raising_argument_errors
@@ -113,9 +122,18 @@ def flash_attn_varlen_qkvpacked_func(
     """:func:`flash_attn_varlen_func` with all three operands in one tensor, ``qkv`` [T, 3, H, D]."""
     check_shape("qkv", qkv, "T", 3, "H", "D")
     q, k, v = qkv.unbind(1)
-    lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *lengths, *options, return_attn_probs)
+    operands = q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    return flash_attn_varlen_func(
+        *operands,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+    )
 
 
 def _attend_pages(

@@ -12,7 +12,7 @@ import attnkit
 from attnkit import flash_attn
 from attnkit import scaled_dot_product_attention as sdpa
 
-STARTS, SLOPES = starts_of([1, 4, 2]), torch.linspace(0, 1, 6).view(3, 2)
+STARTS, SLOPES = starts_of([1, 4, 2]), torch.tensor([[0.0, 0.2], [0.4, 0.6], [0.8, 1.0]])
 LOWER_RIGHT = causal_lower_right(2, 4)
 
 # Each takes x [B, L, 2, 8] and a bias [2, 2].
@@ -83,6 +83,16 @@ def test_one_compiled_or_exported_graph_serves_any_size(name):
             torch.testing.assert_close(
                 with_gradients(traced, *arguments), with_gradients(function, *arguments)
             )
+
+
+def test_the_number_of_keys_may_depend_on_data():
+    def function(x, chosen):
+        keys = x[:, :, chosen]
+        return sdpa(keys, keys, keys, keys[:, :1, None, :, 0])
+
+    arguments = operands()[0].transpose(1, 2), torch.tensor([True, False, True, True])
+    exported = torch.export.export(as_module(function), arguments).module()
+    torch.testing.assert_close(exported(*arguments), function(*arguments))
 
 
 def test_a_compiled_call_takes_dropout_and_a_causal_bias_object():

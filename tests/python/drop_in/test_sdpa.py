@@ -219,6 +219,7 @@ X = torch.ones(2, 4, 3, 8)
         ({"attn_mask": torch.ones(1, 1, 1, 1, 1)}, ValueError, "attn_mask has shape"),
         ({"attn_mask": causal_lower_right(2, 3)}, ValueError, "attn_mask is for 2 queries"),
         ({"dropout_p": -0.1}, ValueError, "dropout_p is -0.1"),
+        ({"scale": "1"}, TypeError, "scale has type str"),
         ({"scale": math.nan}, ValueError, "scale is nan"),
         ({"scale": torch.ones((), requires_grad=True)}, ValueError, "scale requires grad"),
     ],
