@@ -45,7 +45,7 @@ def test_every_operator_gives_the_bits_that_it_gives_alone(profile, seeds):
             call = entry.draw_within(Draw(seed), 1_000_000)
             jobs.append((entry, call, seed % 2))
         first = next(name for name, x in call.items() if torch.is_tensor(x))
-        jobs.append((entry, call | {first: call[first][(None,) * 7]}, seed % 2))
+        jobs.append((entry, call | {first: call[first].double()}, seed % 2))
     wanted = [bits(*job) for job in jobs]
     assert sum(isinstance(x, str) for x in wanted) == len(ENTRY_POINTS)
     together = threading.Barrier(THREADS, timeout=120)

@@ -186,6 +186,30 @@ def exact_pivotal(q_ik, k_ij, k_jk, v_ij, v_jk, attn_mask, scale, softmax_cap, d
     return torch.where(blind, attend(q_ik * 0), attend(q_ik, ~attn_mask))
 
 
+def draw_sdpa(draw):
+    while "cu_seqlens_q" in (call := draw_attention(draw)):
+        pass
+    operands = {name: call[name].transpose(1, 2) for name in ("query", "key", "value")}
+    mask = call.get("mask")
+    if mask is not None and mask.dtype not in (torch.bool, call["query"].dtype):
+        mask = mask.float()
+    options = {"attn_mask": mask, "is_causal": call["causal"] and mask is None, "scale": call["scale"]}
+    return operands | options | {"enable_gqa": call["query"].shape[2] > call["key"].shape[2]}
+
+
+def exact_sdpa(query, key, value, attn_mask, is_causal, scale, enable_gqa):
+    """In SDPA's own layout the heads are one more leading axis."""
+    if enable_gqa:
+        if 0 in (key.shape[-3], value.shape[-3]):  # no KV head gives zeros
+            key, value = (0 * x.sum(-3, keepdim=True) for x in (key, value))
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    if query.shape[-1] == 0:  # every score is 0
+        query, key = (x.new_zeros(*x.shape[:-1], 1) for x in (query, key))
+    mask = None if attn_mask is None else torch.atleast_2d(attn_mask).unsqueeze(-3)
+    options = {"mask": mask, "causal": value.numel() and is_causal, "top_left": True, "scale": scale}
+    return reference.attention(*(x.unsqueeze(-2) for x in (query, key, value)), **options).squeeze(-2)
+
+
 def draw_cached_prompts(draw):
     counts = [draw.randint(0, 9) for _ in range(draw.randint(1, 3))]
     heads, size, dtype = draw.randint(1, 2), draw.choice((4, 17)), draw.choice(FLOATS)
@@ -227,6 +251,9 @@ OWN = {
     ),
     "floydnet.pivotal_attention": EntryPoint(
         draw_pivotal, attnkit.floydnet.pivotal_attention, exact_pivotal, takes_numpy=False
+    ),
+    "scaled_dot_product_attention": EntryPoint(
+        draw_sdpa, attnkit.scaled_dot_product_attention, exact_sdpa, takes_numpy=False
     ),
     "cache.PagedKVCache": EntryPoint(draw_cached_prompts, attend_through_a_cache, exact_cached_prompts),
 }
