@@ -159,7 +159,7 @@ class Attention:
             self.slope_spread = (2 * self.scale * tanh) ** 2 * tanh_spread
         for bias in self.biases:
             # A bias such as finfo.min absorbs the score, and its error, in fp64 as it does in fp32.
-            absorbs = bias.abs() > 2.0**55 * (scores.abs() + 1)
+            absorbs = abs(bias) > 2.0**55 * (scores.abs() + 1)
             scores = scores + bias
             spread = (spread + U**2 * (bias**2 + scores**2)).masked_fill(absorbs, 0)
         self.scores, self.score_spread = scores, spread
