@@ -43,7 +43,7 @@ struct Attention {
   std::optional<int64_t> lookahead = {};    // a query sees at most this many keys past its own position
   std::optional<Tensor> alibi_slopes = {};  // [Hq] or [B, Hq]
   double dropout = 0;                       // the chance that a weight is dropped
-  std::optional<Tensor> seed = {};          // [], int64: with the shapes, decides which ones are
+  std::optional<Tensor> seed = {};          // [], int64: with a row's place in the call, decides which are
 };
 
 // The gradients of a loss, each in the dtype of what it is the gradient of, or in fp32. Where `forward` has

@@ -13,7 +13,8 @@ using detail::KvSequence;
 
 // A *row* is one query head of one token. A KV sequence has tokens * group rows for each KV head, ordered
 // token by token. Up to this many take the decode path, which reads keys straight from the cache. More rows
-// repay the prefill path, which first packs each tile of keys for the GEMM.
+// repay the prefill path, which first packs each tile of keys for the GEMM. Dense attention has the panel
+// path in place of that, and takes it for fewer rows too if it has few keys, or dropout.
 inline constexpr int64_t kMaxDecodeRows = 16;
 
 // Split-KV: a long KV sequence is cut into *splits*, which threads take separately. Each split leaves an

@@ -8,6 +8,7 @@ namespace attnkit::cpu {
 // summed away in the plane. Any other that broadcasts keeps an index for each tile.
 MaskPlane plane_for(const detail::MaskGradient& gradient, int64_t batch, Range heads, Tiling n, Tiling m,
                     int64_t keys) {
+  if (n.size * m.size == 0 || keys == 0) return {.heads = {0, 1}, .n = {}, .m = {}};
   const auto broadcasts = [&](int axis) { return gradient.sizes[axis] == 1; };
   const auto axis_for = [&](int axis, Tiling tiles, bool may_vanish) -> MaskPlane::Axis {
     if (!broadcasts(axis)) return {tiles.size, 1};

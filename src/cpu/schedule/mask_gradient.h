@@ -43,7 +43,8 @@ MaskPlane plane_for(const detail::MaskGradient& gradient, int64_t batch, Range h
 
 // The schedule of a backward pass. Without a mask's gradient its three functions do nothing.
 struct BackwardSchedule : Schedule {
-  // A phase that clears the gradient and the planes, if it has none, or else adds some planes.
+  // A phase that adds some planes to the gradient. The first lists no planes, and clears the gradient and
+  // their memory.
   struct MaskPhase {
     int64_t phase;
     Range planes;

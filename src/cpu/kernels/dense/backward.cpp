@@ -36,11 +36,12 @@ void for_tiles(Range tokens, Body body) {
 void add_up_sink_gradient(const AttentionGradProblem& p, int64_t query_head) {
   const float sink = p.rule.sinks.number(query_head);
   double sum = 0;
-  Range tokens;
-  for (int64_t sequence = 0; p.layout.tokens > 0 && sequence < p.layout.sequences; ++sequence) {
-    tokens = p.layout.tokens_after(tokens, sequence);
+  // Rows are all that counts here, so packed sequences are taken as one.
+  const int64_t sequences = p.layout.tokens == 0 ? 0 : p.layout.packed() ? 1 : p.layout.sequences;
+  const Range tokens{0, p.layout.tokens};
+  for (int64_t sequence = 0; sequence < sequences; ++sequence) {
     const DenseHead head(p, sequence, tokens, query_head / p.group);
-    for_tiles({0, tokens.size()}, [&](Range some) {
+    for_tiles(tokens, [&](Range some) {
       RowTerms terms[kTileKeys];
       find_row_terms(p, head, {query_head % p.group, some}, terms);
       for (const RowTerms* row = terms; row != terms + some.size(); ++row) {

@@ -25,7 +25,7 @@ class DenseForward {
         // Dropout cancels no offset anyway, and its sums have to include the weights that it drops.
         has_rounded_sums_(kRoundsWeights<Gemm> && !p.rule.dropout),
         output_rows_(p.values.channels + (has_rounded_sums_ ? 1 : 0)),
-        query_floats_(round_up(p.keys.channels, std::max(+kLanes, +kKeyStep)) * kPanelRows),
+        query_floats_(round_up(p.keys.channels, std::max(+kLanes, +kKeyAlignment)) * kPanelRows),
         output_floats_(round_up(p.values.channels + 1, kLanes) * kPanelRows),
         tasks_(arena.take<PanelTask>(ceil_div(most_rows, kPanelRows))),
         queries_(arena.take<float>(ceil_div(most_rows, kPanelRows) * query_floats_)),
@@ -42,7 +42,6 @@ class DenseForward {
     [[maybe_unused]] const typename Gemm::ThreadSetup setup;
     item_ = &item;
     states_ = states;
-    tokens_ = {item.rows.begin / p_.group, ceil_div(item.rows.end, p_.group)};
     panels_ = ceil_div(item.rows.size(), kPanelRows);
     for (int64_t index = 0; index < panels_; ++index) {
       const int64_t first = item.rows.begin + index * kPanelRows;
@@ -67,7 +66,7 @@ class DenseForward {
  private:
   static_assert(Gemm::kTile.columns == kPanelRows);
   // Ranges of keys start at multiples of this, so that leaving out hidden keys changes no bit.
-  static constexpr int kKeyStep = std::max(Panel::kKeyStep, Gemm::kTile.depth);
+  static constexpr int kKeyAlignment = std::max(Panel::kKeyStep, Gemm::kTile.depth);
 
   struct PanelTask {
     Panel panel;
@@ -83,7 +82,7 @@ class DenseForward {
     uint64_t non_finite;  // a bit for each key whose value holds elements that were set to 0
   };
 
-  static Range aligned(Range keys) { return {keys.begin / kKeyStep * kKeyStep, keys.end}; }
+  static Range aligned(Range keys) { return {keys.begin / kKeyAlignment * kKeyAlignment, keys.end}; }
   static Range tile_at(int64_t key, Range keys) {
     const int64_t first = key / kTileKeys * kTileKeys;
     return aligned(keys.intersect({first, first + kTileKeys}));
@@ -131,7 +130,7 @@ class DenseForward {
     for_open_panels([&](PanelTask& task) {
       Panel& panel = task.panel;
       if (panel.relies_on_finite_mask() && score_bound < 0)
-        score_bound = head.score_bound(tokens_, item_->keys);
+        score_bound = head.score_bound(item_->rows, item_->keys);
       const bool is_proven = !panel.relies_on_finite_mask() || panel.is_proven(score_bound);
       task.is_open = !(panel.finish(head, has_rounded_sums_, item_->splits > 1) && is_proven) && !is_careful;
       if (!task.is_open) panel.write(results(head), p_.values.channels);
@@ -165,8 +164,8 @@ class DenseForward {
       fetcher_.will_read(of.values(tile));
     };
     const auto list_rows = [&](const DenseHead& of, const View& tensor, int channels) {
-      for (int64_t member = 0; member < p_.group; ++member)
-        fetcher_.will_read(of.query_tile(tensor, tokens_, member, channels));
+      of.for_query_tiles(tensor, item_->rows, channels,
+                         [&](const TileView& tile) { fetcher_.will_read(tile); });
     };
     if (!following.empty()) {
       list_keys(head, following);
@@ -255,7 +254,6 @@ class DenseForward {
   TileFetcher fetcher_;
   const AttentionItem* item_ = nullptr;
   float* states_ = nullptr;  // of the KV splits
-  Range tokens_;
   int64_t panels_ = 0;
 };
 

@@ -30,7 +30,7 @@ class DenseHead {
 
   int64_t query_head(int64_t member) const { return kv_head * p.group + member; }
 
-  // These three take a tensor with the query's axes.
+  // These four take a tensor with the query's axes.
   std::byte* row(const View& tensor, int64_t token, int64_t member) const {
     return tensor.at(sequence, first_token_ + token, query_head(member));
   }
@@ -43,6 +43,21 @@ class DenseHead {
   }
   TileView query_tile(const View& tensor, Range tokens, int64_t member, int channels) const {
     return tile(tensor, row(tensor, tokens.begin, member), tokens, channels);
+  }
+  // Calls body(tile) for a few tiles that cover these rows, which count token by token.
+  template <class Body>
+  void for_query_tiles(const View& tensor, Range rows, int channels, Body body) const {
+    const Range tokens{rows.begin / p.group, ceil_div(rows.end, p.group)};
+    if (tokens.size() >= p.group) {
+      for (int64_t member = 0; member < p.group; ++member) body(query_tile(tensor, tokens, member, channels));
+      return;
+    }
+    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+      const Range members = rows.shifted(-token * p.group).intersect({0, p.group});
+      TileView heads = tile(tensor, row(tensor, token, members.begin), members, channels);
+      heads.row_stride = tensor.strides[2];
+      body(heads);
+    }
   }
   // This takes one with the keys' axes.
   TileView key_tile(const View& tensor, Range keys, int channels) const {
@@ -61,15 +76,14 @@ class DenseHead {
     return p.row_number(sequence, first_token_ + token, query_head(member));
   }
 
-  // An upper bound on these tokens' scores with these keys, before the mask: |q . k| <= |q| |k|. It may be
+  // An upper bound on these rows' scores with these keys, before the mask: |q . k| <= |q| |k|. It may be
   // NaN.
-  float score_bound(Range tokens, Range keys) const {
+  float score_bound(Range rows, Range keys) const {
     if (!p.rule.scores_are_bounded_by_dots()) return kInfinity;
     Vec query_norm{};
-    for (int64_t member = 0; member < p.group; ++member) {
-      const float norm = norm_bound(query_tile(p.query, tokens, member, p.keys.channels));
-      query_norm = max_magnitude(query_norm, abs(splat(norm)));
-    }
+    for_query_tiles(p.query, rows, p.keys.channels, [&](const TileView& queries) {
+      query_norm = max_magnitude(query_norm, abs(splat(norm_bound(queries))));
+    });
     return 1.02F * query_norm[0] * norm_bound(this->keys(keys)) * __builtin_fabsf(p.rule.scale);
   }
 

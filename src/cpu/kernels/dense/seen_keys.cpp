@@ -31,7 +31,8 @@ SeenKeys::SeenKeys(const DenseHead& head, Range tokens, Range keys, const MaskSp
 
 bool SeenKeys::may_leave_out(const MaskSpan& span, int64_t row) {
   if (span.floor == -kInfinity) return true;
-  if (score_bound_ < 0) score_bound_ = head_.score_bound(tokens_, keys_);
+  if (score_bound_ < 0)
+    score_bound_ = head_.score_bound({tokens_.begin * head_.p.group, tokens_.end * head_.p.group}, keys_);
   return (span.floor + score_bound_) - terms_[row].max < kUnderflow;
 }
 

@@ -3,7 +3,7 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
 
-struct Panel {
+struct PanelOfB {
   static constexpr int kStepsAtOnce = 1;
   template <int Vectors>
   static constexpr int kPrefetchBytes = Prefetcher::kLeastBytes;
@@ -21,7 +21,7 @@ constexpr int kResidentWords = 16 * 1024 / (kPanelVectors * kVectorBytes);
 
 // Multiplies `tiles` register tiles, one below the other, by one panel.
 template <class Dot, int Rows, int Vectors, ALayout Layout>
-[[gnu::flatten, gnu::noinline]] void multiply_panel(Matrix a, int tiles, Panel panel, int depth,
+[[gnu::flatten, gnu::noinline]] void multiply_panel(Matrix a, int tiles, PanelOfB panel, int depth,
                                                     const Target& first_target, Prefetcher& prefetcher) {
   Prefetcher ahead = prefetcher;
   for (Target target = first_target; tiles > 0;
@@ -45,7 +45,7 @@ void VectorMicroKernel<Dot>::multiply_as(Matrix a, int rows, const PackedB& b, c
   const auto vectors = static_cast<int>(round_up(b.columns, kVectorStep * kLanes) / kLanes);
   for (int vector = 0; vector < vectors; vector += kPanelVectors) {
     for (int word = 0; word < depth; word += kResidentWords) {
-      const Panel panel{packed + b_offset(vector, word, words)};
+      const PanelOfB panel{packed + b_offset(vector, word, words)};
       const int stretch = std::min(+kResidentWords, depth - word);
       for_row_tiles<kTileRows>(rows, [&](int row, auto length, int tiles) {
         Target part = c.at(row, int64_t{vector} * kLanes);

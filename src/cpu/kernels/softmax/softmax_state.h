@@ -30,9 +30,11 @@ struct SoftmaxState {
 
   void merge(const SoftmaxState& other, int channels) {
     const MergeShares shares(splat(max), splat(other.max));
+    // A share of 0 also clears what is not finite, since all its weights have become 0.
     for (int c = 0; c < channels; c += kLanes) {
-      const Vec own = load(output + c) * shares.first;
-      store(output + c, other.output != nullptr ? fma(load(other.output + c), shares.second, own) : own);
+      const Vec own = shares.first != 0 ? load(output + c) * shares.first : Vec{};
+      const bool adds = other.output != nullptr && shares.second[0] != 0;
+      store(output + c, adds ? fma(load(other.output + c), shares.second, own) : own);
     }
     sum = sum * shares.first[0] + other.sum * shares.second[0];
     max = shares.joint_max[0];

@@ -125,6 +125,13 @@ VecPair exponentiate_row(const ScoreBlock& block, int row, float top, bool round
 
 [[gnu::flatten]] void scores_to_gradients(const ScoreBlock& block, const RowTerms* terms, Matrix scores,
                                           Matrix gradients, Matrix mask_sums) {
+  // Rows that share their sums are added up here first, so that a long sum has two levels, as in the GEMMs.
+  alignas(kCacheLine) float block_sums[kTileKeys];
+  float* shared_sums = mask_sums.stride == 0 ? mask_sums.data : nullptr;
+  if (shared_sums != nullptr) {
+    mask_sums.data = block_sums;
+    clear(mask_sums, 1, kTileKeys);
+  }
   for (int r = 0; r < block.rows; ++r) {
     const RowRule rule = block.row(r);
     const RowEdits edits(block.tile, rule);
@@ -154,6 +161,9 @@ VecPair exponentiate_row(const ScoreBlock& block, int row, float top, bool round
         unroll<count>([&](auto v) { finish(v, splat(1)); });
       }
     });
+  }
+  for (int key = 0; shared_sums != nullptr && key < block.keys; key += kLanes) {
+    store(shared_sums + key, load(shared_sums + key) + load(block_sums + key));
   }
 }
 
