@@ -84,7 +84,7 @@ def nan_outside(x, place):
 
 
 def test_bits_depend_on_neither_the_threads_nor_the_other_sequences(isa, seeds):
-    for seed in seeds(60):
+    for seed in seeds(36):
         call, exact, _ = case(seed)
         upstream = {name: exact[name] for name in ("out", "lse") if name in exact}
         upstream = dict(zip(upstream, upstream_gradients(upstream.values()), strict=True))

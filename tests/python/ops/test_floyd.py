@@ -57,11 +57,14 @@ def test_many_tiles_and_thin_axes(isa, sizes):
     check(draw_floyd(sum(sizes), sizes))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_bias_of_every_shape_gets_its_gradient(isa, dtype, nan_in_new_tensors):
+@pytest.mark.parametrize(
+    ("dtype", "parity"), [(torch.float32, 0), pytest.param(torch.bfloat16, 1, marks=pytest.mark.large)]
+)
+def test_a_bias_of_every_shape_gets_its_gradient(isa, dtype, parity, nan_in_new_tensors):
+    """Each dtype takes half of the shapes."""
     call = operands(n=3, m=18, k=67, batch=2, heads=2, dtype=dtype)
-    shapes = [*itertools.product((1, 2), (1, 2), (1, 3), (1, 18), (1, 67))][dtype.itemsize // 4 :: 2]
-    for shape in (*shapes, (18, 1), (67,), ()):
+    shapes = itertools.product((1, 2), (1, 2), (1, 3), (1, 18), (1, 67))
+    for shape in (*(shape for shape in shapes if shape.count(1) % 2 == parity), (18, 1), (67,), ()):
         bias = torch.randn(shape).masked_fill(torch.rand(shape) < 0.2, -math.inf)
         functions = attnkit.floyd_attention, reference.floyd_attention, floyd_bounds
         ours, _, _ = assert_within_bounds(*functions, call | {"mask": bias}, ["mask"], f"a bias {shape}")
