@@ -107,7 +107,11 @@ def all_forms():
 def unlike_the_default(parameter):
     if isinstance(parameter.default, bool):
         return not parameter.default
-    return 3 if parameter.annotation in (int, float, int | None, float | None) else torch.ones(1, 1, device="meta")
+    return (
+        3
+        if parameter.annotation in (int, float, int | None, float | None)
+        else torch.ones(1, 1, device="meta")
+    )
 
 
 @pytest.mark.parametrize("name", PUBLIC)
