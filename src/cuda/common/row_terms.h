@@ -16,22 +16,22 @@ struct alignas(16) RowTerms {
   float inverse_sum;
   float delta;  // grad_out . out, less the gradient of lse
 
-  // Replaces `dot`, which is q . k, with its gradient, and `value_dot`, which is grad_out . v, with the
-  // probability. `gain` is dropout's.
+  // Replaces `dot`, which is q . k, with its gradient, and `value_dot`, which is grad_out . v after
+  // dropout, with the probability before dropout.
   template <class T>
-  ATTNKIT_DEVICE void differentiate(Score score, float gain, float& dot, float& value_dot) const {
+  ATTNKIT_DEVICE void differentiate(Score score, float& dot, float& value_dot) const {
     // A forward pass on other kernels may have rounded the largest score down.
     const float below = score.value - max;
     const float probability = exp_for<T>(below > 0 ? 0 : below) * inverse_sum;
-    dot = probability * score.slope * fmaf(value_dot, gain, -delta);
-    value_dot = probability * gain;
+    dot = probability * score.slope * (value_dot - delta);
+    value_dot = probability;
   }
 
   // A mask's entry is the last thing added to its score, so it has the score's own gradient.
   template <class T>
-  ATTNKIT_DEVICE float mask_gradient(Score score, float gain, float value_dot) const {
+  ATTNKIT_DEVICE float mask_gradient(Score score, float value_dot) const {
     float gradient = 0;
-    differentiate<T>({score.value, 1}, gain, gradient, value_dot);
+    differentiate<T>({score.value, 1}, gradient, value_dot);
     return score.value == -INFINITY ? 0 : gradient;
   }
 };

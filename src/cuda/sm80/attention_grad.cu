@@ -198,7 +198,7 @@ __global__ void __launch_bounds__(kThreads) sum_sink_gradients(const __grid_cons
     const int64_t token = peel(sequence, p.layout.tokens);
     float gradient = 0;
     float value_dot = 0;
-    call.terms.at(sequence, blockIdx.x, token)->differentiate<float>({sink, 1}, 1, gradient, value_dot);
+    call.terms.at(sequence, blockIdx.x, token)->differentiate<float>({sink, 1}, gradient, value_dot);
     sum += gradient;
   }
   sum = prefix_sum(sum, Shared<double>{}.data()).total;

@@ -175,7 +175,7 @@ struct GradientTile {
   // Replaces the dots with their gradients and, in a block that keeps keys, the value dots with the weights.
   ATTNKIT_DEVICE void differentiate(Dots& dots, Dots& value_dots, int turn) const {
     const auto by_dot = [](const RowTerms& terms, Score score, float& dot, float& value_dot) {
-      terms.differentiate<T>(score, 1, dot, value_dot);
+      terms.differentiate<T>(score, dot, value_dot);
     };
     apply_dropout(value_dots);
     if (is_plain()) {
@@ -194,7 +194,7 @@ struct GradientTile {
     apply_dropout(value_dots);
     for_each_score(dots, value_dots, turn,
                    [](const RowTerms& terms, Score score, float& dot, float value_dot) {
-                     dot = terms.mask_gradient<T>(score, 1, value_dot);
+                     dot = terms.mask_gradient<T>(score, value_dot);
                    });
   }
 

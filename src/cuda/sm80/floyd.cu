@@ -78,12 +78,17 @@ class FloydBlock {
   ATTNKIT_DEVICE explicit FloydBlock(const Arguments<T>& a) : a_(a), p_(a.p) {}
 
   ATTNKIT_DEVICE void sweep() {
-    int64_t index = blockIdx.x;
-    chunk_ = static_cast<int>(peel(index, a_.chunks));
-    (kSweepsM ? k_ : m_) =
-        static_cast<int>(peel(index, ceil_div(kSweepsM ? p_.pivots : p_.m, kEdge))) * kEdge;
-    n_ = static_cast<int>(peel(index, ceil_div(p_.n, kEdge))) * kEdge;
-    head_ = static_cast<int>(peel(index, p_.heads));
+    // The block's index is taken apart in 32 bits. In 64, the compiler keeps a quotient and spills it.
+    unsigned index = blockIdx.x;
+    const auto next_digit = [&](int64_t size) {
+      const unsigned digit = index % static_cast<unsigned>(size);
+      index /= static_cast<unsigned>(size);
+      return static_cast<int>(digit);
+    };
+    chunk_ = next_digit(a_.chunks);
+    (kSweepsM ? k_ : m_) = next_digit(ceil_div(kSweepsM ? p_.pivots : p_.m, kEdge)) * kEdge;
+    n_ = next_digit(ceil_div(p_.n, kEdge)) * kEdge;
+    head_ = next_digit(p_.heads);
     batch_ = static_cast<int>(index);
     int& swept = kSweepsM ? m_ : k_;
 #pragma unroll 1
@@ -108,12 +113,13 @@ class FloydBlock {
         n_ = corner[2];
         m_ = corner[3];
         k_ = corner[4];
-        const Cells value_cells = dots_of(a_.value_side, false);
+        Cells value_cells = dots_of(a_.value_side, false);
         const Cells cells = dots_of(a_.query_side, false);
+        apply_dropout(value_cells, p_.rule.dropout.kept_gain);
         const RowTerms terms = pair_terms();
 #pragma unroll
         for (int i = 0; i < kCells; ++i)
-          sums.at[i] += terms.mask_gradient<T>(score_at(i, cells.at[i]), gain_at(i), value_cells.at[i]);
+          sums.at[i] += terms.mask_gradient<T>(score_at(i, cells.at[i]), value_cells.at[i]);
       });
     }
     // No other thread reads these cells of the dots.
@@ -196,14 +202,17 @@ class FloydBlock {
     return score_of(p_.rule, TileKind::kMixed, DirectSite{p_.rule, row, 0}, dot);
   }
 
-  ATTNKIT_DEVICE bool is_kept(int cell) const {
+  // Zeros the cells whose weights dropout drops, and multiplies the others by `gain`.
+  ATTNKIT_DEVICE void apply_dropout(Cells& cells, float gain) const {
     const detail::Dropout& dropout = p_.rule.dropout;
-    return !dropout ||
-           dropout.keeps(dropout.row_key(pair_number()), static_cast<uint32_t>(k_ + first_cell() + cell));
+    if (!dropout) return;
+    const uint64_t row_key = dropout.row_key(pair_number());
+#pragma unroll 1
+    for (int i = 0; i < kCells; ++i) {
+      const bool kept = dropout.keeps(row_key, static_cast<uint32_t>(k_ + first_cell() + i));
+      cells.shift_in(kept ? cells.at[0] * gain : 0);
+    }
   }
-
-  // What dropout multiplies the cell's weight by.
-  ATTNKIT_DEVICE float gain_at(int cell) const { return is_kept(cell) ? p_.rule.dropout.kept_gain : 0; }
 
   // Turns dot products into weights, relative to the pair's new maximum. Returns what its sums decay by.
   ATTNKIT_DEVICE float exponentiate(Cells& cells) {
@@ -220,13 +229,12 @@ class FloydBlock {
     divisor_ *= decay;
 #pragma unroll
     for (int i = 0; i < kCells; ++i) {
-      const float weight = exp_for<T>(cells.at[i] - max);
-      sum_ += weight;
-      // A dropped weight still counts in the divisor. The others get their gain with the result, in fp32.
-      const bool kept = is_kept(i);
-      divisor_ += kept ? widen(narrow<T>(weight)) : weight;
-      cells.at[i] = kept ? weight : 0;
+      cells.at[i] = exp_for<T>(cells.at[i] - max);
+      sum_ += cells.at[i];
+      divisor_ += widen(narrow<T>(cells.at[i]));
     }
+    // A dropped weight still counts in both sums. The others get their gain with the result, in fp32.
+    apply_dropout(cells, 1);
     return decay;
   }
 
@@ -258,10 +266,12 @@ class FloydBlock {
       const float decay = exponentiate(cells);
       if (first_cell() == 0) a_.row_factors[warp * kEdge + cell_m()] = decay;
     } else {
+      apply_dropout(value_cells, p_.rule.dropout.kept_gain);
       const RowTerms terms = pair_terms();
 #pragma unroll
       for (int i = 0; i < kCells; ++i)
-        terms.differentiate<T>(score_at(i, cells.at[i]), gain_at(i), cells.at[i], value_cells.at[i]);
+        terms.differentiate<T>(score_at(i, cells.at[i]), cells.at[i], value_cells.at[i]);
+      if constexpr (kSweepsM) apply_dropout(value_cells, p_.rule.dropout.kept_gain);
     }
     __syncthreads();
     store_weights(0, cells);
