@@ -1,29 +1,35 @@
 """Runs transformers' models on attnkit. docs/models.md is the manual."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import inspect
+import sys
+import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
-from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
-
-from attnkit.hf._attention import IMPLEMENTATION, attend, refuse_inexact
-from attnkit.hf._batching import init_continuous_batching, with_cache_read_in_place
-from attnkit.hf._cache import PagedCache, check_kv_dtype
-from attnkit.hf._latent import latent_forward
-from attnkit.hf._masks import make_mask
-from attnkit.hf._rotary import ROTARY_MODULES, rotary_forward
-
-__all__ = ["PagedCache", "disable", "enable"]
-
-# The tests run a model of each of these types.
-_MODEL_TYPES = (
-    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"),
-    *("gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "gpt_oss", "granite", "llama", "mistral"),
-    *("olmo2", "phi3", "qwen2", "qwen3", "smollm3"),
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    DynamicCache,
+    EncoderDecoderCache,
+    PreTrainedConfig,
+    PreTrainedModel,
 )
+
+from attnkit.hf import _paths
+from attnkit.hf._attention import IMPLEMENTATION, UNSERVED_ARGUMENTS, attend
+from attnkit.hf._batching import init_continuous_batching, with_cache_read_in_place
+from attnkit.hf._cache import PagedCache
+from attnkit.hf._latent import AbsorbedLatents
+from attnkit.hf._layer import QUANTIZED, check_kv_dtype
+from attnkit.hf._masks import make_mask
+from attnkit.hf._paths import Path
+from attnkit.hf._rotary import FusedRope
+from attnkit.hf._shortcuts import Method, cache_among
+from attnkit.hf._stock_code import PatchedError
+
+__all__ = ["PagedCache", "Path", "disable", "enable", "paths"]
 
 AttentionInterface.register(IMPLEMENTATION, attend)
 AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
@@ -33,14 +39,9 @@ AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
 class _Changes:
     """What `enable` changed in a model, so that `disable` can undo it."""
 
-    implementations: dict[str, str]  # by sub-configuration
-    hook: RemovableHandle
-    methods: list[tuple[Any, str, Any]] = field(default_factory=list)
-
-    def override(self, module: Any, name: str, function: Callable[..., Any], *arguments: Any) -> None:
-        # Unlike a closure, a partial follows its module through deepcopy and pickle.
-        setattr(module, name, functools.partial(function, module, *arguments))
-        self.methods.append((module, name, vars(module)[name]))
+    kv_dtype: torch.dtype | None
+    implementations: list[tuple[PreTrainedConfig, str | None]]
+    hooks: list[RemovableHandle]
 
 
 def enable(model: Any, kv_dtype: torch.dtype | None = None) -> Any:
@@ -49,24 +50,25 @@ def enable(model: Any, kv_dtype: torch.dtype | None = None) -> Any:
     ``kv_dtype`` is ``torch.int8`` for a quantised cache, and otherwise the model's. Returns the model.
     """
     inner = _unwrapped(model, "enable")
-    _check_supported(inner)
-    check_kv_dtype(kv_dtype, inner.dtype)
+    _check_supported(inner, kv_dtype)
     disable(inner)
-    configs = {"": inner.config} | {name: getattr(inner.config, name) for name in inner.config.sub_configs}
-    implementations = {name: config._attn_implementation for name, config in configs.items()}
-    inner.set_attn_implementation(IMPLEMENTATION)
-    changes = _Changes(implementations, inner.register_forward_pre_hook(_before_forward, with_kwargs=True))
-    inner._attnkit_changes = changes
+    configs = {id(module.config): module.config for module in inner.modules() if _follows_its_config(module)}
+    hooks = [
+        inner.register_forward_pre_hook(_before_forward, with_kwargs=True),
+        inner.register_forward_hook(_after_forward, with_kwargs=True),
+    ]
+    inner._attnkit_changes = _Changes(
+        kv_dtype, [(x, x._attn_implementation) for x in configs.values()], hooks
+    )
+    for config in configs.values():
+        config._attn_implementation_internal = IMPLEMENTATION
 
-    # transformers has no public hook for any of these.
-    if inner.can_generate():
-        changes.override(inner, "_prepare_cache_for_generation", _prepare_cache, kv_dtype)
-        changes.override(inner, "init_continuous_batching", init_continuous_batching)
+    # transformers has no public hook for either of these.
+    if hasattr(inner, "_prepare_cache_for_generation"):
+        inner._prepare_cache_for_generation = Method(_prepare_cache, inner)
+        inner.init_continuous_batching = Method(init_continuous_batching, inner)
     for module in inner.modules():
-        if hasattr(module, "expand_kv"):
-            changes.override(module, "forward", latent_forward)
-        elif type(module).__name__ in ROTARY_MODULES and "forward" not in vars(module):
-            changes.override(module, "forward", rotary_forward)
+        _add_shortcut(module)
     return model
 
 
@@ -76,15 +78,25 @@ def disable(model: Any) -> Any:
     changes: _Changes | None = vars(inner).pop("_attnkit_changes", None)
     if changes is None:
         return model
-    if inner.can_generate():
+    if hasattr(inner, "destroy_cached_continuous_batching_manager"):
         inner.destroy_cached_continuous_batching_manager()  # it makes no masks, which other attention needs
-    for module, name, method in changes.methods:
-        if vars(module).get(name) is method:  # if it was wrapped since, it stays and passes calls on
+    for module in inner.modules():
+        _paths.forget(module)
+        # A method that was wrapped since stays, and passes its calls on.
+        for name in [name for name, value in vars(module).items() if isinstance(value, Method)]:
             delattr(module, name)
-    changes.hook.remove()
-    if inner.config._attn_implementation == IMPLEMENTATION:
-        inner.set_attn_implementation(changes.implementations)
+    for hook in changes.hooks:
+        hook.remove()
+    for config, implementation in changes.implementations:
+        if config._attn_implementation == IMPLEMENTATION:
+            config._attn_implementation_internal = implementation
     return model
+
+
+def paths(model: Any) -> dict[str, Path]:
+    """How each attention module last ran on attnkit, by its name in the model. Compiled code leaves no record."""
+    found = {name: _paths.path_of(module) for name, module in _unwrapped(model, "paths").named_modules()}
+    return {name: path for name, path in found.items() if path is not None}
 
 
 def _unwrapped(model: Any, caller: str) -> Any:
@@ -97,42 +109,86 @@ def _unwrapped(model: Any, caller: str) -> Any:
     )
 
 
-def _check_supported(model: Any) -> None:
-    kind = model.config.model_type
-    if kind not in _MODEL_TYPES:
-        raise ValueError(f"hf.enable: model is a {kind}, but needs to be one of {', '.join(_MODEL_TYPES)}")
-    if not type(model.base_model).__module__.startswith(f"transformers.models.{kind.removesuffix('_text')}."):
+def _uses_interface(module: torch.nn.Module) -> bool:
+    """Whether the module comes from a file whose attention is looked up in transformers' interface."""
+    sources = [sys.modules.get(cls.__module__) for cls in type(module).__mro__ if cls is not PreTrainedModel]
+    return any(
+        hasattr(source, "ALL_ATTENTION_FUNCTIONS") for source in sources if source is not _MODELING_UTILS
+    )
+
+
+_MODELING_UTILS = sys.modules[PreTrainedModel.__module__]
+
+
+def _follows_its_config(module: Any) -> bool:
+    if not isinstance(getattr(module, "config", None), PreTrainedConfig):
+        return False
+    return _uses_interface(module) or (
+        isinstance(module, PreTrainedModel) and module._can_set_attn_implementation()
+    )
+
+
+def _check_supported(model: Any, kv_dtype: torch.dtype | None) -> None:
+    kind = model.config.model_type or type(model).__name__
+    kinds = {type(module): module for module in model.modules()}
+    if not any(map(_uses_interface, kinds.values())):
         raise ValueError(
-            f"hf.enable: model has code of its own in {type(model.base_model).__module__}, "
-            "but needs transformers': load it without trust_remote_code"
+            f"hf.enable: model is a {kind}, but needs to be one that uses transformers' attention interface"
         )
-    if getattr(model.config, "add_cross_attention", False):
-        raise ValueError("hf.enable: model has cross-attention, but needs to be a decoder alone")
-    if model.config.output_attentions:
-        raise ValueError("hf.enable: the config sets output_attentions, but fused attention has no weights")
-    for module in model.modules():
-        forward = vars(module).get("forward", latent_forward)
-        if hasattr(module, "expand_kv") and getattr(forward, "func", forward) is not latent_forward:
-            raise ValueError(f"hf.enable: a {type(module).__name__} has a patched forward, but needs ours")
+    for cls in kinds:
+        # A call's keywords are among the constants of its code.
+        constants = getattr(getattr(inspect.unwrap(cls.forward), "__code__", None), "co_consts", ())
+        words = {
+            word for x in constants for word in (x if isinstance(x, tuple) else [x]) if isinstance(word, str)
+        }
+        if unserved := words.intersection(UNSERVED_ARGUMENTS):
+            raise ValueError(
+                f"hf.enable: {cls.__name__} leaves its mask to a kernel that takes {unserved.pop()}, but attnkit has none"
+            )
     if model.device.type != "cpu":
         raise ValueError(f"hf.enable: model is on {model.device}, but needs to be on the CPU")
+    check_kv_dtype(kv_dtype, model.dtype)
+    if kv_dtype in QUANTIZED:
+        if hasattr(model, "_supports_default_dynamic_cache") and not model._supports_default_dynamic_cache():
+            raise ValueError(f"hf.enable: kv_dtype is {kv_dtype}, but a {kind} needs a cache of its own kind")
+        PagedCache(model.config, kv_dtype)
+
+
+def _add_shortcut(module: Any) -> None:
+    if not hasattr(module, "o_proj"):
+        return _paths.record_obstacle(module, "no shortcut is written for its code")
+    if "forward" in vars(module):
+        return _paths.record_obstacle(module, "its forward is patched")
+    try:
+        shortcut = (AbsorbedLatents if hasattr(module, "expand_kv") else FusedRope)(module)
+    except PatchedError as error:
+        return _paths.record_obstacle(module, f"{error} is not transformers' own")
+    if shortcut.variant is None:
+        return _paths.record_obstacle(module, "no shortcut is written for its code")
+    module.forward = shortcut
+    return None
+
+
+def _paged_cache_among(arguments: dict[str, Any]) -> PagedCache | None:
+    cache = cache_among(arguments)
+    cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+    return cache if isinstance(cache, PagedCache) else None
 
 
 def _before_forward(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if model.config._attn_implementation != IMPLEMENTATION:
-        return None
-    refuse_inexact(0, kwargs)  # GPT-2 does not pass its arguments on
-    return args, with_cache_read_in_place(kwargs)
+    if (cache := _paged_cache_among(kwargs)) is not None:
+        cache._begin_pass(model._attnkit_changes.kv_dtype)
+    elif model.config._attn_implementation == IMPLEMENTATION:
+        return args, with_cache_read_in_place(kwargs)
+    return None
 
 
-def _prepare_cache(
-    model: Any,
-    kv_dtype: torch.dtype | None,
-    generation_config: Any,
-    model_kwargs: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+def _after_forward(model: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    if (cache := _paged_cache_among(kwargs)) is not None:
+        cache._end_pass()
+
+
+def _prepare_cache(model: Any, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any) -> Any:
     """Puts a PagedCache in place of ``generate``'s default cache.
 
     If the caller passes ``cache=`` or sets ``cache_implementation``, attnkit reads that cache and makes no
@@ -142,9 +198,25 @@ def _prepare_cache(
     result = type(model)._prepare_cache_for_generation(
         model, generation_config, model_kwargs, *args, **kwargs
     )
-    enabled = model.config._attn_implementation == IMPLEMENTATION
-    if enabled and not chosen and type(model_kwargs.get("cache")) is DynamicCache:
-        model_kwargs["cache"] = PagedCache(model.config, kv_dtype)
-        if generation_config.is_assistant:
-            model_kwargs["cache"].activate_past_recording()
+    changes = vars(model).get("_attnkit_changes")
+    outer = model_kwargs.get("cache")
+    if changes is None or chosen or outer is None:
+        return result
+    if model.config.get_text_config(decoder=True)._attn_implementation != IMPLEMENTATION:
+        return result
+    stock = outer.self_attention_cache if isinstance(outer, EncoderDecoderCache) else outer
+    cache = PagedCache(model.config, changes.kv_dtype)
+    if type(stock) is not DynamicCache or len(stock) != len(cache):
+        if changes.kv_dtype in QUANTIZED:
+            warnings.warn(
+                f"hf: the model makes a cache of its own, so kv_dtype={changes.kv_dtype} does not apply",
+                stacklevel=1,
+            )
+        return result
+    if generation_config.is_assistant:
+        cache.activate_past_recording(recurrent_states_to_keep=generation_config.num_assistant_tokens)
+    if stock is outer:
+        model_kwargs["cache"] = cache
+    else:
+        outer.self_attention_cache = cache
     return result

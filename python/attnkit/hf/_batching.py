@@ -1,7 +1,7 @@
 """Continuous batching: attention over transformers' own paged cache, in place."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,9 @@ from transformers.generation.continuous_batching.cache import PagedAttentionCach
 
 import attnkit
 from attnkit.hf._attention import IMPLEMENTATION
+from attnkit.hf._lazy import placeholder
 from attnkit.hf._pages import Pages
+from attnkit.hf._visibility import Visibility
 
 
 def init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -32,32 +34,45 @@ def init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 def with_cache_read_in_place(inputs: dict[str, Any]) -> dict[str, Any]:
     """Replaces the cache among a forward pass's arguments, as its ``update`` would copy every sequence."""
-    if not isinstance(inputs.get("cache"), PagedAttentionCache):
+    if type(inputs.get("cache")) is not PagedAttentionCache:
         return inputs
     return inputs | {"cache": _Batch(inputs), "attention_mask": None, "is_causal": True}
 
 
-class _Batch:
+class _Batch(PagedAttentionCache):
     """Stands for the cache during one forward pass, whose sequences are packed into one row."""
+
+    packs_rows = True
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __init__(self, inputs: dict[str, Any]) -> None:
+        self._inputs = inputs
         self._layers: dict[int, tuple[_Blocks, int]] = {}
         for allocator in inputs["cache"].cache_allocators.values():
             blocks = _Blocks(allocator, inputs)
             self._layers |= {layer: (blocks, index) for index, layer in enumerate(allocator.layer_indices)}
 
-    def get_query_offset(self, layer_idx: int = 0) -> int:
-        return 0
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_inputs"]["cache"], name)
 
-    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return query_length, 0
-
-    def update(self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int, **others: Any) -> Any:
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, kwargs: Any
+    ) -> Any:  # type: ignore[override]
         blocks, index = self._layers[layer_idx]
         pages = blocks.pages(index)
-        pages.write(keys, values)
-        return pages, pages
+        pages.write(key_states, value_states)
+        if torch.compiler.is_compiling():
+            return pages, pages
+        # If the model's code reads the keys, it gets the copy that transformers makes, with these lengths.
+        kwargs["cu_seq_lens_k"] = blocks.key_starts
+        pages.read = lambda by_model: self._inputs["cache"].update(
+            key_states, value_states, layer_idx, dict(self._inputs)
+        )
+        keys, values = (
+            placeholder((1, x.shape[1], blocks.keys, x.shape[3]), pages.dtype)
+            for x in (key_states, value_states)
+        )
+        return pages.as_tensors((keys, values))
 
 
 def _ranges(starts: torch.Tensor, lens: torch.Tensor, stride: int = 1) -> torch.Tensor:
@@ -85,7 +100,8 @@ class _Blocks:
             writes == allocator.write_trash_index, -1
         )
         query_starts = inputs["cu_seq_lens_q"].long()
-        key_starts = inputs["cu_seq_lens_k"][allocator.layer_type].long()
+        key_starts = self.key_starts = inputs["cu_seq_lens_k"][allocator.layer_type].long()
+        self.keys = int(key_starts[-1])
         present = query_starts.diff() > 0  # a padded batch ends in empty sequences
         query_lens, key_lens = query_starts.diff()[present], key_starts.diff()[present]
         query_starts, key_starts = query_starts[:-1][present], key_starts[:-1][present]
@@ -143,6 +159,10 @@ class _Blocks:
 @dataclass(kw_only=True)
 class _PackedPages(Pages):
     tokens: int  # any queries after these pad a compiled batch
+    window: int | None
+
+    def attend(self, query: torch.Tensor, visibility: Visibility, **options: Any) -> torch.Tensor:
+        return super().attend(query, replace(visibility, window=self.window), **options)
 
     def _run(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
         if len(query) == self.tokens:

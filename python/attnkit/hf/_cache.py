@@ -1,234 +1,202 @@
-"""PagedKVCache behind transformers' cache interface."""
+"""Pages behind transformers' cache interface."""
 
-import functools
-from collections.abc import Callable, Sequence
+import copy
+import os
+import warnings
 from typing import Any
 
 import torch
-from transformers import Cache
-from transformers.cache_utils import CacheLayerMixin, get_layer_types_and_kwargs
+from transformers import DynamicCache
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
-from attnkit._kv_formats import KV_FORMATS, one_of
-from attnkit.hf._pages import LongPrompt, Pages, rows_as_pages
-from attnkit.hf._pool import RowPool
-
-# The values of ``kv_dtype`` that do not depend on the model.
-_QUANTIZED = [getattr(torch, name, name) for name, kv_format in KV_FORMATS.items() if kv_format.quantized]
+from attnkit.hf import _cache_file
+from attnkit.hf._layer import QUANTIZED, SHARE_PAGES, PagedLayer, Shared, check_crop, cut_short
+from attnkit.hf._layer_kinds import PAGED_KINDS
+from attnkit.hf._tables import Pool, Table
 
 
-def check_kv_dtype(kv_dtype: torch.dtype | None, model_dtype: torch.dtype) -> None:
-    if model_dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise ValueError(f"hf: model has dtype {model_dtype}, but needs float32, float16 or bfloat16")
-    if kv_dtype not in (None, model_dtype, *_QUANTIZED):
-        choices = one_of([*map(repr, _QUANTIZED), f"the model's {model_dtype}"])
-        raise ValueError(f"hf: kv_dtype is {kv_dtype!r}, but needs {choices}")
+class PagedCache(DynamicCache):
+    """A ``DynamicCache`` whose keys and values lie in pages, which attnkit's attention reads in place.
 
-
-class _Group:
-    """The layers with the same sliding window, or with none. They share a pool, and a step's tables.
-
-    All rows have one length, as padding is stored like any token.
-    """
-
-    def __init__(self, window: int | None, kv_dtype: torch.dtype | None, latent: bool) -> None:
-        self.window, self.kv_dtype, self.latent = window, kv_dtype, latent
-        self.lengths: list[int] = []  # the tokens that each layer has seen
-        self.pool: RowPool | None = None
-        self.discarded = 0  # the position of the first token that is stored
-        self.recording = False  # whether draft tokens may be cropped; if so, only a crop discards pages
-        self._pages_of: Callable[..., Pages] = Pages  # makes a layer's Pages for this step from its arrays
-
-    def first_needed(self, length: int) -> int:
-        """The first position that the token after ``length`` others sees."""
-        return max(length - self.window + 1, 0) if self.window else 0
-
-    def advance(self, layer: int, keys_shape: Sequence[int], value_size: int, dtype: torch.dtype) -> Pages:
-        """Makes room in a layer for keys [B, Hkv, L, D]."""
-        if layer == 0:
-            self._begin_step(keys_shape, value_size, dtype)
-        assert self.pool is not None
-        self.lengths[layer] += keys_shape[2]
-        return self._pages_of(self.pool.layers[layer])
-
-    def _begin_step(self, keys_shape: Sequence[int], value_size: int, dtype: torch.dtype) -> None:
-        batch, kv_heads, tokens, key_size = keys_shape
-        if self.pool is None:
-            check_kv_dtype(self.kv_dtype, dtype)
-            # In MLA, transformers' keys are the latent and its values are the key's rotated part.
-            self.pool = RowPool(
-                batch,
-                dtype=self.kv_dtype or dtype,
-                layers=len(self.lengths),
-                kv_heads=kv_heads,
-                head_size=key_size + value_size if self.latent else key_size,
-                value_size=key_size if self.latent else value_size,
-                values_in_keys=self.latent,
-            )
-        past = self.lengths[0]
-        first, skipped = self.first_needed(past), 0
-        if not self.recording:
-            self._discard_unneeded()
-            skipped = 0 if past else self.first_needed(tokens)
-        step = self.pool.append([tokens - skipped] * batch)
-        sizes: dict[str, Any] = {"dtype": dtype, "length": past - first + tokens, "window": self.window}
-        if skipped:
-            self.discarded = skipped
-            slots = torch.nn.functional.pad(step.slots.view(batch, -1), (skipped, 0), value=-1).flatten()
-            self._pages_of = functools.partial(
-                LongPrompt, tables=rows_as_pages(batch, tokens), slots=slots, **sizes
-            )
-        else:
-            tables = {name: getattr(step, name) for name in ("block_tables", "context_lens", "query_lens")}
-            sizes["stale"] = first - self.discarded
-            self._pages_of = functools.partial(Pages, tables=tables, slots=step.slots, **sizes)
-
-    def _discard_unneeded(self) -> None:
-        if self.pool and (unneeded := self.first_needed(self.lengths[0]) - self.discarded):
-            counts = [self.pool.cache.discard(sequence, unneeded) for sequence in self.pool.sequences]
-            self.discarded += max(counts, default=0)
-
-    def can_crop_to(self, length: int) -> bool:
-        return length == 0 or self.first_needed(length) >= self.discarded
-
-    def crop_to(self, length: int) -> None:
-        self.lengths = [min(seen, length) for seen in self.lengths]
-        self.discarded = min(self.discarded, self.lengths[0])
-        if self.pool:
-            self.pool.truncate([self.lengths[0] - self.discarded] * len(self.pool.sequences))
-            self._discard_unneeded()
-
-
-class _Layer(CacheLayerMixin):
-    is_croppable = True
-    supports_early_init = False
-
-    def __init__(self, group: _Group, first: "_Layer | None") -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._first = first  # the model's first layer, unless this is it
-        self._past = 0  # the tokens before the current step; only the first layer sets it
-        self._group, self._index = group, len(group.lengths)
-        self.is_sliding = group.window is not None
-        group.lengths.append(0)
-
-    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        """The group's pool is made by its first step."""
-
-    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        pages = self.advance(key_states.shape, value_states.shape[3], value_states.dtype)
-        pages.write(key_states, value_states)
-        return pages, pages
-
-    def advance(self, keys_shape: Sequence[int], value_size: int, dtype: torch.dtype) -> Pages:
-        if self._first is None:
-            self._past = self.get_seq_length()
-        elif self._first._past != self.get_seq_length():
-            raise ValueError(
-                f"PagedCache: a forward pass was cut short, so only {self.get_seq_length()} tokens are "
-                "whole: crop the cache to those, or reset it"
-            )
-        return self._group.advance(self._index, keys_shape, value_size, dtype)
-
-    def get_seq_length(self) -> int:
-        return self._group.lengths[self._index]
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        first = self._group.first_needed(self.get_seq_length())
-        return self.get_seq_length() - first + query_length, first
-
-    def get_max_length(self) -> int:
-        return self._group.window or -1
-
-
-class PagedCache(Cache):
-    """A cache for an enabled model.
-
-    It grows as needed, beams share their common pages, and a layer with a window gives back the pages behind
-    it. ``kv_dtype`` is ``torch.int8`` for a quantised cache, and otherwise the model's.
+    It grows as needed, beams and forks share their common pages, and a layer with a window gives back the pages
+    behind it. ``kv_dtype`` is ``torch.int8`` for a quantised cache, or the model's dtype. By default it is what
+    the model was enabled with.
     """
 
     def __init__(self, config: Any, kv_dtype: torch.dtype | None = None) -> None:
-        super().__init__(layers=[])
-        config = config.get_text_config(decoder=True)
-        layers = config.num_hidden_layers
-        self._windows = [
-            sizes.get("sliding_window") for sizes in get_layer_types_and_kwargs(config)[1][:layers]
-        ]
-        kinds = getattr(config, "indexer_types", ["full"] * layers)
-        self._indexed_layers = [layer for layer in range(layers) if kinds[layer] == "full"]
-        self._latent = hasattr(config, "kv_lora_rank")
-        self._kv_dtype = kv_dtype
-        self.reset()
-
-    def reset(self) -> None:
-        groups = {window: _Group(window, self._kv_dtype, self._latent) for window in self._windows}
-        first = _Layer(groups[self._windows[0]], None)
-        self.layers = [first, *(_Layer(groups[window], first) for window in self._windows[1:])]
-        self._groups = list(groups.values())
-        self._index_pool: RowPool | None = None
+        super().__init__(config=config)
+        self._model = _cache_file.describe_model(config)
+        self._shared = Shared(kv_dtype, hasattr(config.get_text_config(decoder=True), "kv_lora_rank"))
+        empty_tables: dict[int | None, Table] = {}
+        for index, layer in enumerate(self.layers):
+            if kind := PAGED_KINDS.get(type(layer)):
+                names = ("sliding_window", "number_of_states")
+                sizes = {name: getattr(layer, name) for name in names if hasattr(layer, name)}
+                empty = empty_tables.setdefault(sizes.get("sliding_window"), Table(Pool()))
+                self.layers[index] = kind(index=index, shared=self._shared, empty=empty, **sizes)
+        self._check_format(kv_dtype)
+        # The layers check for themselves that no step was cut short, unless they hold more than pages.
+        self._has_states = any(type(layer) is not PagedLayer for layer in self.layers)
+        self._whole: int | None = None  # the tokens before a forward pass that has not ended
+        self._has_changed = False  # since that pass began
 
     @property
     def nbytes(self) -> int:
-        """The bytes of the pages in use."""
-        return sum(pool.nbytes for pool in self._pools)
+        """The bytes that it holds for its tokens: the pages in use, and any other tensors of its layers."""
+        return sum(_cache_file.bytes_of(layer) for layer in self.layers)
 
     @property
     def batch_size(self) -> int:
-        return len(self._pools[0].sequences) if self._pools else -1
+        return max([layer.rows for layer in self._paged_layers()], default=-1)
 
     @property
     def is_initialized(self) -> bool:
-        return bool(self._pools)
+        return any(layer.is_initialized for layer in self._paged_layers())
 
-    @property
-    def _pools(self) -> list[RowPool]:
-        return [pool for pool in (*(group.pool for group in self._groups), self._index_pool) if pool]
+    def fork(self) -> "PagedCache":
+        """A cache that goes on from the same tokens by itself, and shares their pages.
 
-    def activate_past_recording(self, **kwargs: Any) -> None:
-        for group in self._groups:
-            group.recording = True
+        One thread at a time may use a cache and its forks. ``copy.deepcopy`` gives a cache that shares nothing.
+        """
+        return copy.deepcopy(self, {SHARE_PAGES: True})
 
-    def is_recording_past(self, layer_idx: int) -> bool:
-        return self._groups[0].recording
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one safetensors file. If that fails, a file that was at ``path`` stays as it was."""
+        self._check_whole()
+        _cache_file.save(path, self._model, self._shared.kv_dtype, self.layers)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], config: Any) -> "PagedCache":
+        """Reads what :meth:`save` wrote. Raises ValueError for a damaged file, or one of another model."""
+        file = _cache_file.CacheFile(path, _cache_file.describe_model(config))
+        cache = cls(config, file.kv_dtype)
+        file.fill(cache.layers)
+        return cache
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return super().get_seq_length(self._in_place_of(layer_idx))
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        if (other := self._in_place_of(layer_idx)) == layer_idx:
+            return super().get_mask_sizes(query_length, layer_idx)
+        layer: Any = self.layers[layer_idx]
+        return layer.mask_sizes_after(int(self.layers[other].get_seq_length()), query_length)  # type: ignore[no-any-return]
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        self._has_changed = True
+        return super().update(*args, **kwargs)
+
+    def get_conv_state(self, *args: Any, **kwargs: Any) -> Any:
+        self._has_changed = True  # a model changes it in place
+        return super().get_conv_state(*args, **kwargs)
+
+    def get_recurrent_state(self, *args: Any, **kwargs: Any) -> Any:
+        self._has_changed = True
+        return super().get_recurrent_state(*args, **kwargs)
+
+    def reset(self) -> None:
+        super().reset()  # type: ignore[no-untyped-call]
+        self._shared.leader, self._shared.is_reordering, self._whole = None, False, None
+        for layer in self._paged_layers():
+            layer.record_past = False
 
     def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove > 0:
-            raise ValueError(f"PagedCache: crop got {tokens_to_remove}, but needs minus the tokens to remove")
-        length = max(self.get_seq_length() + int(tokens_to_remove), 0)
-        if not all(group.can_crop_to(length) for group in self._groups):
-            raise ValueError(
-                f"PagedCache: cropping to {length} tokens needs some that have left the window: "
-                "call activate_past_recording() before adding what may be cropped"
-            )
-        for group in self._groups:
-            group.crop_to(length)
+        """Removes ``-tokens_to_remove`` tokens. A layer that a step did not reach loses that many fewer."""
+        paged = self._paged_layers()
+        length = max(int(self.get_seq_length()) + int(tokens_to_remove), 0)
+        counts = {
+            id(layer): min(length - layer.get_seq_length(), 0) if layer.keeps_step else int(tokens_to_remove)
+            for layer in paged
+        }
+        check_crop(tokens_to_remove, paged, list(counts.values()))
+        is_recurrent = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in self.layers)
+        if is_recurrent:
+            self._check_whole()
+        # A recurrent state may refuse, and has to do so before anything else has changed.
+        for layer in sorted(
+            self.layers, key=lambda layer: not isinstance(layer, LinearAttentionCacheLayerMixin)
+        ):
+            layer.crop(counts.get(id(layer), tokens_to_remove))
+        self._shared.past = None
+        if self._whole is not None and length <= self._whole:
+            self._whole = None
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        self._select(beam_idx.tolist())
+        rows = self.batch_size
+        if rows >= 0 and not all(-rows <= row < rows for row in beam_idx.tolist()):
+            raise IndexError(
+                f"PagedCache: beam_idx is {beam_idx.tolist()}, but needs to be among its {rows} rows"
+            )
+        was_cut_short, self._shared.is_reordering = self._shared.is_reordering, True
+        super().reorder_cache(beam_idx)  # type: ignore[arg-type]
+        self._shared.is_reordering = was_cut_short
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        if self._pools:
-            self._select(torch.arange(self.batch_size)[indices].tolist())
+        if self.batch_size >= 0:
+            self.reorder_cache(torch.arange(self.batch_size)[indices])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._select([row for row in range(self.batch_size) for _ in range(repeats)])
+        if self.batch_size >= 0:
+            self.reorder_cache(torch.arange(self.batch_size).repeat_interleave(repeats))
 
-    def _select(self, rows: Sequence[int]) -> None:
-        for pool in self._pools:
-            pool.select(rows)
+    def _paged_layers(self) -> list[PagedLayer]:
+        return [layer for layer in self.layers if isinstance(layer, PagedLayer)]
 
-    def _store_index_keys(
-        self, layer: int, keys: torch.Tensor, past_lens: torch.Tensor, new_lens: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Adds an indexer's keys [T, 1, D], which leave padding out. Returns their cache and block tables."""
-        if self._index_pool is None:
-            sizes = {"kv_heads": 1, "head_size": keys.shape[2], "layers": len(self._indexed_layers)}
-            self._index_pool = RowPool(len(new_lens), dtype=keys.dtype, values_in_keys=True, **sizes)
-        pool, index = self._index_pool, self._indexed_layers.index(layer)
-        if index == 0:
-            stored = [pool.cache.length(sequence) for sequence in pool.sequences]
-            if any(wanted > length for wanted, length in zip(past_lens.tolist(), stored, strict=True)):
-                raise ValueError("PagedCache: earlier steps had padding, so attention_mask needs to show it")
-            pool.truncate(past_lens.tolist())  # `crop` cannot do this, as it cannot tell what was padding
-            self._index_step = pool.append(new_lens.tolist())
-        pool.cache.write(index, self._index_step, keys)
-        return pool.layers[index]["key_cache"], self._index_step.block_tables
+    def _in_place_of(self, index: int) -> int:
+        """A model may have lost a layer. If a later one has tokens and this one none, that one answers for it."""
+        if (
+            index < len(self.layers)
+            and isinstance(layer := self.layers[index], PagedLayer)
+            and not layer.is_initialized
+        ):
+            for later in range(index + 1, len(self.layers)):
+                if (
+                    isinstance(other := self.layers[later], PagedLayer)
+                    and other.is_initialized
+                    and other.keeps_step
+                ):
+                    return later
+        return index
+
+    def _check_format(self, kv_dtype: Any) -> None:
+        for index, layer in enumerate(self.layers):
+            if (
+                kv_dtype in QUANTIZED
+                and isinstance(layer, CacheLayerMixin)
+                and not isinstance(layer, PagedLayer)
+            ):
+                raise ValueError(
+                    f"hf: kv_dtype is {kv_dtype}, but layer {index} needs its own {type(layer).__name__}"
+                )
+
+    def _check_whole(self) -> None:
+        if self._whole is not None and self._has_changed:
+            if any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in self.layers):
+                raise ValueError("PagedCache: a forward pass was cut short in its recurrent states: reset it")
+            raise cut_short(self._whole)
+        lengths = {
+            layer.get_seq_length()
+            for layer in self._paged_layers()
+            if layer.keeps_step and layer.is_initialized
+        }
+        if len(lengths) > 1:
+            raise cut_short(min(lengths))
+
+    # An enabled model calls these two around each forward pass.
+
+    def _begin_pass(self, kv_dtype: Any) -> None:
+        if kv_dtype in QUANTIZED and self._shared.kv_dtype is None:
+            if self.is_initialized:
+                warnings.warn(
+                    f"PagedCache: it already holds floats, so kv_dtype={kv_dtype} does not apply",
+                    stacklevel=1,
+                )
+            else:
+                self._shared.kv_dtype = kv_dtype
+        if self._has_states and not torch.compiler.is_compiling():
+            self._check_whole()
+            self._has_changed = False
+            self._whole = int(self.get_seq_length())
+
+    def _end_pass(self) -> None:
+        self._whole = None

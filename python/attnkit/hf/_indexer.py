@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 import attnkit
-from attnkit.hf._cache import PagedCache
 from attnkit.hf._pages import token_rows
 
 
@@ -25,8 +24,8 @@ def select_keys(
     ``counts`` [B, Lk + 1] has the number of tokens before each position, not counting padding.
     """
     batch, tokens, _ = hidden.shape
-    past_lens, context_lens = counts[:, -tokens - 1], counts[:, -1]
-    query_lens = context_lens - past_lens
+    context_lens = counts[:, -1]
+    query_lens = context_lens - counts[:, -tokens - 1]
     is_token = (counts[:, -tokens - 1 :].diff() > 0).flatten()
     chooses = bool(context_lens.max() > indexer.index_topk)
 
@@ -41,14 +40,10 @@ def select_keys(
         for head, x in zip(rotated, (queries, keys), strict=True)
     )
 
-    if isinstance(cache, PagedCache):
-        rows = token_rows(keys)[is_token]
-        key_cache, tables = cache._store_index_keys(indexer.layer_idx, rows, past_lens, query_lens)
-    else:
-        packed = sys.modules[type(indexer).__module__].prepare_indexer_keys(keys[:, 0], counts)
-        if cache is not None:
-            packed = cache.update_compressed_states(packed, indexer.layer_idx, counts, tokens)
-        key_cache, tables = packed[:, :, None], torch.arange(batch)[:, None]
+    packed = sys.modules[type(indexer).__module__].prepare_indexer_keys(keys[:, 0], counts)
+    if cache is not None:
+        packed = cache.update_compressed_states(packed, indexer.layer_idx, counts, tokens)
+    key_cache, tables = packed[:, :, None], torch.arange(batch)[:, None]
     if not chooses:
         return None
 

@@ -1,84 +1,160 @@
-"""A forward pass for DeepSeek's attention modules that leaves the KV cache as latent rows.
+"""A shortcut for DeepSeek's attention modules that leaves the KV cache as latent rows.
 
 transformers' forward pass expands every cached row to each head's key and value, in every step. With few
 queries it is far cheaper to absorb that projection into the query and into attention's result.
 """
 
-import functools
+import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 import attnkit
 from attnkit._arrays import with_values_in_keys
-from attnkit.hf._attention import IMPLEMENTATION, attend, refuse_inexact
-from attnkit.hf._cache import PagedCache
+from attnkit.hf._attention import attend_densely, attend_in_pages
 from attnkit.hf._indexer import select_keys
-from attnkit.hf._masks import Visibility, causal_visibility
-from attnkit.hf._pages import Pages, rows_as_pages, token_rows, without_silent_gradient
+from attnkit.hf._layer import KERNEL_DTYPES, MAX_HEAD_SIZE
+from attnkit.hf._lazy import computed, is_traced
+from attnkit.hf._pages import Pages, pages_of, rows_as_pages, token_rows
+from attnkit.hf._paths import record
+from attnkit.hf._shortcuts import Shortcut, cache_among
+from attnkit.hf._stock_code import StockCode
+from attnkit.hf._visibility import Visibility, visibility_of, with_padding
 
 # The queries in one call of sparse attention. An absorbed query takes half a megabyte at DeepSeek's size.
 _SPARSE_CHUNK = 256
 
 
-def _rotation(module: Any, embeddings: Any, interleaved: bool) -> Callable[[torch.Tensor, torch.Tensor], Any]:
-    """Returns the model's own RoPE function, so that a cache holds what it would without attnkit."""
-    source = sys.modules[type(module).__module__]
-    if module.config.model_type == "deepseek_v2":
-        return lambda query, key: source.apply_rotary_emb(query, key, embeddings)
-    apply = source.apply_rotary_pos_emb_interleave if interleaved else source.apply_rotary_pos_emb
-    return lambda query, key: apply(query, key, *embeddings)
+class _Variant(NamedTuple):
+    rope: str  # "complex", "interleaved", or "configured" for the config's choice of interleaved or halves
+    indexer_rope: str | None = None
+    indexer: tuple[str, str] | None = None  # its class, and the fingerprint of its forward pass
+    shares_indices: bool = False  # whether a layer may take the choice of the one before
 
 
-def latent_forward(module: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    mask, cache = kwargs.get("attention_mask"), kwargs.get("cache", kwargs.get("past_key_values"))
-    sparse = hasattr(module, "indexer")
-    packed = sparse and getattr(mask, "ndim", 0) == 1
-    if packed and isinstance(cache, PagedCache):
-        raise ValueError("hf: cu_seq_lens_q packs several sequences, but a PagedCache needs one in each row")
-    if args or packed or module.config._attn_implementation != IMPLEMENTATION:
-        return type(module).forward(module, hidden_states, *args, **kwargs)
-    refuse_inexact(module.attention_dropout if module.training else 0, kwargs)
-    batch, tokens, _ = hidden_states.shape
-    embeddings, is_glm = kwargs["position_embeddings"], module.config.model_type == "glm_moe_dsa"
+class AbsorbedLatents(Shortcut):
+    methods = ("forward", "expand_kv")
+    variants: ClassVar[dict[str, _Variant]] = {  # type: ignore[misc]
+        "e26319da8758": _Variant("complex"),  # DeepSeek-V2
+        "4cff1d59480d": _Variant("configured"),  # DeepSeek-V3
+        "bbf913064d9c": _Variant("interleaved", "halves", ("DeepseekV32Indexer", "038d5dfa4b82")),
+        "75251c7bca75": _Variant("interleaved", "interleaved", ("GlmMoeDsaIndexer", "460e0fc6689b"), True),
+    }
 
-    if module.q_lora_rank is None:
-        query = module.q_proj(hidden_states)
-    else:
-        query_latent = module.q_a_layernorm(module.q_a_proj(hidden_states))
-        query = module.q_b_proj(query_latent)
-    query = query.unflatten(2, (module.num_heads, -1)).transpose(1, 2)
-    row = module.kv_a_proj_with_mqa(hidden_states)[:, None]
-    latent = module.kv_a_layernorm(row[..., : module.kv_lora_rank])
-    rotate = _rotation(module, embeddings, getattr(module.config, "rope_interleave", True))
-    rotated_query, rotated_key = rotate(
-        query[..., module.qk_nope_head_dim :], row[..., module.kv_lora_rank :]
-    )
-    if cache is not None:
-        latent, rotated_key = cache.update(latent, rotated_key, module.layer_idx, kwargs=kwargs)
-    kv = latent if isinstance(latent, Pages) else torch.cat([latent, rotated_key], -1).to(query.dtype)
-    layer = _Layer(module, query[..., : module.qk_nope_head_dim], rotated_query.to(query.dtype))
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__(module)
+        self._source = sys.modules[inspect.unwrap(type(module).forward).__module__]
+        if self.variant is not None and self.variant.indexer is not None:
+            name, fingerprint = self.variant.indexer
+            self._indexer_class = getattr(self._source, name, None)
+            self._indexer_code = self._indexer_class and StockCode(self._indexer_class, "forward")
+            if self._indexer_code is None or self._indexer_code.fingerprint != fingerprint:
+                self.variant = None
 
-    if not sparse:
-        return module.o_proj(layer.attend(kv, mask).reshape(batch, tokens, -1)), None
-    counts = mask  # here the mask counts the tokens before each position
-    if counts is None:
-        raise ValueError("hf: a sparse attention layer needs the attention_mask of create_compression_mask")
-    if module.indexer is None:
-        positions = kwargs.get("prev_topk_indices")
-    else:
-        rotate = _rotation(module, embeddings, interleaved=is_glm)
-        positions = select_keys(module.indexer, hidden_states, query_latent, rotate, counts, cache)
-    length = counts.shape[1] - 1 + int(counts[0, 0])  # less a static cache's unused slots
-    kv = kv if isinstance(kv, Pages) else kv[:, :, :length]
-    if positions is None:
-        out = layer.attend(kv, causal_visibility(counts[:, -length - 1 :].diff() > 0, tokens))
-    else:
-        out = layer.attend_sparsely(kv, positions, length)
-    out = module.o_proj(out.reshape(batch, tokens, -1))
-    return (out, None, positions) if is_glm else (out, None)
+    def obstacle(self, module: Any, hidden_states: torch.Tensor, arguments: dict[str, Any]) -> str:
+        projection = module.kv_b_proj
+        is_plain = (
+            _is_unchanged(projection, torch.nn.Linear) and type(projection.weight) is torch.nn.Parameter
+        )
+        if not is_plain or projection.bias is not None or "expand_kv" in vars(module):
+            return "kv_b_proj is not a plain matrix, so it cannot be absorbed"
+        if (
+            hidden_states.dtype not in KERNEL_DTYPES
+            or module.kv_lora_rank + module.qk_rope_head_dim > MAX_HEAD_SIZE
+        ):
+            return "no kernel takes its latent rows"
+        is_packed = arguments.get("cu_seq_lens_q") is not None and not getattr(
+            cache_among(arguments), "packs_rows", False
+        )
+        if is_packed:
+            return "its rows pack several sequences"
+        if self.variant.indexer is None:
+            return ""
+        if is_traced() or getattr(arguments.get("attention_mask"), "ndim", 0) != 2:
+            return "the sparse path needs the values of create_compression_mask's result"
+        if name := self._indexer_code.patched_since():
+            return f"{name} is patched"
+        if module.indexer is None:
+            return "" if "prev_topk_indices" in arguments else "it has no indexer"
+        return (
+            ""
+            if _is_unchanged(module.indexer, self._indexer_class)
+            else "its indexer is patched or has hooks"
+        )
+
+    def run(self, module: Any, hidden_states: torch.Tensor, arguments: dict[str, Any]) -> Any:
+        mask, cache = arguments.get("attention_mask"), cache_among(arguments)
+        batch, tokens, _ = hidden_states.shape
+        embeddings, variant = arguments["position_embeddings"], self.variant
+
+        if module.q_lora_rank is None:
+            query = module.q_proj(hidden_states)
+        else:
+            query_latent = module.q_a_layernorm(module.q_a_proj(hidden_states))
+            query = module.q_b_proj(query_latent)
+        query = query.unflatten(2, (module.num_heads, -1)).transpose(1, 2)
+        row = module.kv_a_proj_with_mqa(hidden_states)
+        latent = module.kv_a_layernorm(row[..., : module.kv_lora_rank])[:, None]
+        rotated_query, rotated_key = self._rotation(module, variant.rope, embeddings)(
+            query[..., module.qk_nope_head_dim :], row[:, None, :, module.kv_lora_rank :]
+        )
+        if cache is not None:
+            latent, rotated_key = cache.update(
+                latent.to(query.dtype), rotated_key.to(query.dtype), module.layer_idx, kwargs=dict(arguments)
+            )
+        pages = pages_of(latent, rotated_key)
+        kv = (
+            pages
+            if pages is not None and pages.is_latent
+            else torch.cat([computed(latent), computed(rotated_key)], -1).to(query.dtype)
+        )
+        layer = _Layer(module, query[..., : module.qk_nope_head_dim], rotated_query.to(query.dtype))
+
+        if variant.indexer is None:
+            visibility = visibility_of(
+                module, mask, tokens, kv.length if kv is pages else kv.shape[2], arguments
+            )
+            return module.o_proj(layer.attend(kv, visibility).reshape(batch, tokens, -1)), None
+        counts: Any = mask  # here the mask counts the tokens before each position
+        if module.indexer is None:
+            positions = arguments["prev_topk_indices"]
+        else:
+            rotate = self._rotation(module, variant.indexer_rope, embeddings)
+            positions = select_keys(module.indexer, hidden_states, query_latent, rotate, counts, cache)
+        length = counts.shape[1] - 1 + int(counts[0, 0])  # less a static cache's unused slots
+        kv = kv if isinstance(kv, Pages) else kv[:, :, :length]
+        is_token = counts[:, -length - 1 :].diff() > 0
+        # Every key is chosen until some row has more than the indexer takes.
+        if positions is None or int(counts[:, -1].max()) <= module.config.index_topk:
+            out = layer.attend(kv, with_padding(Visibility(True), is_token, tokens))
+        else:
+            out = layer.attend_sparsely(kv, positions, length)
+        out = module.o_proj(out.reshape(batch, tokens, -1))
+        if not variant.shares_indices:
+            return out, None
+        return out, None, _all_positions(is_token, tokens) if positions is None else positions
+
+    def _rotation(
+        self, module: Any, kind: str, embeddings: Any
+    ) -> Callable[[torch.Tensor, torch.Tensor], Any]:
+        """Returns the model's own RoPE function, so that a cache holds what it would without attnkit."""
+        if kind == "complex":
+            return lambda query, key: self._source.apply_rotary_emb(query, key, embeddings)
+        is_interleaved = module.config.rope_interleave if kind == "configured" else kind == "interleaved"
+        apply = (
+            self._source.apply_rotary_pos_emb_interleave
+            if is_interleaved
+            else self._source.apply_rotary_pos_emb
+        )
+        return lambda query, key: apply(query, key, *embeddings)
+
+
+def _all_positions(is_token: torch.Tensor, queries: int) -> torch.Tensor:
+    """The choice [B, L, Lk] of every key that a query sees, for a later layer that runs its own forward pass."""
+    keys = torch.arange(is_token.shape[1], dtype=torch.int32)
+    return torch.where(is_token[:, None] & (keys <= keys[-queries:, None]), keys, -1)
 
 
 class _Layer:
@@ -88,15 +164,29 @@ class _Layer:
         self._module, self._plain, self._rotated = module, plain_query, rotated_query
         self._rank: int = module.kv_lora_rank
 
-    def attend(self, kv: Any, mask: Any) -> torch.Tensor:
-        length = kv.length if isinstance(kv, Pages) else kv.shape[2]
+    def attend(self, kv: Any, visibility: Visibility) -> torch.Tensor:
+        module, is_paged = self._module, isinstance(kv, Pages)
+        length = kv.length if is_paged else kv.shape[2]
+        starts = visibility.document_starts
+        documents = None if starts is None else (starts, starts)
         if length is not None and self._expanding_is_cheaper(length):
-            return self._attend_expanded(kv, mask)
-        values = kv if isinstance(kv, Pages) else kv[..., : self._rank]
-        out, _ = attend(
-            self._module, self._absorbed(slice(None)), kv, values, mask, scaling=self._module.scaling
+            record(
+                module, "expanded", "with this many queries, expanding the latents is cheaper than absorbing"
+            )
+            latent, rotated = kv.copies() if is_paged else (kv[..., : self._rank], kv[..., self._rank :])
+            keys, values = module.expand_kv(latent.contiguous(), rotated)
+            query = torch.cat([self._plain, self._rotated], -1)
+            out: torch.Tensor = attend_densely(
+                query, keys, values, visibility, documents, scale=module.scaling
+            )
+            return out
+        record(module, "absorbed")
+        query = self._absorbed(slice(None))
+        if is_paged:
+            return self._to_values(attend_in_pages(kv, query, visibility, scale=module.scaling))
+        return self._to_values(
+            attend_densely(query, kv, kv[..., : self._rank], visibility, documents, scale=module.scaling)
         )
-        return self._to_values(out)
 
     def attend_sparsely(self, kv: Any, positions: torch.Tensor, length: int) -> torch.Tensor:
         batch, tokens, top_k = positions.shape
@@ -111,6 +201,7 @@ class _Layer:
         else:
             arrays = with_values_in_keys({"key_cache": kv.transpose(1, 2)}, self._rank)
             tables = rows_as_pages(batch, length)
+        record(self._module, "sparse")
         results = []
         for start in range(0, tokens, _SPARSE_CHUNK):
             chunk = slice(start, start + _SPARSE_CHUNK)
@@ -123,7 +214,8 @@ class _Layer:
                 **tables | {"query_lens": torch.full((batch,), indices.shape[1])},
             )
             results.append(self._to_values(out.unflatten(0, (batch, -1))))
-        return without_silent_gradient(torch.cat(results, 1), *(kv.written if paged else ()))
+        out = torch.cat(results, 1)
+        return kv.guarded(out) if paged else out  # type: ignore[no-any-return]
 
     def _expanding_is_cheaper(self, length: int, top_k: int | None = None) -> bool:
         """Compares the multiplications that one head needs, expanded and absorbed."""
@@ -136,21 +228,10 @@ class _Layer:
         )
         return bool(expanded < absorbed)
 
-    def _attend_expanded(self, kv: Any, mask: Any) -> torch.Tensor:
-        rows = kv.gathered_keys().transpose(1, 2) if isinstance(kv, Pages) else kv
-        keys, values = self._module.expand_kv(rows[..., : self._rank].contiguous(), rows[..., self._rank :])
-        query = torch.cat([self._plain, self._rotated], -1)
-        return attend(self._module, query, keys, values, mask, scaling=self._module.scaling)[0]
-
-    @functools.cached_property
+    @property
     def _weights(self) -> tuple[torch.Tensor, ...]:
         """The projections of a latent to each head's key and to its value: [H, D, rank]."""
-        projection = self._module.kv_b_proj
-        if _is_plain_linear(projection):
-            weight = projection.weight
-        else:  # an adapter or a quantised layer computes more than its `weight` says
-            weight = projection(torch.eye(self._rank, dtype=self._plain.dtype)).T
-        per_head = weight.unflatten(0, (self._module.num_heads, -1))
+        per_head = self._module.kv_b_proj.weight.unflatten(0, (self._module.num_heads, -1))
         return tuple(per_head.split([self._module.qk_nope_head_dim, self._module.v_head_dim], 1))
 
     def _absorbed(self, tokens: slice) -> torch.Tensor:
@@ -166,6 +247,12 @@ class _Layer:
         return values.transpose(0, 1).view(*out.shape[:3], -1)
 
 
-def _is_plain_linear(module: Any) -> bool:
-    changed = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return type(module) is torch.nn.Linear and type(module.weight) is torch.nn.Parameter and not changed
+def _is_unchanged(module: Any, cls: type) -> bool:
+    """Whether calling the module would run its class's forward pass and nothing else."""
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
+    return type(module) is cls and not any(hooks) and "forward" not in vars(module)

@@ -1,80 +1,109 @@
 """The mask function: it tells the attention function what a query sees, without a quadratic mask."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
-from transformers.masking_utils import prepare_padding_mask, sdpa_mask
+from transformers import masking_utils
 
-PAST_ANY_SEQUENCE = 2**30
+from attnkit.hf._lazy import LazyTensor, is_traced, placeholder
+from attnkit.hf._visibility import Visibility, with_padding
 
-
-@dataclass(frozen=True)
-class Visibility:
-    """What transformers carries to each layer in place of a mask. The queries are the last of the keys."""
-
-    causal: bool
-    window: int | None = None
-    mask: torch.Tensor | None = None  # broadcasts to [B, H, Lq, Lk]
-    # In a decode step where the mask only hides left padding: each row's first key, plus PAST_ANY_SEQUENCE.
-    shifted_starts: torch.Tensor | None = None
-    ndim: ClassVar[int] = 4  # transformers passes a mask with four axes on unchanged
+# Each of these factories returns a closure, which its code identifies.
+_FACTORIES: dict[Any, str] = {
+    masking_utils.and_masks().__code__: "all",
+    masking_utils.sliding_window_overlay(1).__code__: "window",
+    masking_utils.sliding_window_bidirectional_overlay(1).__code__: "two-sided window",
+    masking_utils.packed_sequence_mask_function(torch.empty(0)).__code__: "documents",
+    masking_utils.remap_positions_for_packed_sequence(bool, torch.empty(0)).__code__: "within documents",
+}
 
 
-def visibility_of(mask: Visibility | torch.Tensor | None, causal: bool, window: int | None) -> Visibility:
-    """A mask from the caller replaces the layer's ``causal`` and ``window``, which otherwise apply."""
-    if isinstance(mask, Visibility):
-        return mask
-    return Visibility(causal, window if causal else None) if mask is None else Visibility(False, mask=mask)
-
-
-def causal_visibility(is_token: torch.Tensor | None, queries: int, window: int | None = None) -> Visibility:
-    """``is_token`` [B, Lk] is False for padding."""
-    if is_token is None:
-        return Visibility(True, window)
-    mask = is_token[:, None, None]
-    # Neither a traced graph nor vmap can branch on the mask's values.
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return Visibility(True, window, mask)
-    if is_token.all():
-        return Visibility(True, window)
-    if queries > 1 or (is_token[:, :-1] > is_token[:, 1:]).any():
-        return Visibility(True, window, mask)
-    keys = is_token.shape[1]
-    return Visibility(
-        True, window, mask, PAST_ANY_SEQUENCE + keys - is_token.sum(1).clamp(max=window or keys)
-    )
+def _add_pattern(function: Any, visibility: Visibility) -> Visibility | None:
+    """Narrows the visibility by one of transformers' mask functions. Gives None for a pattern of another kind."""
+    if function is masking_utils.causal_mask_function:
+        return replace(visibility, causal=True, lookahead=None)
+    if function is masking_utils.bidirectional_mask_function:
+        return visibility
+    kind = _FACTORIES.get(getattr(function, "__code__", None))
+    terms = inspect.getclosurevars(function).nonlocals if kind else {}
+    if kind == "all":
+        narrowed: Visibility | None = visibility
+        # The documents come last, and what holds within them has to know that there are some.
+        for part in reversed(terms["mask_functions"]):
+            narrowed = narrowed and _add_pattern(part, narrowed)
+        return narrowed
+    if kind == "window" and visibility.window is None:
+        return replace(visibility, window=terms["sliding_window"])
+    if kind == "two-sided window" and visibility.window is None:
+        reach = terms["sliding_window"]
+        return replace(visibility, window=reach + 1, lookahead=None if visibility.causal else reach)
+    if kind == "documents":
+        documents = terms["packed_sequence_mask"]
+        is_first = documents.diff(prepend=documents[:, :1] - 1).flatten() != 0
+        starts = torch.nn.functional.pad(is_first.nonzero()[:, 0], (0, 1), value=len(is_first))
+        return replace(visibility, document_starts=starts)
+    # Positions rise by one within a document, so causality and windows mean the same in either numbering.
+    if kind == "within documents" and visibility.document_starts is not None:
+        return _add_pattern(terms["mask_function"], visibility)
+    return None
 
 
 def make_mask(
     *,
+    batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: int = 0,
+    q_offset: Any = 0,
     kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
     attention_mask: Any = None,
-    local_size: int | None = None,
-    allow_is_causal_skip: bool = True,
-    config: Any = None,
+    dtype: torch.dtype = torch.float32,
+    device: Any = "cpu",
     **others: Any,
-) -> Visibility:
-    if isinstance(attention_mask, Visibility):
-        return attention_mask
-    # transformers allows the skip only if the mask is no more than causality, `local_size` and padding.
-    plain = allow_is_causal_skip and getattr(config, "attention_chunk_size", None) is None
+) -> torch.Tensor | None:
+    """Gives eager attention's mask, lazily. That is what a model's code expects of attention that it does not know."""
+    arguments = others | {
+        "batch_size": batch_size,
+        "q_length": q_length,
+        "kv_length": kv_length,
+        "q_offset": q_offset,
+        "kv_offset": kv_offset,
+        "mask_function": mask_function,
+        "attention_mask": attention_mask,
+        "device": device,
+        "allow_is_causal_skip": False,
+    }
+    shape = (batch_size, 1, q_length, kv_length)
+    if is_traced():
+        rows_are_alike = attention_mask is None and mask_function is masking_utils.causal_mask_function
+        mask = masking_utils.eager_mask(
+            dtype=dtype, **arguments | {"batch_size": 1 if rows_are_alike else batch_size}
+        )
+        return None if mask is None else mask.expand(shape)
+
+    visibility = _add_pattern(mask_function, Visibility())
     # A static cache has unused slots after the queries, and its offset is a tensor.
-    if plain and isinstance(q_offset, int) and q_offset + q_length == kv_offset + kv_length:
-        is_token = prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    are_last = isinstance(q_offset, int) and q_offset + q_length == kv_offset + kv_length
+    if visibility is not None and (are_last or mask_function is masking_utils.bidirectional_mask_function):
+        is_token = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         is_token = None if is_token is None else is_token[:, kv_offset : kv_offset + kv_length]
-        return causal_visibility(is_token, q_length, local_size)
-    mask = sdpa_mask(
-        q_length=q_length,
-        kv_length=kv_length,
-        q_offset=q_offset,
-        kv_offset=kv_offset,
-        attention_mask=attention_mask,
-        local_size=local_size,
-        allow_is_causal_skip=False,
-        **others,
-    )
-    return Visibility(False, mask=mask)
+        visibility = with_padding(visibility, is_token, q_length)
+        if visibility.causal or visibility.window is not None or visibility.document_starts is not None:
+            visibility = replace(visibility, lengths=(q_length, kv_length))
+        elif visibility.mask is None and others.get("allow_is_bidirectional_skip"):
+            return None
+        arguments["allow_is_bidirectional_skip"] = False
+        visible = functools.partial(masking_utils.sdpa_mask, **arguments)
+    else:
+        if (mask := masking_utils.sdpa_mask(**arguments)) is None:
+            return None
+        visibility, visible = Visibility(mask=mask), functools.partial(mask.to)
+
+    def compute() -> torch.Tensor:
+        return torch.where(visible(), torch.zeros((), dtype=dtype, device=device), torch.finfo(dtype).min)
+
+    return LazyTensor.make(placeholder(shape, dtype, device), visibility, compute)

@@ -1,5 +1,6 @@
-"""What a layer gets from a cache in place of its keys and values, and attention over it."""
+"""What a cache's lazy keys and values stand for, and attention over it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,22 +8,14 @@ import torch
 
 import attnkit
 from attnkit._arrays import with_values_in_keys
-from attnkit._kv_formats import format_stored_as
 from attnkit._ops.torch_library import without_gradient
-from attnkit.hf._masks import PAST_ANY_SEQUENCE, Visibility
+from attnkit.hf._lazy import LazyTensor, source_of
+from attnkit.hf._visibility import PAST_ANY_SEQUENCE, Visibility
 
 
 def token_rows(states: torch.Tensor) -> torch.Tensor:
     """From transformers' [B, H, L, D] to [B * L, H, D]."""
     return states.squeeze(2) if states.shape[2] == 1 else states.transpose(1, 2).flatten(0, 1)
-
-
-def without_silent_gradient(result: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
-    """Pages are written detached, so a backward pass through what is read from them has to raise."""
-    if torch.is_grad_enabled() and any(source.requires_grad for source in sources):
-        guarded: torch.Tensor = without_gradient("attention over a paged cache", result, sources)
-        return guarded
-    return result
 
 
 @dataclass
@@ -35,13 +28,31 @@ class Pages:
     dtype: torch.dtype  # of the keys and values before they are stored
     length: int | None = None  # of the keys that a mask covers; None if the sequences' lengths differ
     stale: int = 0  # tokens before those, which have left the window but still have a page
-    window: int | None = None
     written: tuple[Any, ...] = ()  # the step's keys and values [T, Hkv, D]
+    table: Any = None  # which the layer takes as its own once the tokens are written
+    # Copies the keys and values that the step sees, as [B, Hkv, L, D]. It is told whether the model asks.
+    read: Callable[[bool], tuple[torch.Tensor, torch.Tensor]] | None = None
+    earlier: tuple[torch.Tensor, ...] = ()  # stands for earlier tokens, if any of them needed a gradient
+    is_latent: bool = False  # whether the two parts of MLA's rows were written
+    _copies: tuple[torch.Tensor, ...] | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(
-            f"a PagedCache gives no tensor with a {name!r}: call attnkit.hf.enable(model) first"
-        )
+    def as_tensors(
+        self, placeholders: tuple[torch.Tensor, torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        keys = LazyTensor.make(placeholders[0], (self, 0), lambda: self.copies(True)[0])
+        return keys, LazyTensor.make(placeholders[1], (self, 1), lambda: self.copies(True)[1])
+
+    def copies(self, by_model: bool = False) -> tuple[torch.Tensor, ...]:
+        if self._copies is None:
+            assert self.read is not None
+            self._copies = tuple(self.guarded(x) for x in self.read(by_model))
+        return self._copies
+
+    def guarded(self, result: torch.Tensor) -> torch.Tensor:
+        """Pages are written detached, so a backward pass through what is read from them has to raise."""
+        if torch.is_grad_enabled() and any(x.requires_grad for x in (*self.written, *self.earlier)):
+            result = without_gradient("attention over a paged cache", result, (*self.written, *self.earlier))
+        return result
 
     def write(self, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Takes transformers' layout, [B, Hkv, L, D]. In MLA the two are the latent and the rotated key."""
@@ -53,7 +64,7 @@ class Pages:
             return
         self.written = (token_rows(torch.cat([keys, values], -1)),)
         attnkit.write_kv_cache(self.written[0], None, slots=self.slots, **self.arrays)
-        self.arrays = with_values_in_keys(self.arrays, keys.shape[3])
+        self.arrays, self.is_latent = with_values_in_keys(self.arrays, keys.shape[3]), True
 
     def rotate_and_write(
         self,
@@ -70,10 +81,15 @@ class Pages:
 
     def attend(self, query: torch.Tensor, visibility: Visibility, **options: Any) -> torch.Tensor:
         """From queries [T, H, D] to results [T, H, Dv]."""
-        mask = visibility.mask
-        if mask is None:
+        if self.stale and visibility.mask is None and visibility.window is None:
+            visibility = replace(visibility, mask=torch.ones(1, 1, 1, self.length or 0, dtype=torch.bool))
+        if visibility.mask is None:
             out = self._run(
-                query, causal=visibility.causal, window=visibility.window or self.window, **options
+                query,
+                causal=visibility.causal,
+                window=visibility.window,
+                lookahead=visibility.lookahead,
+                **options,
             )
         elif visibility.shifted_starts is not None:
             # A window hides the left padding. Pages before a window are not read, but masked ones are.
@@ -83,16 +99,8 @@ class Pages:
             }
             out = self._run(query, causal=False, **edge, **options)
         else:
-            out = self._attend_masked(
-                query, mask, causal=visibility.causal, window=visibility.window, **options
-            )
-        return without_silent_gradient(out, *self.written)
-
-    def gathered_keys(self) -> torch.Tensor:
-        """A contiguous, dequantised copy of the keys, [B, L, Hkv, D]."""
-        kv_format = format_stored_as(self.arrays["key_cache"].dtype)
-        keys = kv_format.read(self.arrays, "key", self.tables["block_tables"]).to(self.dtype)
-        return without_silent_gradient(keys.flatten(1, 2)[:, : self.length], *self.written)
+            out = self._attend_masked(query, visibility.mask, **visibility.options(), **options)
+        return self.guarded(out)
 
     def _run(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
         out: torch.Tensor = attnkit.paged_attention(query, **self.arrays, **self.tables, **options)
@@ -119,10 +127,22 @@ class Pages:
 class LongPrompt(Pages):
     """A prompt longer than the window. Only its end is stored, so it attends over its own keys and values."""
 
+    def copies(self, by_model: bool = False) -> tuple[torch.Tensor, ...]:
+        return tuple(x.unflatten(0, (-1, self.length)).transpose(1, 2) for x in self.written)
+
     def _run(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
         keys, values = (x.unflatten(0, (-1, self.length)) for x in self.written)
         out: torch.Tensor = attnkit.paged_attention(query, keys, values, **self.tables, **options)
         return out
+
+
+def pages_of(key: Any, value: Any) -> Pages | None:
+    """The pages, if these are a cache's keys and values as it gave them."""
+    if isinstance(key, Pages):
+        return key
+    first, second = source_of(key), source_of(value)
+    is_pair = isinstance(first, tuple) and isinstance(second, tuple) and first[0] is second[0]
+    return first[0] if is_pair and (first[1], second[1]) == (0, 1) else None
 
 
 def rows_as_pages(batch: int, length: int) -> dict[str, Any]:

@@ -1,50 +1,85 @@
-"""A forward pass for attention modules of Llama's shape, in which one call rotates and stores.
+"""A shortcut for attention modules of Llama's shape, in which one call rotates and stores.
 
 transformers' rotation takes sixteen PyTorch calls a layer, and there is no hook that could replace it.
 """
 
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from attnkit.hf._attention import IMPLEMENTATION, refuse_inexact
 from attnkit.hf._cache import PagedCache
-from attnkit.hf._masks import visibility_of
+from attnkit.hf._layer import PagedLayer
+from attnkit.hf._lazy import source_of
+from attnkit.hf._paths import record
+from attnkit.hf._shortcuts import Shortcut, cache_among
+from attnkit.hf._visibility import visibility_of
 
-ROTARY_MODULES = tuple(
-    f"{family}Attention"
-    for family in ("Gemma", "Gemma2", "Gemma3", "Granite", "Llama", "Mistral", "Qwen2", "Qwen3")
-)
+
+class _Variant(NamedTuple):
+    # If the queries and keys are normalised: along which axis their heads lie at that point.
+    norm_head_axis: int | None = None
+    has_softcap: bool = False
 
 
-def rotary_forward(module: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    cache: Any = kwargs.get("cache")
-    if (
-        args
-        or not isinstance(cache, PagedCache)
-        or module.training
-        or torch.is_grad_enabled()
-        or module.config._attn_implementation != IMPLEMENTATION
-    ):
-        return type(module).forward(module, hidden_states, *args, **kwargs)
-    refuse_inexact(0, kwargs)
-    batch, tokens, _ = hidden_states.shape
-    heads = (batch * tokens, -1, module.head_dim)
-    query = module.q_proj(hidden_states).view(heads)
-    key = module.k_proj(hidden_states).view(heads)
-    value = module.v_proj(hidden_states).view(heads)
-    if "q_norm" in module._modules:
-        query, key = module.q_norm(query).to(value.dtype), module.k_norm(key).to(value.dtype)
+class FusedRope(Shortcut):
+    variants: ClassVar[dict[str, _Variant]] = {  # type: ignore[misc]
+        "99fc52774065": _Variant(),  # Llama, Gemma, Granite
+        "ec43b36b0a8b": _Variant(),  # Mistral
+        "f26a8002cba5": _Variant(),  # Qwen2
+        "f0b57568d2e1": _Variant(has_softcap=True),  # Gemma 2
+        "3a69ee687c6c": _Variant(norm_head_axis=1),  # Gemma 3
+        "7def306f808d": _Variant(norm_head_axis=2),  # Qwen3
+    }
 
-    layer: Any = cache.layers[module.layer_idx]
-    pages = layer.advance((batch, key.shape[1], tokens, module.head_dim), module.head_dim, value.dtype)
-    cos, sin = (_per_token(x, batch, tokens) for x in kwargs["position_embeddings"])
-    query = pages.rotate_and_write(query, key, value, cos, sin)
-    visibility = visibility_of(kwargs.get("attention_mask"), module.is_causal, None)
-    # Gemma 3 has the setting too, but does not apply it.
-    softcap = module.attn_logit_softcapping if type(module).__name__ == "Gemma2Attention" else None
-    out = pages.attend(query, visibility, scale=module.scaling, softcap=softcap)
-    return module.o_proj(out.view(batch, tokens, -1)), None
+    def obstacle(self, module: Any, hidden_states: torch.Tensor, arguments: dict[str, Any]) -> str:
+        if torch.compiler.is_compiling():
+            return "it is being compiled"
+        cache = cache_among(arguments)
+        if not isinstance(cache, PagedCache) or type(cache.layers[module.layer_idx]) is not PagedLayer:
+            return "the fused rope needs a PagedCache"
+        if not cache.layers[module.layer_idx].takes_pages(module.head_dim, hidden_states):
+            return "the cache keeps this layer in tensors"
+        if torch.is_grad_enabled():
+            return "the fused rope has no gradient"
+        mask = arguments.get("attention_mask")
+        if arguments.get("cu_seq_lens_q") is not None or (
+            source_of(mask) is None and getattr(mask, "ndim", 0) != 4
+        ):
+            return "the fused rope needs a mask of four axes, and one sequence a row"
+        return ""
+
+    def run(self, module: Any, hidden_states: torch.Tensor, arguments: dict[str, Any]) -> Any:
+        batch, tokens, _ = hidden_states.shape
+        size = module.head_dim
+        query, key, value = (
+            module.q_proj(hidden_states),
+            module.k_proj(hidden_states),
+            module.v_proj(hidden_states),
+        )
+        cache = cache_among(arguments)
+        layer, shape = cache.layers[module.layer_idx], (batch, key.shape[2] // size, tokens, size)
+        cos, sin = arguments["position_embeddings"]
+        if (axis := self.variant.norm_head_axis) is not None:
+            query, key = (
+                norm(x.view(batch, tokens, -1, size).transpose(axis, 2)).transpose(axis, 2).to(value.dtype)
+                for norm, x in ((module.q_norm, query), (module.k_norm, key))
+            )
+        heads = (batch * tokens, -1, size)
+        cache._has_changed = True
+        pages = layer.begin_step(shape, shape, value)
+        query = pages.rotate_and_write(
+            query.reshape(heads),
+            key.reshape(heads),
+            value.view(heads),
+            _per_token(cos, batch, tokens),
+            _per_token(sin, batch, tokens),
+        )
+        layer.end_step(pages)
+        record(module, "fused rope")
+        visibility = visibility_of(module, arguments["attention_mask"], tokens, pages.length, arguments)
+        softcap = module.attn_logit_softcapping if self.variant.has_softcap else None
+        out = pages.attend(query, visibility, scale=module.scaling, softcap=softcap)
+        return module.o_proj(out.view(batch, tokens, -1)), None
 
 
 def _per_token(angles: torch.Tensor, batch: int, tokens: int) -> torch.Tensor:

@@ -18,7 +18,7 @@ from tiny_models import (
 from transformers import AutoConfig, DynamicCache, LlamaForCausalLM, LlamaModel
 
 import attnkit.hf
-from attnkit.hf import _MODEL_TYPES, PagedCache
+from attnkit.hf import PagedCache
 
 # One model for each way to keep a KV sequence: whole, in a window, in both, as latents, and with an indexer.
 KINDS = ("llama", "mistral", "gpt_oss", "deepseek_v3", "glm_moe_dsa")

@@ -38,9 +38,7 @@ def sparse_layer(shape: Shape) -> Trial:
     if past:
         for cache in stock_cache, our_cache:
             cache.update(latents[0], latents[1], 0)
-        stock_cache.update_compressed_states(index_keys, 0, torch.arange(past + 1)[None], past)
-        lens = torch.full((shape.batch,), past)
-        our_cache._store_index_keys(0, index_keys.flatten(0, 1)[:, None], lens * 0, lens)
+            cache.update_compressed_states(index_keys.clone(), 0, torch.arange(past + 1)[None], past)
 
     hidden = shape.random(shape.batch, shape.queries, config.hidden_size)
     inputs = {

@@ -1,0 +1,102 @@
+"""The arrays that hold one layer's pages."""
+
+import copy
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from attnkit._arrays import lasting_empty, name_of_dtype
+from attnkit._kv_formats import KV_FORMATS
+from attnkit.hf._lazy import placeholder
+from attnkit.hf._tables import PAGE_SIZE, Step, Table
+
+
+class RowShape(NamedTuple):
+    """What a layer stores for a token."""
+
+    heads: int
+    key_size: int
+    value_size: int
+    dtype: torch.dtype
+
+
+class Store:
+    """A cache and its forks share it.
+
+    In MLA, transformers' keys are the latent and its values are the key's rotated part. A *latent* store has
+    the two side by side, as one key.
+    """
+
+    def __init__(self, shape: RowShape, kv_dtype: Any, is_latent: bool) -> None:
+        self.shape, self.is_latent = shape, is_latent
+        self.format = KV_FORMATS[name_of_dtype(kv_dtype or shape.dtype)]
+        self.is_read_by_model = False  # whether the model's code has made a lazy tensor copy it
+        sizes = {"key": shape.key_size, "value": shape.value_size}
+        # By the operators' names.
+        self.arrays: dict[str, Any] = {"value_cache": None}
+        for part, size in ({"key": sum(sizes.values())} if is_latent else sizes).items():
+            self.arrays |= self.format.empty_arrays(torch, part, (0, PAGE_SIZE, shape.heads), size)
+        self._pages = 0
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(x.itemsize * x.shape[1:].numel() for x in self._tensors().values())
+
+    def make_room(self, step: Step) -> None:
+        if self._pages < (pages := len(step.pool.taken)):
+            larger = {
+                name: lasting_empty((pages, *x.shape[1:]), x.dtype) for name, x in self._tensors().items()
+            }
+            for name, x in larger.items():
+                x[: self._pages] = self.arrays[name][: self._pages]
+            self.arrays = self.arrays | larger
+            self._pages = pages
+        if step.copies is not None:
+            sources, targets = step.copies
+            for x in self._tensors().values():
+                x.index_copy_(0, targets, x.index_select(0, sources))
+
+    def read(self, table: Table, first: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Copies of the keys and the values [B, Hkv, L, D] from position ``first`` on."""
+
+        def part(name: str) -> torch.Tensor:
+            rows: torch.Tensor = self.format.read(self.arrays, name, table.block_tables).flatten(1, 2)
+            return (
+                rows[:, first - table.start : table.length - table.start].to(self.shape.dtype).transpose(1, 2)
+            )
+
+        if not self.is_latent:
+            return part("key"), part("value")
+        keys, values = part("key").split([self.shape.key_size, self.shape.value_size], -1)
+        return keys, values
+
+    def rows_of(self, table: Table, first: int) -> dict[str, torch.Tensor]:
+        """Copies of the arrays as they are stored, [B, L, Hkv, D], from position ``first`` on."""
+        tokens = slice(first - table.start, table.length - table.start)
+        return {name: x[table.block_tables].flatten(1, 2)[:, tokens] for name, x in self._tensors().items()}
+
+    def write_rows(self, step: Step, rows: dict[str, torch.Tensor]) -> None:
+        for name, x in self._tensors().items():
+            x.flatten(0, 1)[step.slots] = rows[name].flatten(0, 1)
+
+    def compacted(self, table: Table) -> "Store":
+        """A copy with just this table's pages, numbered as in a copy of the table."""
+        other, used = copy.copy(self), torch.from_numpy(table.used_pages())
+        with torch.inference_mode(False):
+            other.arrays = self.arrays | {name: x[used] for name, x in self._tensors().items()}
+        other._pages = len(used)
+        return other
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return {name: x for name, x in self.arrays.items() if x is not None}
+
+
+@functools.lru_cache(maxsize=8)
+def placeholders(shape: RowShape, batch: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """For lazy keys and values. The layers of a step mostly ask for the same."""
+    keys, values = (
+        placeholder((batch, shape.heads, length, size), shape.dtype)
+        for size in (shape.key_size, shape.value_size)
+    )
+    return keys, values
