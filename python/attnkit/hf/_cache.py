@@ -68,9 +68,10 @@ class PagedCache(DynamicCache):
     @classmethod
     def load(cls, path: str | os.PathLike[str], config: Any) -> "PagedCache":
         """Reads what :meth:`save` wrote. Raises ValueError for a damaged file, or one of another model."""
-        file = _cache_file.CacheFile(path, _cache_file.describe_model(config))
-        cache = cls(config, file.kv_dtype)
-        file.fill(cache.layers)
+        with torch.inference_mode(False):  # so that its tensors can be changed in any mode
+            file = _cache_file.CacheFile(path, _cache_file.describe_model(config))
+            cache = cls(config, file.kv_dtype)
+            file.fill(cache.layers)
         return cache
 
     def get_seq_length(self, layer_idx: int = 0) -> int:

@@ -111,8 +111,10 @@ def save(path: Any, model: dict[str, Any], kv_dtype: Any, layers: Sequence[Any])
     target = pathlib.Path(path).resolve()
     draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
-        draft.touch(exist_ok=False)  # so that a missing folder raises Python's own error
+        draft.touch(exist_ok=False)
+        mode = (target if target.exists() else draft).stat().st_mode  # safetensors would make the file private
         safetensors.torch.save_file(tensors, draft, metadata)
+        draft.chmod(mode)
         with draft.open("rb") as file:
             os.fsync(file.fileno())
         draft.replace(target)
@@ -140,8 +142,7 @@ class CacheFile:
                 metadata = file.metadata() or {}
                 self._check_version(metadata)
                 # A copy outlives a later save to the same path, and can be changed in place.
-                with torch.inference_mode(False):
-                    self._tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+                self._tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         except safetensors.SafetensorError as error:
             raise self._refusal(f"is damaged, or is no safetensors file: {error}") from None
         if metadata.get("crc32") != _checksum(metadata.get("cache", ""), self._tensors):

@@ -220,8 +220,8 @@ class PagedLayer(DynamicLayer):
     def restore(self, tensors: dict[str, torch.Tensor], shape: RowShape | None, length: int) -> None:
         """Takes what ``contents`` gave, into an empty layer."""
         if shape is None:
-            self.lazy_initialization(tensors["keys"], tensors["values"])
-            self._tokens = Tensors(tensors["keys"], tensors["values"], length)
+            keys, values, _ = self._tokens = Tensors(tensors["keys"], tensors["values"], length)
+            self._move_to_pages(keys.shape, values.shape, values)
             return
         batch, count = tensors["key_cache"].shape[:2]
         self._store = Store(shape, self._shared.kv_dtype, "value_cache" not in tensors)

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 _ATTRIBUTES = ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_nested", "requires_grad")
-_METHODS = ("size", "dim", "numel", "is_floating_point", "__len__")
+_METHODS = ("size", "stride", "dim", "numel", "is_floating_point", "__len__")
 _READ_NO_VALUES = {
     *(getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES),
     *(getattr(torch.Tensor, name) for name in _METHODS),

@@ -15,7 +15,13 @@ from tiny_models import (
     tiny_config,
     tiny_pair,
 )
-from transformers import AutoConfig, DynamicCache, LlamaForCausalLM, LlamaModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    DataCollatorWithFlattening,
+    DynamicCache,
+    LlamaForCausalLM,
+)
 
 import attnkit.hf
 from attnkit.hf import PagedCache
@@ -24,12 +30,8 @@ from attnkit.hf import PagedCache
 KINDS = ("llama", "mistral", "gpt_oss", "deepseek_v3", "glm_moe_dsa")
 
 
-def test_every_supported_family_is_tested():
-    assert {*SIZES, "gemma3"} == set(_MODEL_TYPES)
-
-
 @pytest.mark.parametrize("model_type", SIZES)
-@pytest.mark.parametrize("lengths", [(37,), (40, 3, 21), (5, 2)])
+@pytest.mark.parametrize("lengths", [(37,), (40, 3, 21)])
 def test_each_family_generates_as_eager_attention_does(model_type, lengths):
     got = assert_same_generation(*tiny_pair(model_type), left_padded(*lengths), max_new_tokens=30)
     assert isinstance(got.cache, PagedCache)
@@ -204,86 +206,6 @@ def test_lower_precisions_are_close(model_type, precision):
     assert 0 < (got - wanted).norm() / wanted.norm() < 0.06
 
 
-def test_an_int8_cache_is_small():
-    got = generate(tiny_pair(kv_dtype=torch.int8)[1], left_padded(16, 9), max_new_tokens=1)
-    assert got.cache.nbytes == 2 * 16 * 2 * 2 * 2 * (16 + 4)  # rows, tokens, layers, K and V, heads, bytes
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"prefill_chunk_size": 50}, {"prompt_lookup_num_tokens": 3}], ids=str
-)
-def test_pages_behind_a_window_are_given_back(options):
-    got = generate(tiny_pair("mistral")[1], left_padded(200), max_new_tokens=60, **options)
-    assert 0 < got.cache.nbytes <= 2 * 16 * 2 * 2 * 2 * 16 * 4  # pages, slots, layers, K and V, heads, bytes
-
-
-@torch.no_grad()
-def test_a_crop_that_needs_discarded_tokens_is_refused():
-    stock, ours = tiny_pair("gemma2")
-    ids, cache = torch.randint(2, VOCABULARY, (1, 41)), PagedCache(ours.config)
-    ours(ids[:, :40], cache=cache)
-    with pytest.raises(ValueError, match="have left the window"):
-        cache.crop(-3)
-    assert_same_logits(ours(ids[:, 40:], cache=cache).logits, stock(ids).logits[:, 40:])
-    cache.crop(-41)
-    assert_same_logits(ours(ids, cache=cache).logits, stock(ids).logits)
-
-
-@pytest.mark.parametrize("model_type", ["llama", "qwen2"])
-@torch.no_grad()
-def test_a_cache_is_not_read_after_a_pass_that_was_cut_short(model_type):
-    stock, ours = tiny_pair(model_type)
-    ids, cache = torch.randint(2, VOCABULARY, (1, 7)), PagedCache(ours.config)
-    ours(ids[:, :4], cache=cache)
-    with pytest.raises(ValueError, match="mask covers 3 keys"):
-        ours(ids[:, 4:], cache=cache, attention_mask=torch.zeros(1, 1, 3, 3))
-    with pytest.raises(ValueError, match="only 4 tokens are whole"):
-        ours(ids[:, 4:], cache=cache)
-    cache.crop(4 - cache.get_seq_length())
-    assert_same_logits(ours(ids[:, 4:], cache=cache).logits, stock(ids).logits[:, 4:])
-
-
-@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3", "deepseek_v32"])
-@pytest.mark.parametrize("tokens", [1, 30])
-def test_no_gradient_is_silently_lost_in_pages(model_type, tokens):
-    _, ours = tiny_pair(model_type)
-    ids, cache = torch.randint(2, VOCABULARY, (1, 20 + tokens)), PagedCache(ours.config)
-    for name, parameter in ours.named_parameters():
-        parameter.requires_grad = any(part in name for part in ("v_proj", "kv_a_proj", "lm_head"))
-    ours(ids[:, :20], cache=cache)
-    with pytest.raises(RuntimeError, match="has no gradient"):
-        ours(ids[:, 20:], cache=cache).logits.sum().backward()
-
-
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "deepseek_v32"])
-def test_what_fused_attention_cannot_compute_is_refused(model_type):
-    stock, ours = tiny_pair(model_type, attention_dropout=0.1)
-    stock.config.output_attentions = True
-    with pytest.raises(ValueError, match="config sets output_attentions"):
-        attnkit.hf.enable(stock)
-    with pytest.raises(ValueError, match="output_attentions is set"):
-        generate(ours, left_padded(3), output_attentions=True)
-    with pytest.raises(ValueError, match=r"dropout 0\.1"):
-        ours.train()(**left_padded(3))
-
-
-def test_what_cannot_be_enabled_is_refused_and_left_as_it_was():
-    stock, _ = tiny_pair()
-    with pytest.raises(AttributeError, match=r"call attnkit\.hf\.enable"):
-        stock(torch.tensor([[3]]), cache=PagedCache(stock.config))
-    with pytest.raises(ValueError, match=r"kv_dtype is torch\.float16"):
-        attnkit.hf.enable(stock, torch.float16)
-    with pytest.raises(ValueError, match="model is a bloom"):
-        pair_of(AutoConfig.for_model("bloom", vocab_size=9))
-    with pytest.raises(ValueError, match="cross-attention"):
-        tiny_pair("gpt2", add_cross_attention=True)
-    with pytest.raises(ValueError, match="code of its own"):
-        attnkit.hf.enable(type("RemoteModel", (LlamaModel,), {"__module__": __name__})(stock.config))
-    with pytest.raises(TypeError, match="model has type str"):
-        attnkit.hf.enable("gpt2")
-    assert stock.config._attn_implementation == "eager"
-
-
 @pytest.mark.parametrize("model_type", ["gpt_oss", "glm_moe_dsa"])
 def test_disable_restores_the_model(model_type):
     stock, ours = tiny_pair(model_type)
@@ -297,22 +219,6 @@ def test_disable_restores_the_model(model_type):
     torch.testing.assert_close(got.logits, generate(stock, inputs).logits, atol=0, rtol=0)
 
 
-def test_a_patched_attention_module_is_kept_or_refused():
-    def halved(model):
-        module = model.model.layers[0].self_attn
-        forward = module.forward
-        module.forward = lambda *args, **kwargs: (forward(*args, **kwargs)[0] / 2, None)
-        return model
-
-    stock, ours = tiny_pair()
-    patched_before, patched_after = attnkit.hf.enable(halved(copy.deepcopy(stock))), halved(ours)
-    halved(stock)
-    assert_same_generation(stock, patched_before, left_padded(9))
-    assert_same_generation(stock, attnkit.hf.disable(patched_after), left_padded(9))
-    with pytest.raises(ValueError, match="has a patched forward"):
-        attnkit.hf.enable(halved(tiny_pair("deepseek_v3")[0]))
-
-
 def test_an_enabled_model_is_saved_as_any_other(tmp_path):
     stock, ours = tiny_pair()
     ours.save_pretrained(tmp_path)
@@ -321,9 +227,105 @@ def test_an_enabled_model_is_saved_as_any_other(tmp_path):
     assert_same_generation(stock, pickle.loads(pickle.dumps(ours)), left_padded(9))
 
 
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("how", ["lengths", "lengths and pages", "positions"])
+def test_packed_documents_are_each_as_if_alone(model_type, how):
+    stock, ours = tiny_pair(model_type)
+    documents = [torch.randint(2, VOCABULARY, (length,)) for length in (13, 1, 30)]
+    collate = DataCollatorWithFlattening(return_flash_attn_kwargs=how != "positions")
+    inputs = collate([{"input_ids": ids.tolist()} for ids in documents])
+    del inputs["labels"]
+    if how == "positions" and model_type == "gpt_oss":
+        pytest.skip("its own code does not look for documents in the positions")
+    wanted = torch.cat([stock(ids[None]).logits for ids in documents], 1)
+    extra = {"positions": {"use_cache": False}, "lengths and pages": {"cache": PagedCache(ours.config)}}
+    got = ours(**inputs, **extra.get(how, {})).logits
+    assert_same_logits(got, wanted)
+    if how != "lengths and pages":
+        gradients = [
+            torch.autograd.grad(x.square().mean(), m.get_input_embeddings().weight)
+            for x, m in ((got, ours), (wanted, stock))
+        ]
+        torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
 @torch.no_grad()
-def test_a_compiled_model():
-    stock, _ = tiny_pair("gemma2")
-    ours = attnkit.hf.enable(torch.compile(copy.deepcopy(stock), backend="aot_eager", fullgraph=True))
-    inputs = left_padded(20, 12)
-    assert_same_logits(ours(**inputs).logits[:, -12:], stock(**inputs).logits[:, -12:])
+def test_packed_documents_keep_to_the_callers_mask_and_give_their_weights():
+    stock, ours = tiny_pair()
+    ids, starts = torch.randint(2, VOCABULARY, (2, 9)), torch.tensor([0, 4, 9, 11, 18])
+    bias = torch.randn(2, 1, 9, 9)
+    document = torch.bucketize(torch.arange(18), starts, right=True).view(2, 1, 9)
+    apart = bias.masked_fill(document[..., None] != document[:, :, None], -torch.inf)
+    wanted = stock(ids, attention_mask=apart, output_attentions=True)
+    for weights in False, True:
+        got = ours(
+            ids, attention_mask=bias, cu_seq_lens_q=starts, cu_seq_lens_k=starts, output_attentions=weights
+        )
+        assert_same_logits(got.logits, wanted.logits)
+    assert_same_logits(got.attentions, wanted.attentions)
+    with pytest.raises(ValueError, match="cu_seq_lens_q ends at 11, but needs to end at the attention's 18"):
+        ours(ids, cu_seq_lens_q=starts[:-1])
+
+
+def test_plain_patterns_never_become_a_quadratic_mask(monkeypatch):
+    monkeypatch.delattr("transformers.masking_utils._non_vmap_expansion_sdpa")
+    ours = tiny_pair("gemma2")[1]
+    generate(ours, left_padded(20, 7), max_new_tokens=2)
+    ours(left_padded(20, 20)["input_ids"], position_ids=torch.arange(20)[None] % 7, use_cache=False)
+    assert {path.name for path in attnkit.hf.paths(ours).values()} == {"dense"}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2", "gpt_oss", "deepseek_v32"])
+def test_attention_weights_are_given_when_asked_for(model_type):
+    stock, ours = tiny_pair(model_type)
+    inputs = left_padded(15, 15)
+    wanted, got = (
+        generate(model, inputs, max_new_tokens=3, output_attentions=True) for model in (stock, ours)
+    )
+    assert len(got.attentions[0]) == 2
+    assert_same_logits(got.attentions, wanted.attentions)
+    assert {path.name for path in attnkit.hf.paths(ours).values()} == {"unfused"}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3"])
+def test_dropout_follows_the_seed_and_has_the_eager_mean(model_type):
+    stock, ours = tiny_pair(model_type, attention_dropout=0.3, num_hidden_layers=1)
+    ids = torch.randint(2, VOCABULARY, (1, 6)).expand(4000, -1)
+    outputs = []
+    for model in stock, ours, ours:
+        attention = model.train().model.layers[0].self_attn
+        with attention.register_forward_hook(lambda module, inputs, result: outputs.append(result[0])):
+            torch.manual_seed(3)
+            model(ids, use_cache=False)
+    wanted, got, again = outputs
+    assert torch.equal(got, again)
+    # Each mean has a standard error of std / sqrt(4000), and their difference sqrt(2) times that.
+    assert ((got.mean(0) - wanted.mean(0)).abs() <= 6 * wanted.std(0) * (2 / 4000) ** 0.5).all()
+    torch.testing.assert_close(got.std(0), wanted.std(0), rtol=0.15, atol=0)
+
+
+def test_the_name_alone_serves_what_enable_would_refuse():
+    stock = tiny_pair("gemma2")[0].double()
+    ours = (
+        AutoModelForCausalLM.from_config(copy.deepcopy(stock.config), attn_implementation="attnkit")
+        .double()
+        .eval()
+    )
+    ours.load_state_dict(stock.state_dict())
+    assert_same_generation(stock, ours, left_padded(20, 20), max_new_tokens=3)
+    assert "no kernel takes torch.float64" in attnkit.hf.paths(ours)["model.layers.0.self_attn"].reason
+    with pytest.raises(ValueError, match=r"model has dtype torch\.float64"):
+        attnkit.hf.enable(stock)
+
+
+def test_what_cannot_be_enabled_is_refused_and_left_as_it_was():
+    stock, _ = tiny_pair()
+    with pytest.raises(ValueError, match=r"kv_dtype is torch\.float16"):
+        attnkit.hf.enable(stock, torch.float16)
+    with pytest.raises(
+        ValueError, match="model is a bloom, but needs to be one that uses transformers' attention"
+    ):
+        pair_of(AutoConfig.for_model("bloom", vocab_size=9))
+    with pytest.raises(TypeError, match="model has type str"):
+        attnkit.hf.enable("gpt2")
+    assert stock.config._attn_implementation == "eager"

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from tiny_models import SIZES, VOCABULARY, generate, tiny_pair
-from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig
+from transformers import AttentionInterface, CompileConfig, ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
 import attnkit.hf
@@ -80,3 +80,15 @@ def test_a_kept_manager_serves_again_and_does_not_outlive_its_attention():
 def test_a_sparse_model_is_refused():
     with pytest.raises(ValueError, match="no cache for the keys of this model's indexer"):
         tiny_pair("deepseek_v32")[1].generate_batch(prompts_of(3))
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "mistral"])
+def test_a_model_whose_code_reads_the_keys_gets_transformers_copy(model_type, monkeypatch):
+    stock, ours = tiny_pair(model_type)
+    if model_type == "deepseek_v3":
+        ours.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda *_: None)
+    else:
+        attend = AttentionInterface._global_mapping["attnkit"]
+        reading = lambda module, query, key, *args, **kwargs: attend(module, query, key + 0, *args, **kwargs)  # noqa: E731
+        monkeypatch.setitem(AttentionInterface._global_mapping, "attnkit", reading)
+    assert_batch_equals_each_alone(stock, ours, prompts_of(23, 1, 6), max_batch_tokens=13)

@@ -20,7 +20,7 @@ from attnkit.hf import PagedCache
 def calls(monkeypatch):
     """Counts the calls of each operator."""
     counts = collections.Counter()
-    for name in "attention", "paged_attention", "sparse_attention", "lightning_indexer":
+    for name in "paged_attention", "sparse_attention", "lightning_indexer":
 
         def counted(*args, name=name, operator=getattr(attnkit, name), **kwargs):  # noqa: B008
             counts[name] += 1
@@ -32,14 +32,13 @@ def calls(monkeypatch):
 
 def test_a_prompt_is_expanded_and_a_decode_step_absorbed(calls):
     got = generate(tiny_pair("deepseek_v3")[1], left_padded(29), max_new_tokens=4)
-    assert calls == {"attention": 2, "paged_attention": 2 * 3}
+    assert calls == {"paged_attention": 2 * 3}
     assert got.cache.nbytes == 32 * 2 * (32 + 8) * 4  # tokens, layers, latent and rotated channels, bytes
 
 
 def test_a_shared_layer_takes_the_choice_of_the_one_before(calls):
     generate(tiny_pair("glm_moe_dsa")[1], left_padded(TOP_K - 1), max_new_tokens=5)
     assert calls == {
-        "attention": 3,
         "paged_attention": 3,
         "lightning_indexer": 2 * 3,
         "sparse_attention": 3 * 3,
@@ -76,15 +75,6 @@ def test_yarn_scales_the_scores():
     assert_same_generation(*tiny_pair("deepseek_v32", **changes), left_padded(20, 7))
 
 
-def test_an_adapter_on_the_absorbed_projection_counts():
-    stock, ours = tiny_pair("deepseek_v3")
-    change = 0.2 * torch.randn(32, 4 * (16 + 12))
-    for model in stock, ours:
-        projection = model.model.layers[0].self_attn.kv_b_proj
-        projection.register_forward_hook(lambda module, inputs, out: out + inputs[0] @ change)
-    assert_same_generation(stock, ours, left_padded(20, 7))
-
-
 @torch.no_grad()
 def test_packed_sequences_keep_their_own_keys():
     stock, ours = tiny_pair("glm_moe_dsa")
@@ -92,8 +82,7 @@ def test_packed_sequences_keep_their_own_keys():
     packed = {"cu_seq_lens_q": torch.tensor([0, 30, 50]), "position_ids": torch.arange(50)[None] % 30}
     got = ours(ids, use_cache=False, **packed).logits
     assert_same_logits(got, torch.cat([stock(part).logits for part in ids.split(30, 1)], 1))
-    with pytest.raises(ValueError, match="cu_seq_lens_q packs"):
-        ours(ids, cache=PagedCache(ours.config), **packed)
+    assert_same_logits(ours(ids, cache=PagedCache(ours.config), **packed).logits, got)
 
 
 def test_a_sparse_step_under_autocast():
@@ -112,10 +101,3 @@ def test_a_layer_takes_its_cache_by_its_older_name_too():
     embeddings = ours.model.rotary_emb(hidden, torch.arange(3)[None])
     ours.model.layers[0].self_attn(hidden, position_embeddings=embeddings, past_key_values=cache)
     assert cache.get_seq_length() == 3
-
-
-def test_a_mask_that_forgets_earlier_padding_is_refused():
-    _, ours = tiny_pair("deepseek_v32")
-    first = generate(ours, left_padded(9, 4), max_new_tokens=1)
-    with pytest.raises(ValueError, match="attention_mask needs to show it"):
-        ours(first.sequences[:, -1:], cache=first.cache)

@@ -42,10 +42,16 @@ SIZES = {
     "qwen3": _MIXED | {"use_sliding_window": True},
     "smollm3": _MIXED | {"use_sliding_window": True},
 }
+# These have recurrent states too: in layers of their own, or beside the attention in each layer.
+HYBRIDS = {
+    "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "falcon_h1": _GROUPED
+    | {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+}
 
 
 def tiny_config(model_type, **changes):
-    settings = _COMMON | _TOKENS | SIZES[model_type] | {"initializer_range": 0.2}
+    settings = _COMMON | _TOKENS | (SIZES | HYBRIDS)[model_type] | {"initializer_range": 0.2}
     return AutoConfig.for_model(model_type, **settings | changes)
 
 

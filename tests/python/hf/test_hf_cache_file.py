@@ -1,0 +1,148 @@
+import os
+import pathlib
+import random
+
+import pytest
+import safetensors.torch
+import torch
+from tiny_models import assert_same_logits, generate, left_padded, tiny_config, tiny_pair
+
+from attnkit.hf import PagedCache
+
+STORED = pathlib.Path(__file__).parent / "stored"
+
+
+@pytest.mark.parametrize(
+    "model_type", ["llama", "gpt_oss", "deepseek_v3", "glm_moe_dsa", "lfm2", "falcon_h1"]
+)
+@pytest.mark.parametrize("form", ["float32", "bfloat16", "int8"])
+def test_a_loaded_cache_goes_on_with_the_same_bits(model_type, form, tmp_path):
+    ours = tiny_pair(model_type, torch.int8 if form == "int8" else None)[1]
+    ours = ours.bfloat16() if form == "bfloat16" else ours
+    inputs = left_padded(21, 6)
+    first = generate(ours, inputs, max_new_tokens=3)
+    first.cache.save(tmp_path / "a b.safetensors")
+    with torch.inference_mode():
+        loaded = PagedCache.load(str(tmp_path / "a b.safetensors"), tiny_config(model_type))
+    longer = {
+        "input_ids": first.sequences,
+        "attention_mask": torch.nn.functional.pad(inputs["attention_mask"], (0, 3), value=1),
+    }
+    got, wanted = (generate(ours, longer, cache=cache, max_new_tokens=4) for cache in (loaded, first.cache))
+    if model_type != "gpt_oss":
+        torch.testing.assert_close(got.logits, wanted.logits, atol=0, rtol=0)
+    elif form != "bfloat16":  # a window's tokens start at another slot, which changes the order of the sums
+        assert_same_logits(got.logits, wanted.logits)
+    assert os.listdir(tmp_path) == ["a b.safetensors"]
+
+
+def test_an_empty_cache(tmp_path):
+    config = tiny_config("lfm2")
+    PagedCache(config, torch.int8).save(tmp_path / "empty")
+    loaded = PagedCache.load(tmp_path / "empty", config)
+    assert (loaded.get_seq_length(), loaded.nbytes) == (0, 0)
+
+
+def filled(model_type, kv_dtype):
+    """A cache of 11 tokens whose numbers are whole, with 127 in each row, so that int8 holds them exactly."""
+    cache = PagedCache(tiny_config(model_type), kv_dtype)
+
+    def numbers(*shape):
+        x = (torch.arange(torch.Size(shape).numel()) * 37 % 101 - 50).view(shape).float()
+        return x.index_fill(-1, torch.tensor([0]), 127)
+
+    for layer in range(2):
+        heads = 1 if model_type == "deepseek_v32" else 2
+        cache.update(numbers(2, heads, 11, 4), -numbers(2, heads, 11, 2), layer)
+        if model_type == "deepseek_v32":
+            cache.update_compressed_states(numbers(2, 11, 3), layer, torch.arange(12).expand(2, -1), 11)
+        if model_type == "falcon_h1":
+            cache.update_conv_state(numbers(2, 3, 11), layer, conv_kernel_size=4)
+            cache.update_recurrent_state(numbers(2, 2, 2), layer)
+    return cache
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kv_dtype"),
+    [("gemma2", None), ("gemma2", torch.int8), ("deepseek_v32", torch.int8), ("falcon_h1", None)],
+)
+def test_files_of_version_1_open_whole(model_type, kv_dtype):
+    name = f"version1-{model_type}{'-int8' if kv_dtype else ''}.safetensors"
+    got, wanted = PagedCache.load(STORED / name, tiny_config(model_type)), filled(model_type, kv_dtype)
+    assert got.get_seq_length() == 11
+    for layers in zip(got.layers, wanted.layers, strict=True):
+        for attribute in (
+            "keys",
+            "values",
+            "compressed_states",
+            "conv_states",
+            "recurrent_states",
+            "cumulative_length_linear",
+        ):
+            torch.testing.assert_close(*(getattr(layer, attribute, None) for layer in layers))
+    assert got.nbytes <= wanted.nbytes
+
+
+def test_any_damage_is_named(tmp_path, seeds):
+    config, path = tiny_config("gemma2"), tmp_path / "cache"
+    whole = (STORED / "version1-gemma2-int8.safetensors").read_bytes()
+    header_end = 8 + int.from_bytes(whole[:8], "little")
+    for seed in seeds(300):
+        draw, damaged = random.Random(seed), bytearray(whole)
+        place = draw.randrange(len(whole[:header_end].rstrip()) if seed % 2 else len(whole))
+        if seed % 10 == 0:
+            del damaged[place:]
+        else:
+            damaged[place] ^= 1 << draw.randrange(8)
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match=r"PagedCache.load: .*cache (is damaged|has format version)"):
+            PagedCache.load(path, config)
+
+
+def test_other_files_are_refused_with_the_cause(tmp_path):
+    path, config = tmp_path / "cache", tiny_config("gemma2")
+    with pytest.raises(FileNotFoundError):
+        PagedCache.load(path, config)
+    safetensors.torch.save_file({"weight": torch.ones(2)}, path)
+    with pytest.raises(ValueError, match="holds no PagedCache"):
+        PagedCache.load(path, config)
+    safetensors.torch.save_file({}, path, {"format": "attnkit.PagedCache", "version": "2"})
+    with pytest.raises(ValueError, match="has format version 2, but this attnkit reads up to 1"):
+        PagedCache.load(path, config)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "cause"),
+    [
+        ("qwen2", {}, "its model_type is 'gemma2', and the config's is 'qwen2'"),
+        ("gemma2", {"num_key_value_heads": 4}, "its num_key_value_heads is 2"),
+        ("gemma2", {"sliding_window": 9}, "its sliding_window is 8"),
+        ("gemma2", {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}, "its rope_theta is"),
+        ("gemma2", {"name_or_path": "hub/base"}, "its name is 'tuned'.*set config.name_or_path"),
+    ],
+)
+def test_a_file_for_another_model_is_refused(model_type, changes, cause, tmp_path):
+    PagedCache(tiny_config("gemma2", name_or_path="hub/tuned")).save(tmp_path / "cache")
+    PagedCache.load(
+        tmp_path / "cache", tiny_config("gemma2", name_or_path="/models/tuned/", attention_dropout=0.5)
+    )
+    with pytest.raises(ValueError, match=f"is for another model: .*{cause}"):
+        PagedCache.load(tmp_path / "cache", tiny_config(model_type, **changes))
+
+
+def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
+    path, cache = tmp_path / "cache", filled("gemma2", None)
+    cache.save(path)
+    old = path.read_bytes()
+
+    def half_written(tensors, target, metadata):
+        pathlib.Path(target).write_bytes(old[:100])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(safetensors.torch, "save_file", half_written)
+    with pytest.raises(KeyboardInterrupt):
+        cache.save(path)
+    cache.update(torch.ones(2, 2, 1, 4), torch.ones(2, 2, 1, 2), 0)
+    with pytest.raises(ValueError, match="only 11 tokens are whole"):
+        cache.save(path)
+    assert (path.read_bytes(), os.listdir(tmp_path)) == (old, ["cache"])
