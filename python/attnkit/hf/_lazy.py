@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 _ATTRIBUTES = ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_nested", "requires_grad")
-_METHODS = ("size", "stride", "dim", "numel", "is_floating_point", "__len__")
+_METHODS = ("size", "dim", "numel", "is_floating_point", "__len__")
 _READ_NO_VALUES = {
     *(getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES),
     *(getattr(torch.Tensor, name) for name in _METHODS),
@@ -34,6 +34,10 @@ class LazyTensor(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # The compiler inspects the inputs of a graph, as when a single layer is compiled. That reads nothing.
+        if not torch.compiler.is_dynamo_compiling() and torch._guards.CompileContext.try_get() is not None:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
         if args and source_of(args[0]) is not None:
             if func is torch.Tensor.contiguous:
                 return args[0]

@@ -249,10 +249,16 @@ def test_compiled_and_eager_steps_share_a_cache(compiler):
     )
 
 
-def test_layers_that_are_compiled_one_by_one(compiler):
-    stock, ours = tiny_pair()
-    for layer in ours.model.layers:
-        layer.compile(fullgraph=True, backend=compiler)
+@pytest.mark.parametrize("reads_mask", [False, True])
+def test_layers_that_are_compiled_one_by_one(reads_mask, compiler):
+    def with_bias(module, args, kwargs):
+        mask = kwargs["attention_mask"]
+        return args, kwargs | {"attention_mask": mask + torch.arange(mask.shape[-1]) % 3}
+
+    stock, ours = tiny_pair(num_hidden_layers=1)
+    for model in (stock, ours) if reads_mask else ():
+        model.get_submodule(FIRST).register_forward_pre_hook(with_bias, with_kwargs=True)
+    ours.model.layers[0].compile(fullgraph=True, backend="aot_eager")
     assert_same_generation(stock, ours, left_padded(20, 7), max_new_tokens=3)
 
 
