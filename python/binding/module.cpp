@@ -75,6 +75,7 @@ Platform platform_with(int threads) {
 
 NB_MODULE(_core, m) {
   add_ascend_contracts(m);
+  add_decode_calls(m);
   add_operators(m);
   add_plans(m);
 

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
+from attnkit import _core
+from attnkit._arrays import in_huge_pages
 from attnkit._ops.training import dense_attention
-from attnkit.hf._lazy import computed
-from attnkit.hf._pages import Pages, pages_of, token_rows
+from attnkit.hf._lazy import computed, dispatcher_is_idle
+from attnkit.hf._pages import pages_of
 from attnkit.hf._paths import record
 from attnkit.hf._unfused import attend_unfused, obstacle_to_fusing, wants_weights
 from attnkit.hf._visibility import Visibility, as_mask, documents_of, visibility_of, with_bias
@@ -34,21 +36,26 @@ def attend(
 
     ``s_aux`` has a sink for each head, and ``sinks`` [B, H, L, 1] one for each row.
     """
-    for name in UNSERVED_ARGUMENTS:
-        if others.get(name) is not None:
-            raise ValueError(f"hf: the attention has {name}, which attnkit does not apply: use SDPA")
+    if not others.keys().isdisjoint(UNSERVED_ARGUMENTS):
+        _refuse_unserved(others)
     dropout = dropout if dropout and module.training else 0.0
+    needs_weights = wants_weights(others)
     pages = pages_of(key, value)
-    reason = _obstacle_to_pages(pages, dropout, sinks, others)
-    if pages is not None and not reason:
+    if pages is None or pages.is_latent:
+        reason = "its keys are tensors: there is no PagedCache, its context is short, or the model's code reads them"
+    elif dropout or sinks is not None or needs_weights:
+        reason = "paged attention has no dropout, and no sink for each token"
+    elif pages.length is not None and others.get("cu_seq_lens_q") is not None:
+        reason = "its rows pack several sequences"
+    elif pages.length is not None and (query.shape[0], query.shape[2]) != pages.table.queries:
+        reason = "its queries are not the step's tokens"
+    else:
         visibility = visibility_of(module, attention_mask, query.shape[2], pages.length, others)
         if position_bias is not None:
             visibility = with_bias(visibility, position_bias)
         if visibility.document_starts is None and (visibility.mask is None or visibility.mask.ndim == 4):
             record(module, "paged")
-            return attend_in_pages(
-                pages, query, visibility, scale=scaling, softcap=softcap, sinks=s_aux
-            ), None
+            return pages.attend(query, visibility, scaling, softcap, s_aux), None
         reason = "its mask does not suit pages"
 
     key, value = (computed(key), computed(value)) if pages is None else pages.copies()
@@ -59,11 +66,8 @@ def attend(
     documents = documents_of(visibility, query, key, others)
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "dropout": dropout}
 
-    if (
-        obstacle := "it was asked for the weights"
-        if wants_weights(others)
-        else obstacle_to_fusing(query, key, value)
-    ):
+    obstacle = "it was asked for the weights" if needs_weights else obstacle_to_fusing(query, key, value)
+    if obstacle:
         record(module, "unfused", obstacle)
         mask = as_mask(visibility, documents, query, key)
         if position_bias is not None:
@@ -74,20 +78,28 @@ def attend(
     record(module, "dense", reason)
     if position_bias is not None:
         visibility = with_bias(visibility, position_bias)
+    is_simple = documents is None and s_aux is None and sinks is None and not (dropout or softcap)
+    if is_simple and _suits_direct_call(query, key, value, visibility.mask):
+        batch, heads, tokens, _ = query.shape
+        out = in_huge_pages(query.new_empty(batch, tokens, heads, value.shape[3]))
+        _core.attend_heads_first(
+            query,
+            key,
+            value,
+            out,
+            visibility.mask,
+            scaling,
+            visibility.causal,
+            visibility.window,
+            visibility.lookahead,
+        )
+        return out, None
     options |= {"sinks": s_aux, "return_lse": sinks is not None}
     result = attend_densely(query, key, value, visibility, documents, **options)
     if sinks is None:
         return result, None
     out, lse = result
     return (out * torch.sigmoid(lse[..., None] - sinks.transpose(1, 2))).to(out.dtype), None
-
-
-def attend_in_pages(
-    pages: Pages, query: torch.Tensor, visibility: Visibility, **options: Any
-) -> torch.Tensor:
-    query = query if query.dtype == pages.dtype else query.to(pages.dtype)
-    out = pages.attend(token_rows(query), visibility, **options)
-    return out.view(query.shape[0], -1, *out.shape[1:])
 
 
 def attend_densely(
@@ -116,11 +128,18 @@ def attend_densely(
     )
 
 
-def _obstacle_to_pages(pages: Pages | None, dropout: float, sinks: Any, others: dict[str, Any]) -> str:
-    if pages is None or pages.is_latent:
-        return "its keys are tensors, and not a PagedCache's pages"
-    if dropout or sinks is not None:
-        return "paged attention has no dropout" if dropout else "paged attention has no sinks for each token"
-    if pages.length is not None and others.get("cu_seq_lens_q") is not None:
-        return "its rows pack several sequences"
-    return "it was asked for the weights" if wants_weights(others) else ""
+def _suits_direct_call(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any) -> bool:
+    return (
+        dispatcher_is_idle()
+        and type(query) is type(key) is type(value) is torch.Tensor
+        and (mask is None or type(mask) is torch.Tensor)
+        and query.is_cpu
+        and query.shape[0] == key.shape[0] == value.shape[0]
+        and not (value.dtype == torch.float32 and torch.is_autocast_enabled("cpu"))
+    )
+
+
+def _refuse_unserved(arguments: dict[str, Any]) -> None:
+    for name in UNSERVED_ARGUMENTS:
+        if arguments.get(name) is not None:
+            raise ValueError(f"hf: the attention has {name}, which attnkit does not apply: use SDPA")

@@ -1,7 +1,7 @@
 """Continuous batching: attention over transformers' own paged cache, in place."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -65,7 +65,7 @@ class _Batch(PagedAttentionCache):
             return pages, pages
         # If the model's code reads the keys, it gets the copy that transformers makes, with these lengths.
         kwargs["cu_seq_lens_k"] = blocks.key_starts
-        pages.read = lambda by_model: self._inputs["cache"].update(
+        pages.read = lambda *_: self._inputs["cache"].update(
             key_states, value_states, layer_idx, dict(self._inputs)
         )
         keys, values = (
@@ -161,8 +161,8 @@ class _PackedPages(Pages):
     tokens: int  # any queries after these pad a compiled batch
     window: int | None
 
-    def attend(self, query: torch.Tensor, visibility: Visibility, **options: Any) -> torch.Tensor:
-        return super().attend(query, replace(visibility, window=self.window), **options)
+    def attend(self, query: torch.Tensor, visibility: Visibility, *options: Any, **more: Any) -> torch.Tensor:
+        return super().attend(query, visibility._replace(window=self.window), *options, **more)
 
     def _run(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
         if len(query) == self.tokens:

@@ -26,7 +26,7 @@ class PagedCache(DynamicCache):
     def __init__(self, config: Any, kv_dtype: torch.dtype | None = None) -> None:
         super().__init__(config=config)
         self._model = _cache_file.describe_model(config)
-        self._shared = Shared(kv_dtype, hasattr(config.get_text_config(decoder=True), "kv_lora_rank"))
+        self._shared = Shared(kv_dtype, "kv_lora_rank" in vars(config.get_text_config(decoder=True)))
         empty_tables: dict[int | None, Table] = {}
         for index, layer in enumerate(self.layers):
             if kind := PAGED_KINDS.get(type(layer)):
@@ -83,9 +83,11 @@ class PagedCache(DynamicCache):
         layer: Any = self.layers[layer_idx]
         return layer.mask_sizes_after(int(self.layers[other].get_seq_length()), query_length)  # type: ignore[no-any-return]
 
-    def update(self, *args: Any, **kwargs: Any) -> Any:
+    def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         self._has_changed = True
-        return super().update(*args, **kwargs)
+        if self.layer_class_to_replicate is not None:  # the config did not say how many layers there are
+            return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        return self.layers[layer_idx].update(key_states, value_states, *args, **kwargs)
 
     def get_conv_state(self, *args: Any, **kwargs: Any) -> Any:
         self._has_changed = True  # a model changes it in place

@@ -112,7 +112,9 @@ def save(path: Any, model: dict[str, Any], kv_dtype: Any, layers: Sequence[Any])
     draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         draft.touch(exist_ok=False)
-        mode = (target if target.exists() else draft).stat().st_mode  # safetensors would make the file private
+        mode = (
+            (target if target.exists() else draft).stat().st_mode
+        )  # safetensors would make the file private
         safetensors.torch.save_file(tensors, draft, metadata)
         draft.chmod(mode)
         with draft.open("rb") as file:

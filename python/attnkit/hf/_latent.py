@@ -13,7 +13,7 @@ import torch
 
 import attnkit
 from attnkit._arrays import with_values_in_keys
-from attnkit.hf._attention import attend_densely, attend_in_pages
+from attnkit.hf._attention import attend_densely
 from attnkit.hf._indexer import select_keys
 from attnkit.hf._layer import KERNEL_DTYPES, MAX_HEAD_SIZE
 from attnkit.hf._lazy import computed, is_traced
@@ -183,7 +183,7 @@ class _Layer:
         record(module, "absorbed")
         query = self._absorbed(slice(None))
         if is_paged:
-            return self._to_values(attend_in_pages(kv, query, visibility, scale=module.scaling))
+            return self._to_values(kv.attend(query, visibility, module.scaling))
         return self._to_values(
             attend_densely(query, kv, kv[..., : self._rank], visibility, documents, scale=module.scaling)
         )

@@ -1,7 +1,6 @@
 """One attention layer of a PagedCache."""
 
 import copy
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import torch
 from transformers.cache_utils import DynamicLayer
 
 from attnkit._kv_formats import KV_FORMATS, one_of
+from attnkit.hf._lazy import dispatcher_is_idle
 from attnkit.hf._pages import LongPrompt, Pages, rows_as_pages
 from attnkit.hf._store import RowShape, Store, placeholders
 from attnkit.hf._tables import Table
@@ -18,6 +18,8 @@ KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_HEAD_SIZE = 1024
 # The values of ``kv_dtype`` that do not depend on the model.
 QUANTIZED = [getattr(torch, name, name) for name, kv_format in KV_FORMATS.items() if kv_format.quantized]
+# Below this size, copying a layer's keys and values in each step takes less time than keeping pages.
+SMALL_KEY_BYTES = 384 << 10
 # With this key in its memo, a deep copy shares the pages.
 SHARE_PAGES = -1
 _NEEDS_GRADIENT = (torch.zeros((), requires_grad=True),)
@@ -66,7 +68,7 @@ _NOTHING = Tensors(None, None, 0)
 class PagedLayer(DynamicLayer):
     """Keeps its tokens in pages where it can, and otherwise in tensors.
 
-    Tensors serve compiled code, a model whose own code reads the keys in every step, and anyone who edits
+    Tensors serve a short context, compiled code, a model whose own code reads the keys in every step, and anyone who edits
     ``keys`` or ``values``. Each change is one assignment to ``_tokens``, so none is ever half done.
     """
 
@@ -141,7 +143,9 @@ class PagedLayer(DynamicLayer):
         if torch.compiler.is_compiling():
             if self._shared.kv_dtype in QUANTIZED:
                 return self._update_outside_graph(key_states, value_states)
-        elif (pages := self.begin_step(key_states.shape, value_states.shape, value_states)) is not None:
+        elif self._stays_small(key_states):
+            self._check_step(key_states.shape[-2])
+        elif (pages := self.begin_step(key_states, value_states)) is not None:
             pages.write(key_states, value_states)
             self.end_step(pages)
             assert self._store is not None
@@ -221,7 +225,7 @@ class PagedLayer(DynamicLayer):
         """Takes what ``contents`` gave, into an empty layer."""
         if shape is None:
             keys, values, _ = self._tokens = Tensors(tensors["keys"], tensors["values"], length)
-            self._move_to_pages(keys.shape, values.shape, values)
+            self._move_to_pages(keys, values)
             return
         batch, count = tensors["key_cache"].shape[:2]
         self._store = Store(shape, self._shared.kv_dtype, "value_cache" not in tensors)
@@ -251,53 +255,61 @@ class PagedLayer(DynamicLayer):
         )
         return isinstance(tokens, Table) or is_fresh
 
-    def begin_step(self, keys: Sequence[int], values: Sequence[int], like: torch.Tensor) -> Pages | None:
-        """Makes room for keys and values of these shapes, or gives None if they have to go into tensors.
+    def begin_step(self, keys: torch.Tensor, values: torch.Tensor) -> Pages | None:
+        """Makes room for these keys and values, or gives None if they have to go into tensors.
 
         The caller writes to the pages, and then calls ``end_step``.
         """
-        self._check_step(keys[-2])
-        tokens, store = self._current(), self._store
-        if not isinstance(tokens, Table) or store is None or store.is_read_by_model:
-            if not self._move_to_pages(keys, values, like):
+        self._check_step(keys.shape[-2])
+        table, store = self._tokens if self._shown is None else self._current(), self._store
+        if type(table) is Tensors or store is None or store.is_read_by_model:
+            if not self._move_to_pages(keys, values):
                 return None
-            tokens, store = self._tokens, self._store
-            assert store is not None
-        table = tokens if isinstance(tokens, Table) else self._empty
-        batch, heads, count, size = keys
-        if (heads, size, values[3], like.dtype) != store.shape or (
-            table.length and batch != len(table.pages)
-        ):
-            self._check_fits(RowShape(heads, size, values[3], like.dtype), batch)
+            table, store = self._tokens if self._tokens.length else self._empty, self._store
+        assert isinstance(table, Table) and store is not None
+        (batch, heads, count, size), dtype, past = keys.shape, values.dtype, table.length
+        if (heads, size, values.shape[3], dtype) != store.shape or (past and batch != len(table.pages)):
+            self._check_fits(RowShape(heads, size, values.shape[3], dtype), batch)
         if count == 0:
             return None
-        past = table.length
-        first = self._first_needed(past)
-        keeps = 0 if self.record_past else first if past or store.is_latent else self._first_needed(count)
+        first = keeps = 0
+        if self._window is not None:
+            first = self._first_needed(past)
+            keeps = 0 if self.record_past else first if past or store.is_latent else self._first_needed(count)
         step = table.append(store, batch, count, keeps, past)
         store.make_room(step)
-        read = functools.partial(_read, store, step, first)
         if step.start > first:
-            return LongPrompt(
-                store.arrays, rows_as_pages(batch, count), step.slots, like.dtype, count, table=step
-            )
+            return LongPrompt(store.arrays, rows_as_pages(batch, count), step.slots, dtype, count, table=step)
+        direct = store.direct if count == 1 and dispatcher_is_idle() else None
         length, stale = step.length - first, first - step.start
         return Pages(
             store.arrays,
             step.arguments,
             step.slots,
-            like.dtype,
+            dtype,
             length,
             stale,
-            table=step,
-            read=read,
-            earlier=self._earlier,
+            step,
+            store.read_step,
+            self._earlier,
+            direct,
         )
 
     def end_step(self, pages: Pages) -> None:
-        if any(x.requires_grad for x in pages.written):
+        if pages.direct is None and any(x.requires_grad for x in pages.written):
             self._earlier = _NEEDS_GRADIENT
         self._tokens = pages.table
+
+    def _stays_small(self, keys: torch.Tensor) -> bool:
+        tokens, shared = self._tokens, self._shared
+        if (
+            isinstance(tokens, Table)
+            or shared.kv_dtype is not None
+            or shared.may_be_latent
+            or keys.requires_grad
+        ):
+            return False
+        return bool(keys.nbytes + (tokens.keys.nbytes if tokens.length else 0) < SMALL_KEY_BYTES)
 
     def _first_needed(self, length: int) -> int:
         """The first position that the token after ``length`` others sees."""
@@ -328,8 +340,9 @@ class PagedLayer(DynamicLayer):
             raise ValueError(f"PagedCache: layer {self._index} gets a {shape}, but needs its {stored}")
         self._store.shape = shape  # codes serve any dtype
 
-    def _move_to_pages(self, keys: Sequence[int], values: Sequence[int], like: torch.Tensor) -> bool:
-        """Returns whether pages suit the layer. If so, any tensors that it has are now in them."""
+    def _move_to_pages(self, new_keys: torch.Tensor, like: torch.Tensor) -> bool:
+        """Returns whether pages suit such keys and values. If so, any tensors that it has are now in them."""
+        keys, values = new_keys.shape, like.shape
         tokens, kv_dtype = self._tokens, self._shared.kv_dtype
         if not self.is_initialized:
             self.lazy_initialization(like, like)
@@ -389,7 +402,7 @@ class PagedLayer(DynamicLayer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update_outside_graph(self, keys: torch.Tensor, values: torch.Tensor) -> Any:
         """Compiled code takes plain tensors, and a quantised cache has to stay in its pages."""
-        if (pages := self.begin_step(keys.shape, values.shape, values)) is None:
+        if (pages := self.begin_step(keys, values)) is None:
             return self._concatenate(keys, values)
         pages.write(keys, values)
         self.end_step(pages)
@@ -457,11 +470,6 @@ def check_crop(tokens_to_remove: int, layers: Sequence[PagedLayer], each: Sequen
                 f"PagedCache: cropping to {layer.get_seq_length() + count} tokens needs some that have left the window: "
                 "call activate_past_recording() before adding what may be cropped"
             )
-
-
-def _read(store: Store, table: Table, first: int, by_model: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    store.is_read_by_model |= by_model and not store.format.quantized
-    return store.read(table, first)
 
 
 def _versions(tensors: Tensors) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
 _ATTRIBUTES = ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_nested", "requires_grad")
@@ -74,4 +75,16 @@ def is_traced() -> bool:
     """Whether a compiler or a torch.func transform is running, which need plain tensors and no branch on values."""
     return bool(
         torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    )
+
+
+def dispatcher_is_idle() -> bool:
+    """Whether nothing traces, transforms or differentiates operators, so that a kernel may be called directly."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
     )

@@ -1,9 +1,7 @@
 """The mask function: it tells the attention function what a query sees, without a quadratic mask."""
 
 import functools
-import inspect
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,11 +23,21 @@ _FACTORIES: dict[Any, str] = {
 def _add_pattern(function: Any, visibility: Visibility) -> Visibility | None:
     """Narrows the visibility by one of transformers' mask functions. Gives None for a pattern of another kind."""
     if function is masking_utils.causal_mask_function:
-        return replace(visibility, causal=True, lookahead=None)
+        return visibility._replace(causal=True, lookahead=None)
     if function is masking_utils.bidirectional_mask_function:
         return visibility
     kind = _FACTORIES.get(getattr(function, "__code__", None))
-    terms = inspect.getclosurevars(function).nonlocals if kind else {}
+    terms = (
+        dict(
+            zip(
+                function.__code__.co_freevars,
+                [cell.cell_contents for cell in function.__closure__],
+                strict=True,
+            )
+        )
+        if kind
+        else {}
+    )
     if kind == "all":
         narrowed: Visibility | None = visibility
         # The documents come last, and what holds within them has to know that there are some.
@@ -37,15 +45,15 @@ def _add_pattern(function: Any, visibility: Visibility) -> Visibility | None:
             narrowed = narrowed and _add_pattern(part, narrowed)
         return narrowed
     if kind == "window" and visibility.window is None:
-        return replace(visibility, window=terms["sliding_window"])
+        return visibility._replace(window=terms["sliding_window"])
     if kind == "two-sided window" and visibility.window is None:
         reach = terms["sliding_window"]
-        return replace(visibility, window=reach + 1, lookahead=None if visibility.causal else reach)
+        return visibility._replace(window=reach + 1, lookahead=None if visibility.causal else reach)
     if kind == "documents":
         documents = terms["packed_sequence_mask"]
         is_first = documents.diff(prepend=documents[:, :1] - 1).flatten() != 0
         starts = torch.nn.functional.pad(is_first.nonzero()[:, 0], (0, 1), value=len(is_first))
-        return replace(visibility, document_starts=starts)
+        return visibility._replace(document_starts=starts)
     # Positions rise by one within a document, so causality and windows mean the same in either numbering.
     if kind == "within documents" and visibility.document_starts is not None:
         return _add_pattern(terms["mask_function"], visibility)
@@ -93,7 +101,7 @@ def make_mask(
         is_token = None if is_token is None else is_token[:, kv_offset : kv_offset + kv_length]
         visibility = with_padding(visibility, is_token, q_length)
         if visibility.causal or visibility.window is not None or visibility.document_starts is not None:
-            visibility = replace(visibility, lengths=(q_length, kv_length))
+            visibility = visibility._replace(lengths=(q_length, kv_length))
         elif visibility.mask is None and others.get("allow_is_bidirectional_skip"):
             return None
         arguments["allow_is_bidirectional_skip"] = False

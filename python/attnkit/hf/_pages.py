@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 import attnkit
+from attnkit import _core
 from attnkit._arrays import with_values_in_keys
 from attnkit._ops.torch_library import without_gradient
-from attnkit.hf._lazy import LazyTensor, source_of
+from attnkit.hf._lazy import LazyTensor
 from attnkit.hf._visibility import PAST_ANY_SEQUENCE, Visibility
 
 
@@ -28,24 +29,27 @@ class Pages:
     dtype: torch.dtype  # of the keys and values before they are stored
     length: int | None = None  # of the keys that a mask covers; None if the sequences' lengths differ
     stale: int = 0  # tokens before those, which have left the window but still have a page
-    written: tuple[Any, ...] = ()  # the step's keys and values [T, Hkv, D]
     table: Any = None  # which the layer takes as its own once the tokens are written
     # Copies the keys and values that the step sees, as [B, Hkv, L, D]. It is told whether the model asks.
-    read: Callable[[bool], tuple[torch.Tensor, torch.Tensor]] | None = None
+    read: Callable[["Pages", bool], tuple[torch.Tensor, torch.Tensor]] | None = None
     earlier: tuple[torch.Tensor, ...] = ()  # stands for earlier tokens, if any of them needed a gradient
+    # In a decode step that may do without the dispatcher: the arrays, as the binding has read them.
+    direct: object = None
+    written: tuple[Any, ...] = ()  # the step's keys and values, as [T, Hkv, D] unless it is direct
     is_latent: bool = False  # whether the two parts of MLA's rows were written
     _copies: tuple[torch.Tensor, ...] | None = None
 
     def as_tensors(
         self, placeholders: tuple[torch.Tensor, torch.Tensor]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        keys = LazyTensor.make(placeholders[0], (self, 0), lambda: self.copies(True)[0])
-        return keys, LazyTensor.make(placeholders[1], (self, 1), lambda: self.copies(True)[1])
+        """The keys stand for these pages, and the values for the tokens that were written to them."""
+        keys = LazyTensor.make(placeholders[0], self, lambda: self.copies(True)[0])
+        return keys, LazyTensor.make(placeholders[1], self.written, lambda: self.copies(True)[1])
 
     def copies(self, by_model: bool = False) -> tuple[torch.Tensor, ...]:
         if self._copies is None:
             assert self.read is not None
-            self._copies = tuple(self.guarded(x) for x in self.read(by_model))
+            self._copies = tuple(self.guarded(x) for x in self.read(self, by_model))
         return self._copies
 
     def guarded(self, result: torch.Tensor) -> torch.Tensor:
@@ -58,6 +62,9 @@ class Pages:
         """Takes transformers' layout, [B, Hkv, L, D]. In MLA the two are the latent and the rotated key."""
         if keys.dtype != self.dtype or values.dtype != self.dtype:
             keys, values = keys.to(self.dtype), values.to(self.dtype)
+        if self.direct is not None and type(keys) is type(values) is torch.Tensor:
+            self.written = keys, values
+            return _core.decode_write(self.direct, self.table.held, keys, values)
         if self.arrays["value_cache"] is not None:
             self.written = token_rows(keys), token_rows(values)
             attnkit.write_kv_cache(*self.written, slots=self.slots, **self.arrays)
@@ -74,33 +81,57 @@ class Pages:
         cos: torch.Tensor,
         sin: torch.Tensor,
     ) -> torch.Tensor:
-        """Takes token rows, and returns the rotated query."""
-        query, key = attnkit.rope_quant_kvcache(query, key, value, cos, sin, slots=self.slots, **self.arrays)
-        self.written = key, value
-        return query
+        """Takes [B, H, L, D] and the angles [B or 1, L, D], and returns the rotated query."""
+        if self.direct is not None and type(query) is type(key) is type(value) is type(cos) is torch.Tensor:
+            rotated = torch.empty_like(query), torch.empty_like(key)
+            _core.decode_rotate_and_write(self.direct, self.table.held, query, key, value, cos, sin, *rotated)
+            return rotated[0]
+        batch, _, tokens, _ = query.shape
+        angles = (x.expand(batch, -1, -1).flatten(0, 1) for x in (cos, sin))
+        rows = token_rows(value)
+        query, key = attnkit.rope_quant_kvcache(
+            token_rows(query), token_rows(key), rows, *angles, slots=self.slots, **self.arrays
+        )
+        self.written = key, rows
+        return query.unflatten(0, (batch, tokens)).transpose(1, 2)
 
-    def attend(self, query: torch.Tensor, visibility: Visibility, **options: Any) -> torch.Tensor:
-        """From queries [T, H, D] to results [T, H, Dv]."""
-        if self.stale and visibility.mask is None and visibility.window is None:
-            visibility = replace(visibility, mask=torch.ones(1, 1, 1, self.length or 0, dtype=torch.bool))
-        if visibility.mask is None:
-            out = self._run(
-                query,
-                causal=visibility.causal,
-                window=visibility.window,
-                lookahead=visibility.lookahead,
-                **options,
-            )
-        elif visibility.shifted_starts is not None:
+    def attend(
+        self,
+        query: torch.Tensor,
+        visibility: Visibility,
+        scale: float | None,
+        softcap: float | None = None,
+        sinks: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """From queries [B, H, L, D] to results [B, L, H, Dv]."""
+        query = query if query.dtype == self.dtype else query.to(self.dtype)
+        batch, heads, tokens, _ = query.shape
+        window, starts = visibility.window, visibility.shifted_starts
+        if starts is not None:
             # A window hides the left padding. Pages before a window are not read, but masked ones are.
-            edge = {
-                "query_positions": visibility.shifted_starts,
-                "window": PAST_ANY_SEQUENCE + 1 - self.stale,
-            }
-            out = self._run(query, causal=False, **edge, **options)
+            window = PAST_ANY_SEQUENCE + 1 - self.stale
+        needs_no_mask = starts is not None or (
+            visibility.mask is None and (window is not None or not self.stale)
+        )
+        if self.direct is not None and needs_no_mask and tokens == 1 and type(query) is torch.Tensor:
+            out = query.new_empty(batch, 1, heads, self.arrays["value_cache"].shape[3])
+            _core.decode_attend(
+                self.direct, self.table.held, query, out, scale, softcap, sinks, window, starts
+            )
+            return out
+        rows, options = token_rows(query), {"scale": scale, "softcap": softcap, "sinks": sinks}
+        if starts is not None:
+            out = self._run(rows, causal=False, window=window, query_positions=starts, **options)
+        elif needs_no_mask:
+            out = self._run(rows, **visibility.options(), **options)
         else:
-            out = self._attend_masked(query, visibility.mask, **visibility.options(), **options)
-        return self.guarded(out)
+            mask = (
+                torch.ones(1, 1, 1, self.length or 0, dtype=torch.bool)
+                if visibility.mask is None
+                else visibility.mask
+            )
+            out = self._attend_masked(rows, mask, **visibility.options(), **options)
+        return self.guarded(out).unflatten(0, (batch, tokens))
 
     def _run(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
         out: torch.Tensor = attnkit.paged_attention(query, **self.arrays, **self.tables, **options)
@@ -140,9 +171,10 @@ def pages_of(key: Any, value: Any) -> Pages | None:
     """The pages, if these are a cache's keys and values as it gave them."""
     if isinstance(key, Pages):
         return key
-    first, second = source_of(key), source_of(value)
-    is_pair = isinstance(first, tuple) and isinstance(second, tuple) and first[0] is second[0]
-    return first[0] if is_pair and (first[1], second[1]) == (0, 1) else None
+    if type(key) is not LazyTensor or type(value) is not LazyTensor:
+        return None
+    pages = key.source
+    return pages if isinstance(pages, Pages) and value.source is pages.written else None
 
 
 def rows_as_pages(batch: int, length: int) -> dict[str, Any]:

@@ -50,38 +50,24 @@ class FusedRope(Shortcut):
 
     def run(self, module: Any, hidden_states: torch.Tensor, arguments: dict[str, Any]) -> Any:
         batch, tokens, _ = hidden_states.shape
-        size = module.head_dim
-        query, key, value = (
-            module.q_proj(hidden_states),
-            module.k_proj(hidden_states),
-            module.v_proj(hidden_states),
-        )
+        heads, variant = (batch, tokens, -1, module.head_dim), self.variant
+        query, key = module.q_proj(hidden_states).view(heads), module.k_proj(hidden_states).view(heads)
+        value = module.v_proj(hidden_states).view(heads).transpose(1, 2)
+        if variant.norm_head_axis == 2:
+            query, key = module.q_norm(query), module.k_norm(key)
+        query, key = query.transpose(1, 2), key.transpose(1, 2)
+        if variant.norm_head_axis == 1:
+            query, key = module.q_norm(query), module.k_norm(key)
+        if query.dtype != value.dtype or key.dtype != value.dtype:
+            query, key = query.to(value.dtype), key.to(value.dtype)
+
         cache = cache_among(arguments)
-        layer, shape = cache.layers[module.layer_idx], (batch, key.shape[2] // size, tokens, size)
-        cos, sin = arguments["position_embeddings"]
-        if (axis := self.variant.norm_head_axis) is not None:
-            query, key = (
-                norm(x.view(batch, tokens, -1, size).transpose(axis, 2)).transpose(axis, 2).to(value.dtype)
-                for norm, x in ((module.q_norm, query), (module.k_norm, key))
-            )
-        heads = (batch * tokens, -1, size)
-        cache._has_changed = True
-        pages = layer.begin_step(shape, shape, value)
-        query = pages.rotate_and_write(
-            query.reshape(heads),
-            key.reshape(heads),
-            value.view(heads),
-            _per_token(cos, batch, tokens),
-            _per_token(sin, batch, tokens),
-        )
+        layer, cache._has_changed = cache.layers[module.layer_idx], True
+        pages = layer.begin_step(key, value)
+        query = pages.rotate_and_write(query, key, value, *arguments["position_embeddings"])
         layer.end_step(pages)
         record(module, "fused rope")
         visibility = visibility_of(module, arguments["attention_mask"], tokens, pages.length, arguments)
-        softcap = module.attn_logit_softcapping if self.variant.has_softcap else None
-        out = pages.attend(query, visibility, scale=module.scaling, softcap=softcap)
+        softcap = module.attn_logit_softcapping if variant.has_softcap else None
+        out = pages.attend(query, visibility, module.scaling, softcap)
         return module.o_proj(out.view(batch, tokens, -1)), None
-
-
-def _per_token(angles: torch.Tensor, batch: int, tokens: int) -> torch.Tensor:
-    """From [B or 1, L, R] to [B * L, R]."""
-    return (angles if angles.shape[0] == batch else angles.expand(batch, -1, -1)).reshape(batch * tokens, -1)

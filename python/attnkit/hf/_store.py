@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from attnkit import _core
 from attnkit._arrays import lasting_empty, name_of_dtype
 from attnkit._kv_formats import KV_FORMATS
 from attnkit.hf._lazy import placeholder
@@ -38,6 +39,7 @@ class Store:
         for part, size in ({"key": sum(sizes.values())} if is_latent else sizes).items():
             self.arrays |= self.format.empty_arrays(torch, part, (0, PAGE_SIZE, shape.heads), size)
         self._pages = 0
+        self.direct: object = None  # the arrays as the binding holds them, if they are plain
 
     @property
     def page_bytes(self) -> int:
@@ -50,7 +52,9 @@ class Store:
             }
             for name, x in larger.items():
                 x[: self._pages] = self.arrays[name][: self._pages]
-            self.arrays = self.arrays | larger
+            is_plain = larger.keys() == {"key_cache", "value_cache"}
+            direct = _core.hold_pages(larger["key_cache"], larger["value_cache"]) if is_plain else None
+            self.arrays, self.direct = self.arrays | larger, direct
             self._pages = pages
         if step.copies is not None:
             sources, targets = step.copies
@@ -71,6 +75,10 @@ class Store:
         keys, values = part("key").split([self.shape.key_size, self.shape.value_size], -1)
         return keys, values
 
+    def read_step(self, pages: Any, by_model: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        self.is_read_by_model |= by_model and not self.format.quantized
+        return self.read(pages.table, pages.table.length - pages.length)
+
     def rows_of(self, table: Table, first: int) -> dict[str, torch.Tensor]:
         """Copies of the arrays as they are stored, [B, L, Hkv, D], from position ``first`` on."""
         tokens = slice(first - table.start, table.length - table.start)
@@ -85,7 +93,7 @@ class Store:
         other, used = copy.copy(self), torch.from_numpy(table.used_pages())
         with torch.inference_mode(False):
             other.arrays = self.arrays | {name: x[used] for name, x in self._tensors().items()}
-        other._pages = len(used)
+        other._pages, other.direct = len(used), None  # its pool is full, so its next step moves it anyway
         return other
 
     def _tensors(self) -> dict[str, torch.Tensor]:

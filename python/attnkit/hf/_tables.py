@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from attnkit import _core
+
 PAGE_SIZE = 16
 
 
@@ -151,6 +153,8 @@ class Step(Table):
             "context_lens": torch.from_numpy(np.full(batch, stored)),
             "query_lens": torch.from_numpy(np.full(batch, tokens)),
         }
+        self.held = _core.hold_tables(self.slots, self.block_tables, self.arguments["context_lens"])
+        self.queries = batch, tokens
         self.writers: set[int] = set()
 
 

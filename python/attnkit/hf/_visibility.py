@@ -1,8 +1,7 @@
 """What a call's queries see: from a mask, a module's attributes, a bias and packed documents."""
 
 import sys
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,8 +10,7 @@ from attnkit.hf._lazy import computed, is_traced, source_of
 PAST_ANY_SEQUENCE = 2**30
 
 
-@dataclass(frozen=True)
-class Visibility:
+class Visibility(NamedTuple):
     """What the queries see, in the operators' terms. The queries are the last of the keys."""
 
     causal: bool = False
@@ -33,7 +31,7 @@ def with_padding(visibility: Visibility, is_token: torch.Tensor | None, queries:
     """``is_token`` [B, Lk] is False for padding."""
     if is_token is None:
         return visibility
-    masked = replace(visibility, mask=is_token[:, None, None])
+    masked = visibility._replace(mask=is_token[:, None, None])
     if is_traced():
         return masked
     if is_token.all():
@@ -41,8 +39,8 @@ def with_padding(visibility: Visibility, is_token: torch.Tensor | None, queries:
     if queries > 1 or not visibility.causal or (is_token[:, :-1] > is_token[:, 1:]).any():
         return masked
     keys = is_token.shape[1]
-    return replace(
-        masked, shifted_starts=PAST_ANY_SEQUENCE + keys - is_token.sum(1).clamp(max=visibility.window or keys)
+    return masked._replace(
+        shifted_starts=PAST_ANY_SEQUENCE + keys - is_token.sum(1).clamp(max=visibility.window or keys)
     )
 
 
@@ -76,7 +74,7 @@ def with_bias(visibility: Visibility, bias: torch.Tensor, hidden: float = -torch
     mask = visibility.mask
     if mask is not None:
         bias = torch.where(mask, bias, hidden) if mask.dtype == torch.bool else bias + mask
-    return replace(visibility, mask=bias, shifted_starts=None)
+    return visibility._replace(mask=bias, shifted_starts=None)
 
 
 def documents_of(

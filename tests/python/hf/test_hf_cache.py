@@ -6,7 +6,15 @@ import sys
 
 import pytest
 import torch
-from tiny_models import VOCABULARY, assert_same_logits, generate, left_padded, tiny_config, tiny_pair
+from tiny_models import (
+    VOCABULARY,
+    assert_same_generation,
+    assert_same_logits,
+    generate,
+    left_padded,
+    tiny_config,
+    tiny_pair,
+)
 from transformers import DynamicCache
 
 import attnkit.hf
@@ -25,12 +33,13 @@ def assert_same_contents(ours, stock):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "deepseek_v3"])
-def test_any_use_of_the_protocol_matches_a_dynamic_cache(model_type, seeds):
+def test_any_use_of_the_protocol_matches_a_dynamic_cache(model_type, seeds, monkeypatch):
     """Each pair is a PagedCache and its twin. Forks join the pairs, and all go on side by side."""
     config = tiny_config(model_type)
     heads = 1 if model_type == "deepseek_v3" else 2
     for seed in seeds(40):
         draw = random.Random(seed)
+        monkeypatch.setattr("attnkit.hf._layer.SMALL_KEY_BYTES", draw.choice([0, 0, 3000]))
         pairs = [(PagedCache(config), DynamicCache(config=config))]
         for _ in range(30):
             ours, stock = pair = draw.choice(pairs)
@@ -110,6 +119,16 @@ def test_forks_go_on_by_themselves(model_type):
     ]
     got = torch.cat([torch.cat(step) for step in steps], 1)
     assert_same_logits(got, stock(torch.cat([prompt.expand(3, -1), endings], 1)).logits[:, 21:])
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "gpt_oss"])
+def test_a_short_context_moves_to_pages_as_it_grows(model_type, monkeypatch):
+    monkeypatch.setattr("attnkit.hf._layer.SMALL_KEY_BYTES", 6000)
+    stock, ours = tiny_pair(model_type)
+    last = "transformer.h.1.attn" if model_type == "gpt2" else "model.layers.1.self_attn"
+    for tokens, path in (1, "dense"), (20, "paged"):
+        assert_same_generation(stock, ours, left_padded(4, 2), max_new_tokens=tokens, num_beams=2)
+        assert attnkit.hf.paths(ours)[last].name == path
 
 
 def held_bytes(caches):
