@@ -16,6 +16,9 @@ from attnkit.hf._visibility import Visibility, as_mask, documents_of, visibility
 IMPLEMENTATION = "attnkit"
 # A model that passes one of these leaves to the attention function what it otherwise puts into the mask.
 UNSERVED_ARGUMENTS = ("block_indices",)
+_NO_PAGES = (
+    "its keys are tensors: there is no PagedCache, the context is short, or the model's code reads them"
+)
 
 
 def attend(
@@ -40,62 +43,50 @@ def attend(
         _refuse_unserved(others)
     dropout = dropout if dropout and module.training else 0.0
     needs_weights = wants_weights(others)
-    pages = pages_of(key, value)
+    pages = None if type(key) is torch.Tensor else pages_of(key, value)
+    is_packed = others.get("cu_seq_lens_q") is not None and (pages is None or pages.length is not None)
+    needs_tensors = dropout or needs_weights or is_packed or sinks is not None
+    queries = query.shape[-2]
     if pages is None or pages.is_latent:
-        reason = "its keys are tensors: there is no PagedCache, its context is short, or the model's code reads them"
-    elif dropout or sinks is not None or needs_weights:
-        reason = "paged attention has no dropout, and no sink for each token"
-    elif pages.length is not None and others.get("cu_seq_lens_q") is not None:
-        reason = "its rows pack several sequences"
-    elif pages.length is not None and (query.shape[0], query.shape[2]) != pages.table.queries:
+        reason = _NO_PAGES
+    elif needs_tensors:
+        reason = "paged attention has no dropout, packed documents or sinks for each token"
+    elif pages.length is not None and (query.shape[0], queries) != pages.table.queries:
         reason = "its queries are not the step's tokens"
     else:
-        visibility = visibility_of(module, attention_mask, query.shape[2], pages.length, others)
-        if position_bias is not None:
-            visibility = with_bias(visibility, position_bias)
+        visibility = with_bias(
+            visibility_of(module, attention_mask, queries, pages.length, others), position_bias
+        )
         if visibility.document_starts is None and (visibility.mask is None or visibility.mask.ndim == 4):
             record(module, "paged")
             return pages.attend(query, visibility, scaling, softcap, s_aux), None
         reason = "its mask does not suit pages"
 
-    key, value = (computed(key), computed(value)) if pages is None else pages.copies()
+    if pages is not None:
+        key, value = pages.copies()
+    visibility = visibility_of(module, attention_mask, queries, key.shape[-2], others)
+    if not (needs_tensors or softcap) and s_aux is None and visibility.document_starts is None:
+        if position_bias is not None:
+            visibility, position_bias = with_bias(visibility, position_bias), None
+        if (out := _attend_directly(query, key, value, visibility, scaling)) is not None:
+            record(module, "dense", reason)
+            return out, None
+
     # Under autocast the rotated query and key are still fp32, and the values already are not.
-    if query.dtype != value.dtype or key.dtype != value.dtype:
-        query, key = query.to(value.dtype), key.to(value.dtype)
-    visibility = visibility_of(module, attention_mask, query.shape[-2], key.shape[-2], others)
+    query, key, value = (computed(x).to(value.dtype) for x in (query, key, value))
     documents = documents_of(visibility, query, key, others)
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "dropout": dropout}
-
     obstacle = "it was asked for the weights" if needs_weights else obstacle_to_fusing(query, key, value)
     if obstacle:
         record(module, "unfused", obstacle)
-        mask = as_mask(visibility, documents, query, key)
-        if position_bias is not None:
-            mask = with_bias(Visibility(mask=mask), position_bias, torch.finfo(position_bias.dtype).min).mask
+        mask = Visibility(mask=as_mask(visibility, documents, query, key))
+        mask = with_bias(mask, position_bias, torch.finfo(value.dtype).min)
         sinks = sinks if s_aux is None else s_aux.view(-1, 1, 1)
-        return attend_unfused(query, key, value, mask, sinks=sinks, **options)
+        return attend_unfused(query, key, value, mask.mask, sinks=sinks, **options)
 
     record(module, "dense", reason)
-    if position_bias is not None:
-        visibility = with_bias(visibility, position_bias)
-    is_simple = documents is None and s_aux is None and sinks is None and not (dropout or softcap)
-    if is_simple and _suits_direct_call(query, key, value, visibility.mask):
-        batch, heads, tokens, _ = query.shape
-        out = in_huge_pages(query.new_empty(batch, tokens, heads, value.shape[3]))
-        _core.attend_heads_first(
-            query,
-            key,
-            value,
-            out,
-            visibility.mask,
-            scaling,
-            visibility.causal,
-            visibility.window,
-            visibility.lookahead,
-        )
-        return out, None
     options |= {"sinks": s_aux, "return_lse": sinks is not None}
-    result = attend_densely(query, key, value, visibility, documents, **options)
+    result = attend_densely(query, key, value, with_bias(visibility, position_bias), documents, **options)
     if sinks is None:
         return result, None
     out, lse = result
@@ -128,15 +119,26 @@ def attend_densely(
     )
 
 
-def _suits_direct_call(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any) -> bool:
-    return (
-        dispatcher_is_idle()
-        and type(query) is type(key) is type(value) is torch.Tensor
-        and (mask is None or type(mask) is torch.Tensor)
-        and query.is_cpu
-        and query.shape[0] == key.shape[0] == value.shape[0]
-        and not (value.dtype == torch.float32 and torch.is_autocast_enabled("cpu"))
+def _attend_directly(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, visibility: Visibility, scale: float | None
+) -> torch.Tensor | None:
+    """Gives None unless the kernel takes the call as it is, without the dispatcher."""
+    causal, window, lookahead, mask, *_ = visibility
+    is_plain = type(query) is type(key) is type(value) is torch.Tensor and type(mask) in (
+        torch.Tensor,
+        type(None),
     )
+    if not (is_plain and dispatcher_is_idle() and query.is_cpu):
+        return None
+    if torch.is_autocast_enabled("cpu") and value.dtype == torch.float32:
+        return None
+    try:
+        batch, heads, tokens, _ = query.shape
+        out = in_huge_pages(query.new_empty(batch, tokens, heads, value.shape[-1]))
+        _core.attend_heads_first(query, key, value, out, mask, scale, causal, window, lookahead)
+    except ValueError:  # the general way may yet convert or broadcast them, or else says what is wrong
+        return None
+    return out
 
 
 def _refuse_unserved(arguments: dict[str, Any]) -> None:

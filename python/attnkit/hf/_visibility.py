@@ -70,7 +70,9 @@ def _says_if_causal(source: str, known: dict[str, bool] = {}) -> bool:  # noqa: 
     return known[source]
 
 
-def with_bias(visibility: Visibility, bias: torch.Tensor, hidden: float = -torch.inf) -> Visibility:
+def with_bias(visibility: Visibility, bias: torch.Tensor | None, hidden: float = -torch.inf) -> Visibility:
+    if bias is None:
+        return visibility
     mask = visibility.mask
     if mask is not None:
         bias = torch.where(mask, bias, hidden) if mask.dtype == torch.bool else bias + mask
