@@ -18,13 +18,13 @@ from transformers import (
 )
 
 from attnkit.hf import _paths
-from attnkit.hf._attention import IMPLEMENTATION, UNSERVED_ARGUMENTS, attend
+from attnkit.hf._attention import UNSERVED_ARGUMENTS, attend
 from attnkit.hf._batching import init_continuous_batching, with_cache_read_in_place
-from attnkit.hf._cache import PagedCache
+from attnkit.hf._cache.paged_cache import PagedCache
+from attnkit.hf._cache.store import QUANTIZED, check_kv_dtype
 from attnkit.hf._latent import AbsorbedLatents
-from attnkit.hf._layer import QUANTIZED, check_kv_dtype
 from attnkit.hf._masks import make_mask
-from attnkit.hf._paths import Path
+from attnkit.hf._paths import IMPLEMENTATION, Path
 from attnkit.hf._rotary import FusedRope
 from attnkit.hf._shortcuts import Method, cache_among
 from attnkit.hf._stock_code import PatchedError
@@ -94,7 +94,7 @@ def disable(model: Any) -> Any:
 
 
 def paths(model: Any) -> dict[str, Path]:
-    """How each attention module last ran on attnkit, by its name in the model. Compiled code leaves no record."""
+    """How each attention module last ran on attnkit, by its name. Compiled code leaves no record."""
     found = {name: _paths.path_of(module) for name, module in _unwrapped(model, "paths").named_modules()}
     return {name: path for name, path in found.items() if path is not None}
 
@@ -143,7 +143,8 @@ def _check_supported(model: Any, kv_dtype: torch.dtype | None) -> None:
         }
         if unserved := words.intersection(UNSERVED_ARGUMENTS):
             raise ValueError(
-                f"hf.enable: {cls.__name__} leaves its mask to a kernel that takes {unserved.pop()}, but attnkit has none"
+                f"hf.enable: {cls.__name__} leaves its mask to a kernel that takes {unserved.pop()}, "
+                "but attnkit has none"
             )
     if model.device.type != "cpu":
         raise ValueError(f"hf.enable: model is on {model.device}, but needs to be on the CPU")
@@ -151,7 +152,12 @@ def _check_supported(model: Any, kv_dtype: torch.dtype | None) -> None:
     if kv_dtype in QUANTIZED:
         if hasattr(model, "_supports_default_dynamic_cache") and not model._supports_default_dynamic_cache():
             raise ValueError(f"hf.enable: kv_dtype is {kv_dtype}, but a {kind} needs a cache of its own kind")
-        PagedCache(model.config, kv_dtype)
+        try:
+            PagedCache(model.config, kv_dtype)
+        except AttributeError as error:
+            raise ValueError(
+                f"hf.enable: kv_dtype is {kv_dtype}, but a {kind} has no cache: {error}"
+            ) from None
 
 
 def _add_shortcut(module: Any) -> None:
@@ -202,7 +208,8 @@ def _prepare_cache(model: Any, generation_config: Any, model_kwargs: Any, *args:
     outer = model_kwargs.get("cache")
     if changes is None or chosen or outer is None:
         return result
-    if model.config.get_text_config(decoder=True)._attn_implementation != IMPLEMENTATION:
+    has_other_attention = model.config.get_text_config(decoder=True)._attn_implementation != IMPLEMENTATION
+    if has_other_attention and changes.kv_dtype not in QUANTIZED:
         return result
     stock = outer.self_attention_cache if isinstance(outer, EncoderDecoderCache) else outer
     cache = PagedCache(model.config, changes.kv_dtype)
@@ -214,7 +221,8 @@ def _prepare_cache(model: Any, generation_config: Any, model_kwargs: Any, *args:
             )
         return result
     if generation_config.is_assistant:
-        cache.activate_past_recording(recurrent_states_to_keep=generation_config.num_assistant_tokens)
+        drafts = generation_config.num_assistant_tokens
+        cache.activate_past_recording(recurrent_states_to_keep=drafts)  # type: ignore[no-untyped-call]
     if stock is outer:
         model_kwargs["cache"] = cache
     else:

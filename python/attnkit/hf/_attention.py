@@ -13,7 +13,6 @@ from attnkit.hf._paths import record
 from attnkit.hf._unfused import attend_unfused, obstacle_to_fusing, wants_weights
 from attnkit.hf._visibility import Visibility, as_mask, documents_of, visibility_of, with_bias
 
-IMPLEMENTATION = "attnkit"
 # A model that passes one of these leaves to the attention function what it otherwise puts into the mask.
 UNSERVED_ARGUMENTS = ("block_indices",)
 _NO_PAGES = (
@@ -102,21 +101,16 @@ def attend_densely(
     **options: Any,
 ) -> Any:
     """``documents`` are where each starts among all the rows' queries, and among their keys."""
-    operands = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if documents is not None and visibility.mask is not None:
+        visibility, documents = Visibility(mask=as_mask(visibility, documents, query, key)), None
+    options |= visibility.options()
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     if documents is None:
-        return dense_attention(*operands, mask=visibility.mask, **visibility.options(), **options)
-    if visibility.mask is not None:
-        return dense_attention(*operands, mask=as_mask(visibility, documents, query, key), **options)
-    starts = {"cu_seqlens_q": documents[0], "cu_seqlens_k": documents[1]}
-    result = dense_attention(
-        *(x.flatten(0, 1) for x in operands), **starts, **visibility.options(), **options
-    )
-    rows = operands[0].shape[:2]
-    return (
-        tuple(x.unflatten(0, rows) for x in result)
-        if isinstance(result, tuple)
-        else result.unflatten(0, rows)
-    )
+        return dense_attention(query, key, value, mask=visibility.mask, **options)
+    options |= {"cu_seqlens_q": documents[0], "cu_seqlens_k": documents[1]}
+    result = dense_attention(query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), **options)
+    rows = query.shape[:2]
+    return [x.unflatten(0, rows) for x in result] if isinstance(result, tuple) else result.unflatten(0, rows)
 
 
 def _attend_directly(
@@ -134,7 +128,7 @@ def _attend_directly(
         return None
     try:
         batch, heads, tokens, _ = query.shape
-        out = in_huge_pages(query.new_empty(batch, tokens, heads, value.shape[-1]))
+        out: torch.Tensor = in_huge_pages(query.new_empty(batch, tokens, heads, value.shape[-1]))
         _core.attend_heads_first(query, key, value, out, mask, scale, causal, window, lookahead)
     except ValueError:  # the general way may yet convert or broadcast them, or else says what is wrong
         return None

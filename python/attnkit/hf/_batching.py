@@ -8,9 +8,9 @@ import torch
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
 import attnkit
-from attnkit.hf._attention import IMPLEMENTATION
 from attnkit.hf._lazy import placeholder
 from attnkit.hf._pages import Pages
+from attnkit.hf._paths import IMPLEMENTATION
 from attnkit.hf._visibility import Visibility
 
 
@@ -57,7 +57,7 @@ class _Batch(PagedAttentionCache):
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, kwargs: Any
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         blocks, index = self._layers[layer_idx]
         pages = blocks.pages(index)
         pages.write(key_states, value_states)

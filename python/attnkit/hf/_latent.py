@@ -14,8 +14,8 @@ import torch
 import attnkit
 from attnkit._arrays import with_values_in_keys
 from attnkit.hf._attention import attend_densely
+from attnkit.hf._cache.store import KERNEL_DTYPES, MAX_HEAD_SIZE
 from attnkit.hf._indexer import select_keys
-from attnkit.hf._layer import KERNEL_DTYPES, MAX_HEAD_SIZE
 from attnkit.hf._lazy import computed, is_traced
 from attnkit.hf._pages import Pages, pages_of, rows_as_pages, token_rows
 from attnkit.hf._paths import record
@@ -48,8 +48,8 @@ class AbsorbedLatents(Shortcut):
         self._source = sys.modules[inspect.unwrap(type(module).forward).__module__]
         if self.variant is not None and self.variant.indexer is not None:
             name, fingerprint = self.variant.indexer
-            self._indexer_class = getattr(self._source, name, None)
-            self._indexer_code = self._indexer_class and StockCode(self._indexer_class, "forward")
+            self._indexer_class: Any = getattr(self._source, name, None)
+            self._indexer_code: Any = self._indexer_class and StockCode(self._indexer_class, "forward")
             if self._indexer_code is None or self._indexer_code.fingerprint != fingerprint:
                 self.variant = None
 
@@ -114,7 +114,7 @@ class AbsorbedLatents(Shortcut):
 
         if variant.indexer is None:
             visibility = visibility_of(
-                module, mask, tokens, kv.length if kv is pages else kv.shape[2], arguments
+                module, mask, tokens, kv.length if isinstance(kv, Pages) else kv.shape[2], arguments
             )
             return module.o_proj(layer.attend(kv, visibility).reshape(batch, tokens, -1)), None
         counts: Any = mask  # here the mask counts the tokens before each position
@@ -152,7 +152,7 @@ class AbsorbedLatents(Shortcut):
 
 
 def _all_positions(is_token: torch.Tensor, queries: int) -> torch.Tensor:
-    """The choice [B, L, Lk] of every key that a query sees, for a later layer that runs its own forward pass."""
+    """The choice [B, L, Lk] of every key that a query sees, for a later layer without the shortcut."""
     keys = torch.arange(is_token.shape[1], dtype=torch.int32)
     return torch.where(is_token[:, None] & (keys <= keys[-queries:, None]), keys, -1)
 
@@ -215,7 +215,7 @@ class _Layer:
             )
             results.append(self._to_values(out.unflatten(0, (batch, -1))))
         out = torch.cat(results, 1)
-        return kv.guarded(out) if paged else out  # type: ignore[no-any-return]
+        return kv.guarded(out) if paged else out
 
     def _expanding_is_cheaper(self, length: int, top_k: int | None = None) -> bool:
         """Compares the multiplications that one head needs, expanded and absorbed."""

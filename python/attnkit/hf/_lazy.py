@@ -1,7 +1,7 @@
 """Tensors that are only computed if a model's own code reads them.
 
-transformers carries a mask, and a cache's keys and values, through the model's code to the attention function.
-Ours needs neither a quadratic mask nor a copy of the pages, but some models edit them on the way.
+transformers carries a mask, and a cache's keys and values, through the model's code to the attention
+function. Ours needs neither a quadratic mask nor a copy of the pages, but some models edit them on the way.
 """
 
 from collections.abc import Callable
@@ -72,14 +72,14 @@ def computed(tensor: Any) -> Any:
 
 
 def is_traced() -> bool:
-    """Whether a compiler or a torch.func transform is running, which need plain tensors and no branch on values."""
+    """Whether a compiler or a torch.func transform is running. They need plain tensors."""
     return bool(
-        torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+        torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
     )
 
 
 def dispatcher_is_idle() -> bool:
-    """Whether nothing traces, transforms or differentiates operators, so that a kernel may be called directly."""
+    """Whether nothing traces, transforms or differentiates operators, so a kernel may be called directly."""
     return not (
         torch.compiler.is_compiling()
         or torch.is_grad_enabled()

@@ -21,7 +21,7 @@ _FACTORIES: dict[Any, str] = {
 
 
 def _add_pattern(function: Any, visibility: Visibility) -> Visibility | None:
-    """Narrows the visibility by one of transformers' mask functions. Gives None for a pattern of another kind."""
+    """Narrows the visibility by one of transformers' mask functions. Gives None for one of another kind."""
     if function is masking_utils.causal_mask_function:
         return visibility._replace(causal=True, lookahead=None)
     if function is masking_utils.bidirectional_mask_function:
@@ -73,8 +73,8 @@ def make_mask(
     device: Any = "cpu",
     **others: Any,
 ) -> torch.Tensor | None:
-    """Gives eager attention's mask, lazily. That is what a model's code expects of attention that it does not know."""
-    arguments = others | {
+    """Gives eager attention's mask, lazily, as a model's code expects for attention that is new to it."""
+    arguments: dict[str, Any] = others | {
         "batch_size": batch_size,
         "q_length": q_length,
         "kv_length": kv_length,
@@ -88,9 +88,8 @@ def make_mask(
     shape = (batch_size, 1, q_length, kv_length)
     if is_traced():
         rows_are_alike = attention_mask is None and mask_function is masking_utils.causal_mask_function
-        mask = masking_utils.eager_mask(
-            dtype=dtype, **arguments | {"batch_size": 1 if rows_are_alike else batch_size}
-        )
+        arguments["batch_size"] = 1 if rows_are_alike else batch_size
+        mask: Any = masking_utils.eager_mask(dtype=dtype, **arguments)
         return None if mask is None else mask.expand(shape)
 
     visibility = _add_pattern(mask_function, Visibility())
@@ -105,7 +104,7 @@ def make_mask(
         elif visibility.mask is None and others.get("allow_is_bidirectional_skip"):
             return None
         arguments["allow_is_bidirectional_skip"] = False
-        visible = functools.partial(masking_utils.sdpa_mask, **arguments)
+        visible: Callable[[], Any] = functools.partial(masking_utils.sdpa_mask, **arguments)
     else:
         if (mask := masking_utils.sdpa_mask(**arguments)) is None:
             return None

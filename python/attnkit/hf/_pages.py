@@ -13,6 +13,8 @@ from attnkit._ops.torch_library import without_gradient
 from attnkit.hf._lazy import LazyTensor
 from attnkit.hf._visibility import PAST_ANY_SEQUENCE, Visibility
 
+NO_GRADIENT = "attention over a paged cache"
+
 
 def token_rows(states: torch.Tensor) -> torch.Tensor:
     """From transformers' [B, H, L, D] to [B * L, H, D]."""
@@ -55,7 +57,7 @@ class Pages:
     def guarded(self, result: torch.Tensor) -> torch.Tensor:
         """Pages are written detached, so a backward pass through what is read from them has to raise."""
         if torch.is_grad_enabled() and any(x.requires_grad for x in (*self.written, *self.earlier)):
-            result = without_gradient("attention over a paged cache", result, (*self.written, *self.earlier))
+            result = without_gradient(NO_GRADIENT, result, (*self.written, *self.earlier))
         return result
 
     def write(self, keys: torch.Tensor, values: torch.Tensor) -> None:
@@ -87,13 +89,13 @@ class Pages:
             _core.decode_rotate_and_write(self.direct, self.table.held, query, key, value, cos, sin, *rotated)
             return rotated[0]
         batch, _, tokens, _ = query.shape
-        angles = (x.expand(batch, -1, -1).flatten(0, 1) for x in (cos, sin))
+        cos, sin = (x.expand(batch, -1, -1).flatten(0, 1) for x in (cos, sin))
         rows = token_rows(value)
         query, key = attnkit.rope_quant_kvcache(
-            token_rows(query), token_rows(key), rows, *angles, slots=self.slots, **self.arrays
+            token_rows(query), token_rows(key), rows, cos, sin, slots=self.slots, **self.arrays
         )
         self.written = key, rows
-        return query.unflatten(0, (batch, tokens)).transpose(1, 2)
+        return query.view(batch, tokens, *query.shape[1:]).transpose(1, 2)
 
     def attend(
         self,
@@ -131,7 +133,7 @@ class Pages:
                 else visibility.mask
             )
             out = self._attend_masked(rows, mask, **visibility.options(), **options)
-        return self.guarded(out).unflatten(0, (batch, tokens))
+        return self.guarded(out).view(batch, tokens, heads, -1)
 
     def _run(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
         out: torch.Tensor = attnkit.paged_attention(query, **self.arrays, **self.tables, **options)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+IMPLEMENTATION = "attnkit"  # our name in transformers' interfaces
+
 
 class Path(NamedTuple):
     """How a module attended, and why it took no faster way."""
@@ -29,7 +31,8 @@ def record_obstacle(module: torch.nn.Module, obstacle: str) -> None:
 
 
 def path_of(module: torch.nn.Module) -> Path | None:
-    if module not in _TAKEN:
+    config = getattr(module, "config", None)
+    if module not in _TAKEN or getattr(config, "_attn_implementation", IMPLEMENTATION) != IMPLEMENTATION:
         return None
     name, reason = _TAKEN[module]
     obstacle = _DECLINED.get(module, "no shortcut is installed by attnkit.hf.enable")

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from attnkit.hf._cache import PagedCache
-from attnkit.hf._layer import PagedLayer
+from attnkit.hf._cache.layer import PagedLayer
+from attnkit.hf._cache.paged_cache import PagedCache
 from attnkit.hf._lazy import source_of
 from attnkit.hf._paths import record
 from attnkit.hf._shortcuts import Shortcut, cache_among

@@ -1,5 +1,7 @@
-"""A *shortcut* is a faster forward pass for one attention module, which hands over to the module's own whenever
-it could not give the same result."""
+"""A *shortcut* is a faster forward pass for one attention module.
+
+It hands over to the module's own whenever it could not give the same result.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -7,8 +9,7 @@ from typing import Any
 
 import torch
 
-from attnkit.hf._attention import IMPLEMENTATION
-from attnkit.hf._paths import record_obstacle
+from attnkit.hf._paths import IMPLEMENTATION, record_obstacle
 from attnkit.hf._stock_code import PatchedError, StockCode
 from attnkit.hf._unfused import wants_weights
 
@@ -17,7 +18,7 @@ _GENERAL_ARGUMENTS = ("position_bias", "softcap", "s_aux", "sinks", "block_indic
 
 
 class Method:
-    """A function as a method of one object. It does not keep that alive, so the two make no reference cycle."""
+    """A function as a method of one object. It holds that weakly, so the two make no reference cycle."""
 
     def __init__(self, function: Callable[..., Any], owner: Any) -> None:
         self._function, self._owner = function, weakref.ref(owner)
@@ -38,7 +39,7 @@ class Shortcut(Method):
     def __init__(self, module: torch.nn.Module) -> None:
         self._owner = weakref.ref(module)
         self._code = StockCode(type(module), *self.methods)
-        self.variant = self.variants.get(self._code.fingerprint)
+        self.variant: Any = self.variants.get(self._code.fingerprint)
 
     def __reduce__(self) -> Any:
         return _copy_of_shortcut, (type(self), self._owner())

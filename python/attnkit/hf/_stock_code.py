@@ -1,7 +1,8 @@
 """Shows that a class still has the code which a shortcut was written to replace.
 
-A *fingerprint* is a hash of a function's syntax, with the functions of its own file that it calls. Formatting,
-comments and annotations are left out, so the many models that copy Llama's attention share its fingerprint.
+A *fingerprint* is a hash of a function's syntax, with the functions of its own file that it calls.
+Formatting, comments and annotations are left out, so models that copy Llama's attention share its
+fingerprint.
 """
 
 import ast
@@ -25,7 +26,7 @@ class PatchedError(Exception):
 
 
 class StockCode:
-    """Some methods of a class as they are now. Raises PatchedError if they or what they call are not stock."""
+    """Some methods of a class as they are now. Raises PatchedError if any of their code is not stock."""
 
     def __init__(self, cls: type, *methods: str) -> None:
         self._bindings: list[

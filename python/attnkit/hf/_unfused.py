@@ -3,7 +3,7 @@
 import torch
 from transformers.utils.output_capturing import _active_collector
 
-from attnkit.hf._layer import KERNEL_DTYPES, MAX_HEAD_SIZE
+from attnkit.hf._cache.store import KERNEL_DTYPES, MAX_HEAD_SIZE
 
 
 def wants_weights(arguments: dict[str, object]) -> bool:
@@ -12,7 +12,7 @@ def wants_weights(arguments: dict[str, object]) -> bool:
         return True
     if torch.compiler.is_compiling() and not _active_collector.compiling:
         return False
-    collected = _active_collector.get()  # type: ignore[no-untyped-call]
+    collected = _active_collector.get()
     return bool(collected) and any(name.endswith("attentions") for name in collected)
 
 
@@ -41,7 +41,7 @@ def attend_unfused(
     sinks: torch.Tensor | None,
     dropout: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Gives the results [B, L, H, Dv] and the weights [B, H, Lq, Lk]. ``sinks`` broadcast to [B, H, Lq, 1]."""
+    """Gives the results [B, L, H, Dv] and the weights [B, H, Lq, Lk]. A sink is one more score of a row."""
     if query.ndim == 4 and query.shape[1] > key.shape[1]:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)

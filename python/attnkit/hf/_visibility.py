@@ -62,7 +62,7 @@ def visibility_of(
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _says_if_causal(source: str, known: dict[str, bool] = {}) -> bool:  # noqa: B006
-    """Whether ``is_causal`` can be trusted in the Python module of this name. Eager attention never reads it."""
+    """Whether ``is_causal`` can be trusted in this Python module. Eager attention never reads it."""
     if source not in known:
         models = [x for x in vars(sys.modules[source]).values() if getattr(x, "__module__", None) == source]
         flags = [x._supports_sdpa or x._supports_flash_attn for x in models if hasattr(x, "_supports_sdpa")]

@@ -89,6 +89,9 @@ def test_a_model_whose_code_reads_the_keys_gets_transformers_copy(model_type, mo
         ours.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda *_: None)
     else:
         attend = AttentionInterface._global_mapping["attnkit"]
-        reading = lambda module, query, key, *args, **kwargs: attend(module, query, key + 0, *args, **kwargs)  # noqa: E731
+
+        def reading(module, query, key, *args, **kwargs):
+            return attend(module, query, key + 0, *args, **kwargs)
+
         monkeypatch.setitem(AttentionInterface._global_mapping, "attnkit", reading)
     assert_batch_equals_each_alone(stock, ours, prompts_of(23, 1, 6), max_batch_tokens=13)

@@ -39,7 +39,7 @@ def test_any_use_of_the_protocol_matches_a_dynamic_cache(model_type, seeds, monk
     heads = 1 if model_type == "deepseek_v3" else 2
     for seed in seeds(40):
         draw = random.Random(seed)
-        monkeypatch.setattr("attnkit.hf._layer.SMALL_KEY_BYTES", draw.choice([0, 0, 3000]))
+        monkeypatch.setattr("attnkit.hf._cache.layer.SMALL_KEY_BYTES", draw.choice([0, 0, 3000]))
         pairs = [(PagedCache(config), DynamicCache(config=config))]
         for _ in range(30):
             ours, stock = pair = draw.choice(pairs)
@@ -123,7 +123,7 @@ def test_forks_go_on_by_themselves(model_type):
 
 @pytest.mark.parametrize("model_type", ["gpt2", "gpt_oss"])
 def test_a_short_context_moves_to_pages_as_it_grows(model_type, monkeypatch):
-    monkeypatch.setattr("attnkit.hf._layer.SMALL_KEY_BYTES", 6000)
+    monkeypatch.setattr("attnkit.hf._cache.layer.SMALL_KEY_BYTES", 6000)
     stock, ours = tiny_pair(model_type)
     last = "transformer.h.1.attn" if model_type == "gpt2" else "model.layers.1.self_attn"
     for tokens, path in (1, "dense"), (20, "paged"):

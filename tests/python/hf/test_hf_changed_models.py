@@ -51,7 +51,7 @@ def halved(function):
     ],
 )
 def test_stock_code_takes_its_fastest_path(model_type, name):
-    """If transformers has changed a forward pass, compare the shortcut with it, and add its new fingerprint."""
+    """If transformers changes a forward pass, check the shortcut against it, and add its fingerprint."""
     ours = tiny_pair(model_type)[1]
     assert attnkit.hf.paths(ours) == {}
     generate(ours, left_padded(20, 7), max_new_tokens=2)

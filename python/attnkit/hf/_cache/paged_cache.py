@@ -9,23 +9,27 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
-from attnkit.hf import _cache_file
-from attnkit.hf._layer import QUANTIZED, SHARE_PAGES, PagedLayer, Shared, check_crop, cut_short
-from attnkit.hf._layer_kinds import PAGED_KINDS
-from attnkit.hf._tables import Pool, Table
+from attnkit.hf._cache import cache_file
+from attnkit.hf._cache.layer import SHARE_PAGES, PagedLayer, Shared, check_crop
+from attnkit.hf._cache.layer_kinds import PAGED_KINDS
+from attnkit.hf._cache.lockstep import cut_short
+from attnkit.hf._cache.store import QUANTIZED
+from attnkit.hf._cache.tables import Pool, Table
 
 
 class PagedCache(DynamicCache):
     """A ``DynamicCache`` whose keys and values lie in pages, which attnkit's attention reads in place.
 
-    It grows as needed, beams and forks share their common pages, and a layer with a window gives back the pages
-    behind it. ``kv_dtype`` is ``torch.int8`` for a quantised cache, or the model's dtype. By default it is what
-    the model was enabled with.
+    It grows as needed, beams and forks share their common pages, and a layer with a window gives back the
+    pages behind it. ``kv_dtype`` is ``torch.int8`` for a quantised cache, or the model's dtype. By default it
+    is what the model was enabled with.
     """
+
+    layers: list[Any]
 
     def __init__(self, config: Any, kv_dtype: torch.dtype | None = None) -> None:
         super().__init__(config=config)
-        self._model = _cache_file.describe_model(config)
+        self._model = cache_file.describe_model(config)
         self._shared = Shared(kv_dtype, "kv_lora_rank" in vars(config.get_text_config(decoder=True)))
         empty_tables: dict[int | None, Table] = {}
         for index, layer in enumerate(self.layers):
@@ -43,7 +47,7 @@ class PagedCache(DynamicCache):
     @property
     def nbytes(self) -> int:
         """The bytes that it holds for its tokens: the pages in use, and any other tensors of its layers."""
-        return sum(_cache_file.bytes_of(layer) for layer in self.layers)
+        return sum(cache_file.bytes_of(layer) for layer in self.layers)
 
     @property
     def batch_size(self) -> int:
@@ -56,20 +60,20 @@ class PagedCache(DynamicCache):
     def fork(self) -> "PagedCache":
         """A cache that goes on from the same tokens by itself, and shares their pages.
 
-        One thread at a time may use a cache and its forks. ``copy.deepcopy`` gives a cache that shares nothing.
+        One thread at a time may use a cache and its forks. A deep copy shares nothing.
         """
         return copy.deepcopy(self, {SHARE_PAGES: True})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one safetensors file. If that fails, a file that was at ``path`` stays as it was."""
         self._check_whole()
-        _cache_file.save(path, self._model, self._shared.kv_dtype, self.layers)
+        cache_file.save(path, self._model, self._shared.kv_dtype, self.layers)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], config: Any) -> "PagedCache":
         """Reads what :meth:`save` wrote. Raises ValueError for a damaged file, or one of another model."""
         with torch.inference_mode(False):  # so that its tensors can be changed in any mode
-            file = _cache_file.CacheFile(path, _cache_file.describe_model(config))
+            file = cache_file.CacheFile(path, cache_file.describe_model(config))
             cache = cls(config, file.kv_dtype)
             file.fill(cache.layers)
         return cache
@@ -99,7 +103,8 @@ class PagedCache(DynamicCache):
 
     def reset(self) -> None:
         super().reset()  # type: ignore[no-untyped-call]
-        self._shared.leader, self._shared.is_reordering, self._whole = None, False, None
+        self._shared.lockstep.reset()
+        self._whole = None
         for layer in self._paged_layers():
             layer.record_past = False
 
@@ -120,7 +125,7 @@ class PagedCache(DynamicCache):
             self.layers, key=lambda layer: not isinstance(layer, LinearAttentionCacheLayerMixin)
         ):
             layer.crop(counts.get(id(layer), tokens_to_remove))
-        self._shared.past = None
+        self._shared.lockstep.past = None
         if self._whole is not None and length <= self._whole:
             self._whole = None
 
@@ -130,9 +135,10 @@ class PagedCache(DynamicCache):
             raise IndexError(
                 f"PagedCache: beam_idx is {beam_idx.tolist()}, but needs to be among its {rows} rows"
             )
-        was_cut_short, self._shared.is_reordering = self._shared.is_reordering, True
+        lockstep = self._shared.lockstep
+        was_cut_short, lockstep.is_reordering = lockstep.is_reordering, True
         super().reorder_cache(beam_idx)  # type: ignore[arg-type]
-        self._shared.is_reordering = was_cut_short
+        lockstep.is_reordering = was_cut_short
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.batch_size >= 0:
@@ -146,7 +152,7 @@ class PagedCache(DynamicCache):
         return [layer for layer in self.layers if isinstance(layer, PagedLayer)]
 
     def _in_place_of(self, index: int) -> int:
-        """A model may have lost a layer. If a later one has tokens and this one none, that one answers for it."""
+        """A model may have lost a layer. If it has no tokens and a later one has, that answers for it."""
         if (
             index < len(self.layers)
             and isinstance(layer := self.layers[index], PagedLayer)

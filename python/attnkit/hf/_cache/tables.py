@@ -1,8 +1,8 @@
 """Which pages hold the tokens of a batch's rows.
 
-A Table never changes: appending, cropping and choosing rows each give a new one, and pages that no table lists
-any more are found when others run out. So an interrupted step leaves nothing half done, and a fork is just one
-more reference.
+A Table never changes: appending, cropping and choosing rows each give a new one, and pages that no table
+lists any more are found when others run out. So an interrupted step leaves nothing half done, and a fork is
+just one more reference.
 """
 
 import weakref
@@ -49,8 +49,8 @@ class Pool:
 class Table:
     """The pages [B, W] of the tokens from position ``start`` up to ``length``, in each row of a batch.
 
-    All rows have one length, as padding is stored like any token. Layers that make the same change to a table get
-    the same new one, so a step's bookkeeping is done once.
+    All rows have one length, as padding is stored like any token. Layers that make the same change to a
+    table get the same new one, so a step's bookkeeping is done once.
     """
 
     def __init__(self, pool: Pool, pages: Any = None, start: int = 0, length: int = 0) -> None:
@@ -64,6 +64,10 @@ class Table:
         """A copy has a pool of its own, with just ``used_pages``."""
         pages = np.searchsorted(self.used_pages(), self.pages).astype(np.int32)
         return _in_new_pool, (pages, self.start, self.length)
+
+    @property
+    def rows(self) -> int:
+        return len(self.pages)
 
     def used_pages(self) -> Any:
         return np.unique(self.pages)

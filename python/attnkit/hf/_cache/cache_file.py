@@ -1,5 +1,6 @@
 """A PagedCache as one safetensors file. docs/models.md describes the format."""
 
+import copy
 import json
 import os
 import pathlib
@@ -14,8 +15,8 @@ import torch
 from transformers.cache_utils import DummyLayer, LinearAttentionLayer
 
 from attnkit._arrays import name_of_dtype
-from attnkit.hf._layer import PagedLayer
-from attnkit.hf._store import RowShape
+from attnkit.hf._cache.layer import PagedLayer
+from attnkit.hf._cache.store import RowShape
 
 FORMAT = "attnkit.PagedCache"
 VERSION = 1
@@ -89,6 +90,8 @@ def save(path: Any, model: dict[str, Any], kv_dtype: Any, layers: Sequence[Any])
         if isinstance(layer, PagedLayer):
             contents, shape = layer.contents()
             own |= contents
+            if layer.index != index:
+                entry["copy_of"] = layer.index  # some models add copies of a layer as they run
             if shape is not None:
                 entry |= shape._asdict() | {"dtype": name_of_dtype(shape.dtype)}
         if isinstance(layer, LinearAttentionLayer):
@@ -161,7 +164,10 @@ class CacheFile:
             torch, description["kv_dtype"], description["kv_dtype"]
         )
 
-    def fill(self, layers: Sequence[Any]) -> None:
+    def fill(self, layers: list[Any]) -> None:
+        layers += [
+            copy.deepcopy(layers[x["copy_of"]]) for x in self._entries[len(layers) :] if "copy_of" in x
+        ]
         if len(layers) != len(self._entries):
             raise self._refusal(
                 f"is for another model: it has {len(self._entries)} layers, and the config {len(layers)}"

@@ -6,7 +6,7 @@ import torch
 from transformers import cache_utils
 from transformers.cache_utils import DynamicCompressedLayer, LinearAttentionLayer
 
-from attnkit.hf._layer import PagedLayer
+from attnkit.hf._cache.layer import PagedLayer
 
 
 class PagedIndexedLayer(DynamicCompressedLayer, PagedLayer):
@@ -69,7 +69,7 @@ class PagedIndexedLayer(DynamicCompressedLayer, PagedLayer):
         return state | {"compressed_states": states, "_room": {}}
 
 
-class PagedHybridLayer(LinearAttentionLayer, PagedLayer):
+class PagedHybridLayer(LinearAttentionLayer, PagedLayer):  # type: ignore[misc]
     """With the states of linear attention or a state-space model, which runs beside the attention."""
 
     is_compileable = False
@@ -78,7 +78,7 @@ class PagedHybridLayer(LinearAttentionLayer, PagedLayer):
         LinearAttentionLayer.__init__(self, number_of_states)
         PagedLayer.__init__(self, **kwargs)
 
-    def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
         if args:
             self.is_initialized = True
         else:

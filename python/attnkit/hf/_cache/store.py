@@ -8,9 +8,22 @@ import torch
 
 from attnkit import _core
 from attnkit._arrays import lasting_empty, name_of_dtype
-from attnkit._kv_formats import KV_FORMATS
+from attnkit._kv_formats import KV_FORMATS, one_of
+from attnkit.hf._cache.tables import PAGE_SIZE, Step, Table
 from attnkit.hf._lazy import placeholder
-from attnkit.hf._tables import PAGE_SIZE, Step, Table
+
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+MAX_HEAD_SIZE = 1024
+# The values of ``kv_dtype`` that do not depend on the model.
+QUANTIZED = [getattr(torch, name, name) for name, kv_format in KV_FORMATS.items() if kv_format.quantized]
+
+
+def check_kv_dtype(kv_dtype: torch.dtype | None, model_dtype: torch.dtype) -> None:
+    if model_dtype not in KERNEL_DTYPES:
+        raise ValueError(f"hf: model has dtype {model_dtype}, but needs float32, float16 or bfloat16")
+    if kv_dtype not in (None, model_dtype, *QUANTIZED):
+        choices = one_of([*map(repr, QUANTIZED), f"the model's {model_dtype}"])
+        raise ValueError(f"hf: kv_dtype is {kv_dtype!r}, but needs {choices}")
 
 
 class RowShape(NamedTuple):
@@ -20,6 +33,19 @@ class RowShape(NamedTuple):
     key_size: int
     value_size: int
     dtype: torch.dtype
+
+
+def fits_pages(keys: torch.Tensor, values: torch.Tensor, may_be_latent: bool) -> bool:
+    if not keys.ndim == values.ndim == 4 or keys.shape[:3] != values.shape[:3]:
+        return False
+    sizes = keys.shape[3], values.shape[3]
+    widest = sum(sizes) if may_be_latent and keys.shape[1] == 1 else max(sizes)
+    return (
+        min(len(keys), *sizes) > 0
+        and widest <= MAX_HEAD_SIZE
+        and values.dtype in KERNEL_DTYPES
+        and values.is_cpu
+    )
 
 
 class Store:

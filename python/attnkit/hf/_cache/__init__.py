@@ -1,0 +1,1 @@
+"""PagedCache, and what it is made of."""
