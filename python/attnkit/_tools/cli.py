@@ -37,15 +37,15 @@ def _info(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _run_benchmark(module: str, extra: str, arguments: argparse.Namespace) -> int:
+def _run_with_extra(module: str, extra: str, arguments: argparse.Namespace) -> int:
     try:
-        return int(importlib.import_module(f"attnkit._tools.bench.{module}").run(arguments))
+        return int(importlib.import_module(f"attnkit._tools.{module}").run(arguments))
     except ModuleNotFoundError as error:
         raise ValueError(f"it needs {error.name}: pip install 'attnkit[{extra}]'") from None
 
 
 def _add_bench(bench: argparse.ArgumentParser) -> None:
-    bench.set_defaults(run=functools.partial(_run_benchmark, "command", "bench"))
+    bench.set_defaults(run=functools.partial(_run_with_extra, "bench.command", "bench"))
     bench.add_argument(
         "filter",
         nargs="*",
@@ -77,7 +77,7 @@ def _add_bench(bench: argparse.ArgumentParser) -> None:
 
 
 def _add_bench_model(bench: argparse.ArgumentParser) -> None:
-    bench.set_defaults(run=functools.partial(_run_benchmark, "model", "hf"))
+    bench.set_defaults(run=functools.partial(_run_with_extra, "bench.model", "hf"))
     bench.add_argument("model", nargs="?", default=_MODEL, help=f"a hub name or a folder (default: {_MODEL})")
     sizes: dict[str, Any] = {"type": count, "metavar": "N"}
     bench.add_argument(
@@ -111,6 +111,11 @@ def _add_plan(plan: argparse.ArgumentParser) -> None:
             )
 
 
+def _add_serve(serve: argparse.ArgumentParser) -> None:
+    serve.set_defaults(run=functools.partial(_run_with_extra, "serve", "serve"))
+    serve.add_argument("server_arguments", nargs=argparse.REMAINDER)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="attnkit", description=attnkit.__doc__)
     parser.add_argument("--version", action="version", version=attnkit.__version__)
@@ -119,6 +124,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_bench(commands.add_parser("bench", help="check and time the operators beside other libraries"))
     _add_bench_model(commands.add_parser("bench-model", help="time a transformers model, stock and enabled"))
     _add_plan(commands.add_parser("plan", help="show how this CPU or an Ascend chip splits a call"))
+    # No argument starts with NUL, so every flag, --help too, is left to transformers.
+    passing_on: dict[str, Any] = {"prefix_chars": "\0", "add_help": False}
+    _add_serve(commands.add_parser("serve", help="run `transformers serve` on attnkit", **passing_on))
     return parser
 
 
