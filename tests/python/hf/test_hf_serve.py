@@ -49,7 +49,7 @@ if __name__ == "__main__":
 
 
 class SavedModel:
-    """A random model in a folder. Its tokenizer has a word for each token, so equal texts are equal tokens."""
+    """A random model in a folder. Each token is a word, so equal texts are equal tokens."""
 
     def __init__(self, folder, config):
         vocabulary = {f"w{token}": token for token in range(VOCABULARY)}
@@ -144,8 +144,9 @@ def test_a_client_gets_stock_tokens_from_attnkits_kernels(servers, llama, mode, 
 def test_a_client_is_told_why_a_model_is_refused_and_the_server_goes_on(servers, llama, tmp_path):
     server = servers["one at a time"]
     bloom = SavedModel(tmp_path, BloomConfig(vocab_size=VOCABULARY, hidden_size=16, n_layer=1, n_head=2))
-    with pytest.raises(openai.BadRequestError, match=r"cannot run on attnkit: .* bloom, but needs"):
+    with pytest.raises(openai.BadRequestError) as refused:
         server.answer(bloom, CHATS[0])
+    assert re.search("cannot run on attnkit: .* bloom, but needs", refused.value.response.json()["detail"])
     assert server.answer(llama, CHATS[0]) == llama.stock_answer(CHATS[0])
 
 
