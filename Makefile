@@ -98,6 +98,7 @@ lint: configure
 	$(BIN)/python .ci/tidy.py $(BUILD)
 
 release-check: export ATTNKIT_ANALYSER_NODES = 225000
+release-check: export ATTNKIT_EVERY_MODEL = 1
 release-check: SANITIZED_ISAS = .*
 release-check: test-packages test test-sanitized test-emulated test-arm lint
 	ATTNKIT_SEED_FACTOR=10 $(BIN)/pytest -m seeded
