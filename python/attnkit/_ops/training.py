@@ -98,7 +98,8 @@ def _is_one_batch(query: Any, key: Any, value: Any, slopes: Any) -> bool:
         if not len(queries) == len(keys) == len(values) == 4:
             return False
         is_own = slopes is None or slopes.ndim != 2 or slopes.shape[0] == queries[0]
-        return bool(is_own and queries[0] == keys[0] and queries[0] == values[0])
+        # PyTorch 2.6 cannot trace bool() of a comparison of symbolic sizes.
+        return True if is_own and queries[0] == keys[0] and queries[0] == values[0] else False  # noqa: SIM210
     except (AttributeError, RuntimeError):  # a nested tensor has no shape
         return True
 
