@@ -35,13 +35,18 @@ def stay_local(event, arguments):
 sys.addaudithook(stay_local)
 
 import attnkit
+from attnkit import _core
 from attnkit._tools.cli import main
 
-def reporting(query, *, attend=attnkit.paged_attention, **arguments):
-    print(f"paged_attention had {len(query)} tokens", flush=True)
-    return attend(query, **arguments)
+def paged_attention(query, *, kernel=attnkit.paged_attention, **arguments):
+    print(f"a kernel attended for {len(query)} tokens", flush=True)
+    return kernel(query, **arguments)
 
-attnkit.paged_attention = reporting
+def decode_attend(*arguments, kernel=_core.decode_attend):
+    print("a kernel attended for 1 tokens", flush=True)
+    return kernel(*arguments)
+
+attnkit.paged_attention, _core.decode_attend = paged_attention, decode_attend
 
 if __name__ == "__main__":
     sys.exit(main())
@@ -99,7 +104,7 @@ class Server:
             return reply.choices[0].message.content
 
     def tokens_attended(self):
-        return sum(map(int, re.findall(r"paged_attention had (\d+) tokens", self.log())))
+        return sum(map(int, re.findall(r"a kernel attended for (\d+) tokens", self.log())))
 
 
 @pytest.fixture(scope="module")
