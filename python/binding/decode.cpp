@@ -60,8 +60,13 @@ void run_without_gil(void (*function)(const Op&, const Platform&), const Op& op,
   function(op, platform);
 }
 
-WriteKvCache write_of(const LayerPages& layer, const StepTables& step, const MutableTensor& keys, const MutableTensor& values) {
-  return {.key = of_heads_first(keys), .value = of_heads_first(values), .key_cache = {layer[0]}, .value_cache = CacheTarget{layer[1]}, .slots = step[0]};
+WriteKvCache write_of(const LayerPages& layer, const StepTables& step, const MutableTensor& keys,
+                      const MutableTensor& values) {
+  return {.key = of_heads_first(keys),
+          .value = of_heads_first(values),
+          .key_cache = {layer[0]},
+          .value_cache = CacheTarget{layer[1]},
+          .slots = step[0]};
 }
 
 void write(const LayerPages& layer, const StepTables& step, const nb::args& keys_and_values) {
@@ -81,7 +86,12 @@ void rotate_and_write(const LayerPages& layer, const StepTables& step, const nb:
     }
     return rows;
   };
-  const RopeQuantKvCache op{.query = of_heads_first(given[0]), .write = write_of(layer, step, given[1], given[2]), .cos = of_each_row(given[3]), .sin = of_each_row(given[4]), .query_out = of_heads_first(given[5]), .key_out = of_heads_first(given[6])};
+  const RopeQuantKvCache op{.query = of_heads_first(given[0]),
+                            .write = write_of(layer, step, given[1], given[2]),
+                            .cos = of_each_row(given[3]),
+                            .sin = of_each_row(given[4]),
+                            .query_out = of_heads_first(given[5]),
+                            .key_out = of_heads_first(given[6])};
   run_without_gil(rope_quant_kvcache, op, given.threads);
 }
 
@@ -129,13 +139,16 @@ void attend_densely(const nb::args& arguments) {
   run_without_gil(attention, op, reader.threads());
 }
 
-// Python holds them in capsules. Objects of a bound class would be reported as leaks by a cache that outlives the module.
+// Python holds them in capsules. Objects of a bound class would be reported as leaks by a cache that outlives
+// the module.
 template <class Tensors>
-constexpr const char* kCapsuleName = std::is_same_v<Tensors, LayerPages> ? "attnkit.LayerPages" : "attnkit.StepTables";
+constexpr const char* kCapsuleName =
+    std::is_same_v<Tensors, LayerPages> ? "attnkit.LayerPages" : "attnkit.StepTables";
 
 template <class Tensors>
 nb::capsule hold(const nb::args& tensors) {
-  return {new Tensors(tensors), kCapsuleName<Tensors>, [](void* held) noexcept { delete static_cast<Tensors*>(held); }};
+  return {new Tensors(tensors), kCapsuleName<Tensors>,
+          [](void* held) noexcept { delete static_cast<Tensors*>(held); }};
 }
 
 template <class Tensors>

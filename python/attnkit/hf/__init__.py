@@ -1,5 +1,6 @@
 """Runs transformers' models on attnkit. docs/models.md is the manual."""
 
+import functools
 import inspect
 import sys
 import warnings
@@ -53,10 +54,11 @@ def enable(model: Any, kv_dtype: torch.dtype | None = None) -> Any:
     _check_supported(inner, kv_dtype)
     disable(inner)
     configs = {id(module.config): module.config for module in inner.modules() if _follows_its_config(module)}
-    hooks = [
-        inner.register_forward_pre_hook(_before_forward, with_kwargs=True),
-        inner.register_forward_hook(_after_forward, with_kwargs=True),
-    ]
+    # A caller may also run a model inside this one, such as its decoder.
+    parts = [module for module in inner.modules() if isinstance(module, PreTrainedModel)]
+    before = functools.partial(_before_forward, kv_dtype)
+    hooks = [part.register_forward_pre_hook(before, with_kwargs=True) for part in parts]
+    hooks += [part.register_forward_hook(_after_forward, with_kwargs=True) for part in parts]
     inner._attnkit_changes = _Changes(
         kv_dtype, [(x, x._attn_implementation) for x in configs.values()], hooks
     )
@@ -181,9 +183,9 @@ def _paged_cache_among(arguments: dict[str, Any]) -> PagedCache | None:
     return cache if isinstance(cache, PagedCache) else None
 
 
-def _before_forward(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _before_forward(kv_dtype: torch.dtype | None, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (cache := _paged_cache_among(kwargs)) is not None:
-        cache._begin_pass(model._attnkit_changes.kv_dtype)
+        cache._begin_pass(kv_dtype)
     elif model.config._attn_implementation == IMPLEMENTATION:
         return args, with_cache_read_in_place(kwargs)
     return None

@@ -40,6 +40,11 @@ def attend(
     """
     if not others.keys().isdisjoint(UNSERVED_ARGUMENTS):
         _refuse_unserved(others)
+    if attention_mask is not None and "write_index" in others:
+        raise ValueError(
+            f"hf: {type(module).__name__} builds a mask of its own, "
+            "but continuous batching on attnkit needs none: call attnkit.hf.disable(model) for it"
+        )
     dropout = dropout if dropout and module.training else 0.0
     needs_weights = wants_weights(others)
     pages = None if type(key) is torch.Tensor else pages_of(key, value)

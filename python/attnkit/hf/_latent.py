@@ -249,10 +249,12 @@ class _Layer:
 
 def _is_unchanged(module: Any, cls: type) -> bool:
     """Whether calling the module would run its class's forward pass and nothing else."""
-    hooks = (
+    everywhere = torch.nn.modules.module
+    hooks = [
         module._forward_hooks,
         module._forward_pre_hooks,
         module._backward_hooks,
         module._backward_pre_hooks,
-    )
+    ]
+    hooks += [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
     return type(module) is cls and not any(hooks) and "forward" not in vars(module)

@@ -74,6 +74,8 @@ def make_mask(
     **others: Any,
 ) -> torch.Tensor | None:
     """Gives eager attention's mask, lazily, as a model's code expects for attention that is new to it."""
+    # The caller may change its tensor before the last layer, or a recomputation, has read ours.
+    attention_mask = None if attention_mask is None else attention_mask.clone()
     arguments: dict[str, Any] = others | {
         "batch_size": batch_size,
         "q_length": q_length,

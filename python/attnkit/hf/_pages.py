@@ -89,7 +89,7 @@ class Pages:
             _core.decode_rotate_and_write(self.direct, self.table.held, query, key, value, cos, sin, *rotated)
             return rotated[0]
         batch, _, tokens, _ = query.shape
-        cos, sin = (x.expand(batch, -1, -1).flatten(0, 1) for x in (cos, sin))
+        cos, sin = (x.expand(batch, tokens, -1).flatten(0, 1) for x in (cos, sin))
         rows = token_rows(value)
         query, key = attnkit.rope_quant_kvcache(
             token_rows(query), token_rows(key), rows, cos, sin, slots=self.slots, **self.arrays
@@ -112,9 +112,9 @@ class Pages:
         if starts is not None:
             # A window hides the left padding. Pages before a window are not read, but masked ones are.
             window = PAST_ANY_SEQUENCE + 1 - self.stale
-        needs_no_mask = starts is not None or (
-            visibility.mask is None and (window is not None or not self.stale)
-        )
+        # Stale tokens have to be hidden, and a window does that unless it is wider than the cache's own.
+        hides_stale = not self.stale or (window is not None and window + tokens - 1 <= (self.length or 0))
+        needs_no_mask = starts is not None or (visibility.mask is None and hides_stale)
         if self.direct is not None and needs_no_mask and tokens == 1 and type(query) is torch.Tensor:
             out = query.new_empty(batch, 1, heads, self.arrays["value_cache"].shape[3])
             _core.decode_attend(
@@ -127,11 +127,7 @@ class Pages:
         elif needs_no_mask:
             out = self._run(rows, **visibility.options(), **options)
         else:
-            mask = (
-                torch.ones(1, 1, 1, self.length or 0, dtype=torch.bool)
-                if visibility.mask is None
-                else visibility.mask
-            )
+            mask = torch.ones(1, 1, 1, 1, dtype=torch.bool) if visibility.mask is None else visibility.mask
             out = self._attend_masked(rows, mask, **visibility.options(), **options)
         return self.guarded(out).view(batch, tokens, heads, -1)
 
@@ -140,6 +136,8 @@ class Pages:
         return out
 
     def _attend_masked(self, query: torch.Tensor, mask: torch.Tensor, **options: Any) -> torch.Tensor:
+        if mask.shape[-1] == 1:
+            mask = mask.expand(-1, -1, -1, self.length or 1)
         if mask.shape[-1] != self.length:
             raise ValueError(f"hf: the mask covers {mask.shape[-1]} keys, but needs to cover {self.length}")
         if self.stale:

@@ -14,6 +14,8 @@ from attnkit.hf._paths import record
 from attnkit.hf._shortcuts import Shortcut, cache_among
 from attnkit.hf._visibility import visibility_of
 
+_UPDATE = PagedCache.update
+
 
 class _Variant(NamedTuple):
     # If the queries and keys are normalised: along which axis their heads lie at that point.
@@ -37,6 +39,8 @@ class FusedRope(Shortcut):
         cache = cache_among(arguments)
         if not isinstance(cache, PagedCache) or type(cache.layers[module.layer_idx]) is not PagedLayer:
             return "the fused rope needs a PagedCache"
+        if type(cache).update is not _UPDATE or "update" in vars(cache):
+            return "the cache has an update of its own"
         if not cache.layers[module.layer_idx].takes_pages(module.head_dim, hidden_states):
             return "the cache keeps this layer in tensors"
         if torch.is_grad_enabled():

@@ -63,6 +63,8 @@ class Shortcut(Method):
     def _common_obstacle(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         if module.config._attn_implementation != IMPLEMENTATION:
             return "the model has other attention"
+        if type(module) is not self._code.cls:
+            return "its class has changed"
         if name := self._code.patched_since():
             return f"{name} is patched"
         if len(args) > 1 or kwargs.get("position_embeddings") is None:

@@ -32,6 +32,7 @@ class StockCode:
         self._bindings: list[
             tuple[Any, str, Any]
         ] = []  # a class or a Python module, a name, and what that was
+        self.cls = cls
         self._words: list[str] = []
         for name in methods:
             self._add(cls, name, is_hashed=True)

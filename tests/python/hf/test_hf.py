@@ -329,3 +329,36 @@ def test_what_cannot_be_enabled_is_refused_and_left_as_it_was():
     with pytest.raises(TypeError, match="model has type str"):
         attnkit.hf.enable("gpt2")
     assert stock.config._attn_implementation == "eager"
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "mistral"])
+@torch.no_grad()
+def test_a_two_sided_window_sees_no_more_than_a_dynamic_cache_keeps(model_type):
+    stock, ours = tiny_pair(model_type, is_causal=False)
+    chunks = torch.randint(2, VOCABULARY, (2, 25)).split([20, 3, 1, 1], 1)
+    pairs = (ours, PagedCache(ours.config)), (stock, DynamicCache(config=stock.config))
+    assert_same_logits(*([model(ids, cache=cache).logits for ids in chunks] for model, cache in pairs))
+
+
+@torch.no_grad()
+def test_a_mask_may_broadcast_over_the_keys():
+    stock, ours = tiny_pair()
+    ids, mask = torch.randint(2, VOCABULARY, (2, 5)), torch.randn(1, 4, 1, 1)
+    assert_same_logits(
+        ours(ids, attention_mask=mask, cache=PagedCache(ours.config)).logits,
+        stock(ids, attention_mask=mask).logits,
+    )
+
+
+def test_the_caller_may_reuse_its_mask_before_the_backward_pass():
+    stock, ours = tiny_pair()
+    inputs = left_padded(20, 7)
+    for model in stock, ours.train():
+        model.activation_checkpointing_enable()
+        mask = inputs["attention_mask"].bool()
+        loss = model(inputs["input_ids"], attention_mask=mask).logits[:, -7:].square().mean()
+        mask.fill_(True)
+        loss.backward()
+    torch.testing.assert_close(
+        *[m.model.embed_tokens.weight.grad for m in (ours, stock)], atol=1e-4, rtol=1e-4
+    )

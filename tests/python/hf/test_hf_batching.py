@@ -1,7 +1,13 @@
 import pytest
 import torch
-from tiny_models import SIZES, VOCABULARY, generate, tiny_pair
-from transformers import AttentionInterface, CompileConfig, ContinuousBatchingConfig, GenerationConfig
+from tiny_models import SIZES, VOCABULARY, generate, pair_of, tiny_pair
+from transformers import (
+    AttentionInterface,
+    AutoConfig,
+    CompileConfig,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+)
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
 import attnkit.hf
@@ -95,3 +101,11 @@ def test_a_model_whose_code_reads_the_keys_gets_transformers_copy(model_type, mo
 
         monkeypatch.setitem(AttentionInterface._global_mapping, "attnkit", reading)
     assert_batch_equals_each_alone(stock, ours, prompts_of(23, 1, 6), max_batch_tokens=13)
+
+
+def test_a_model_that_builds_its_own_mask_is_refused():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    _, ours = pair_of(AutoConfig.for_model("doge", vocab_size=VOCABULARY, **sizes))
+    settings = ContinuousBatchingConfig(page_size=4, num_blocks=32, max_batch_tokens=32)
+    results = ours.generate_batch(prompts_of(5), GenerationConfig(max_new_tokens=2), settings)
+    assert ["builds a mask of its own" in result.error for result in results.values()] == [True]

@@ -1,6 +1,7 @@
 import copy
 import io
 import itertools
+import pickle
 import random
 import sys
 
@@ -71,7 +72,9 @@ def test_any_use_of_the_protocol_matches_a_dynamic_cache(model_type, seeds, monk
                 pairs.append((ours.fork() if action == "fork" else copy.deepcopy(ours), copy.deepcopy(stock)))
             elif action == "edit":
                 for cache in pair:
-                    cache.layers[1].values[0, :, -1] *= 2
+                    values = cache.layers[1].values
+                    copy.deepcopy(cache)
+                    values.data[0, :, -1] *= 2
             elif action == "assign":
                 for cache in pair:
                     cache.layers[0].keys = cache.layers[0].keys + 1
@@ -171,12 +174,23 @@ def test_a_new_cache_takes_the_format_that_the_model_was_enabled_with():
         PagedCache(ours.config, torch.int8),
         PagedCache(ours.config, torch.float32),
     ):
-        ours(ids, cache=cache)
+        ours.model(ids, cache=cache)
         sizes.append(cache.nbytes)
     assert sizes[0] == sizes[1] < sizes[2]
     stock(ids, cache=(cache := PagedCache(stock.config)))
     with pytest.warns(UserWarning, match="already holds floats"):
         ours(ids, cache=cache)
+
+
+@torch.no_grad()
+def test_a_copy_that_was_made_in_inference_mode_goes_on_outside_it():
+    stock, ours = tiny_pair()
+    ids, cache = random_ids(2, 6), PagedCache(ours.config)
+    ours(ids[:, :5], cache=cache)
+    with torch.inference_mode():
+        cache = pickle.loads(pickle.dumps(cache))
+    cache.reorder_cache(torch.tensor([0, 0]))
+    assert_same_logits(ours(ids[[0, 0], 5:], cache=cache).logits, stock(ids[[0, 0]]).logits[:, 5:])
 
 
 class Interrupter:

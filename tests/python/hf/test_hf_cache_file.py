@@ -1,6 +1,8 @@
+import json
 import os
 import pathlib
 import random
+import zlib
 
 import pytest
 import safetensors.torch
@@ -146,3 +148,59 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="only 11 tokens are whole"):
         cache.save(path)
     assert (path.read_bytes(), os.listdir(tmp_path)) == (old, ["cache"])
+
+
+def test_rows_that_were_half_reordered_are_neither_used_nor_saved(tmp_path, monkeypatch):
+    cache = filled("gemma2", None)
+    monkeypatch.setattr(cache.layers[1], "reorder_cache", None)
+    with pytest.raises(TypeError):
+        cache.reorder_cache(torch.tensor([1, 0]))
+    with pytest.raises(ValueError, match="a change of its rows was cut short"):
+        cache.save(tmp_path / "cache")
+    with pytest.raises(ValueError, match="a change of its rows was cut short"):
+        cache.update(torch.ones(2, 2, 1, 4), torch.ones(2, 2, 1, 2), 0)
+
+
+def test_a_pruned_layer_keeps_its_own_length(tmp_path):
+    cache = filled("llama", None)
+    layer = cache.layers[1]
+    layer.keys, layer.values = layer.keys[:, :, :8], layer.values[:, :, :8]
+    cache.save(tmp_path / "cache")
+    cache = PagedCache.load(tmp_path / "cache", tiny_config("llama"))
+    assert [
+        cache.update(torch.ones(2, 2, 1, 4), torch.ones(2, 2, 1, 2), i)[0].shape[2] for i in range(2)
+    ] == [12, 9]
+
+
+@pytest.mark.parametrize("fault", ["none", "length", "values", "model"])
+def test_a_file_from_another_writer_has_to_keep_the_format(fault, tmp_path):
+    """It is written as the manual says."""
+    tensors = {
+        f"layers.{i}.{part}": torch.randn(1, 2, 5, 16)
+        for i in range(2)
+        for part in ("keys", "values")
+        if part != fault
+    }
+    cache = {
+        "model": {"model_type": "llama"},
+        "kv_dtype": None,
+        "layers": [{"length": 4 if fault == "length" else 5}] * 2,
+    }
+    text = json.dumps({name: value for name, value in cache.items() if name != fault})
+    checked = text.encode() + b"".join(
+        f"{name} float32 [1, 2, 5, 16]".encode() + x.numpy().tobytes() for name, x in sorted(tensors.items())
+    )
+    metadata = {
+        "format": "attnkit.PagedCache",
+        "version": "1",
+        "cache": text,
+        "crc32": f"{zlib.crc32(checked):08x}",
+    }
+    safetensors.torch.save_file(tensors, tmp_path / "cache", metadata)
+    if fault == "none":
+        assert torch.equal(
+            PagedCache.load(tmp_path / "cache", tiny_config("llama")).layers[1].keys, tensors["layers.1.keys"]
+        )
+    else:
+        with pytest.raises(ValueError, match="is damaged: its parts do not agree"):
+            PagedCache.load(tmp_path / "cache", tiny_config("llama"))

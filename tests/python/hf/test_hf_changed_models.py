@@ -131,6 +131,33 @@ def test_a_hook_sees_the_shapes_of_stock_code_and_counts(model_type, part, chang
     assert_same_generation(stock, ours, left_padded(20, 20), max_new_tokens=4)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3"])
+def test_a_swapped_class_counts(model_type):
+    stock, ours = tiny_pair(model_type)
+    for module in (model.get_submodule(FIRST) for model in (stock, ours)):
+        module.__class__ = type("Halved", (type(module),), {"forward": halved(type(module).forward)})
+    assert_same_generation(stock, ours, left_padded(9), max_new_tokens=3)
+
+
+def test_a_hook_on_all_modules_counts():
+    def on_expansion(module, inputs, out):
+        return out.tanh() if getattr(module, "in_features", 0) == 32 else None
+
+    with torch.nn.modules.module.register_module_forward_hook(on_expansion):
+        assert_same_generation(*tiny_pair("deepseek_v3"), left_padded(9), max_new_tokens=3)
+
+
+def test_a_cache_with_its_own_update_counts():
+    class Halving(PagedCache):
+        def update(self, keys, values, *args, **kwargs):
+            return super().update(keys, values / 2, *args, **kwargs)
+
+    inputs = left_padded(9)
+    assert_same_logits(
+        *(generate(m, inputs, cache=Halving(m.config), max_new_tokens=3).logits for m in tiny_pair())
+    )
+
+
 def test_a_layer_with_its_own_forward_pass_takes_the_choice_of_a_shortcut():
     stock, ours = tiny_pair("glm_moe_dsa")
     ours.model.layers[1].self_attn.kv_b_proj.register_forward_hook(lambda *_: None)

@@ -1,12 +1,13 @@
 """A PagedCache as one safetensors file. docs/models.md describes the format."""
 
+import contextlib
 import copy
 import json
 import os
 import pathlib
 import secrets
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import safetensors
@@ -24,7 +25,7 @@ VERSION = 1
 _SETTINGS = (
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "layer_types"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "sliding_window", "attention_chunk_size"),
-    *("rope_parameters", "kv_lora_rank", "qk_rope_head_dim", "index_head_dim"),
+    *("kv_lora_rank", "index_head_dim"),
 )
 # The attributes in which transformers' layers keep other states, each a dictionary of tensors.
 _STATES = ("conv_states", "recurrent_states", "compressed_states", "compression_tails")
@@ -35,6 +36,7 @@ def describe_model(config: Any) -> dict[str, Any]:
     given = text.to_dict()
     names = {name: text.attribute_map.get(name, name) for name in _SETTINGS}
     settings = {name: given[own] for name, own in names.items() if own in given}
+    settings |= {name: value for name, value in given.items() if "rope" in name or "rotary" in name}
     # Models of one shape differ only in their weights, for which the name has to stand.
     name = pathlib.PurePath(config.name_or_path).name
     return settings | ({"name": name} if name else {})
@@ -90,6 +92,8 @@ def save(path: Any, model: dict[str, Any], kv_dtype: Any, layers: Sequence[Any])
         if isinstance(layer, PagedLayer):
             contents, shape = layer.contents()
             own |= contents
+            if not layer.keeps_step:
+                entry["has_own_length"] = True
             if layer.index != index:
                 entry["copy_of"] = layer.index  # some models add copies of a layer as they run
             if shape is not None:
@@ -152,17 +156,17 @@ class CacheFile:
             raise self._refusal(f"is damaged, or is no safetensors file: {error}") from None
         if metadata.get("crc32") != _checksum(metadata.get("cache", ""), self._tensors):
             raise self._refusal("is damaged: its checksum does not match")
-        description = json.loads(metadata["cache"])
-        if found := _differences(description["model"], json.loads(json.dumps(model))):
+        with self._as_damage():
+            description = json.loads(metadata["cache"])
+            found = _differences(description["model"], json.loads(json.dumps(model)))
+            self._entries: list[dict[str, Any]] = list(description["layers"])
+            self.kv_dtype = description["kv_dtype"] and getattr(torch, description["kv_dtype"])
+        if found:
             only_the_name = len(found) == 1 and found[0].startswith("its name ")
             advice = (
                 ". If the weights are the same, set config.name_or_path to the first" if only_the_name else ""
             )
             raise self._refusal(f"is for another model: {'; '.join(found)}{advice}")
-        self._entries: list[dict[str, Any]] = description["layers"]
-        self.kv_dtype = description["kv_dtype"] and getattr(
-            torch, description["kv_dtype"], description["kv_dtype"]
-        )
 
     def fill(self, layers: list[Any]) -> None:
         layers += [
@@ -172,6 +176,10 @@ class CacheFile:
             raise self._refusal(
                 f"is for another model: it has {len(self._entries)} layers, and the config {len(layers)}"
             )
+        with self._as_damage():
+            self._restore(layers)
+
+    def _restore(self, layers: list[Any]) -> None:
         by_layer: list[dict[str, torch.Tensor]] = [{} for _ in layers]
         for name, x in self._tensors.items():
             _, index, own_name = name.split(".", 2)
@@ -182,6 +190,8 @@ class CacheFile:
             if tensors:
                 sizes = [entry.get(name) for name in RowShape._fields[:3]]
                 shape = RowShape(*sizes, getattr(torch, entry["dtype"])) if "dtype" in entry else None  # type: ignore[call-arg, arg-type]
+                if entry.get("has_own_length"):
+                    layer.leave_lockstep()
                 layer.restore(tensors, shape, entry["length"])
 
     def _check_version(self, metadata: dict[str, str]) -> None:
@@ -195,6 +205,14 @@ class CacheFile:
                 if is_later
                 else f"is damaged: its format version is {version!r}"
             )
+
+    @contextlib.contextmanager
+    def _as_damage(self) -> Iterator[None]:
+        """Another program may write a file that has the right checksum, but breaks the format."""
+        try:
+            yield
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise self._refusal(f"is damaged: its parts do not agree: {error!r}") from error
 
     def _refusal(self, cause: str) -> ValueError:
         return ValueError(f"PagedCache.load: {self._path} {cause}")

@@ -121,19 +121,18 @@ class PagedLayer(DynamicLayer):
         self._tokens: Table | Tensors = NOTHING
         self._store: Any = None  # a Store, at least while the tokens are a Table
         self._is_read_by_model = False
-        # A copy of the pages that someone has asked for, and its versions.
-        self._shown: tuple[Tensors, Any] | None = None
+        self._shown: Tensors | None = None  # a copy of the pages that someone has asked for
         self._earlier: tuple[torch.Tensor, ...] = ()
         self.is_initialized = False
 
     def crop(self, tokens_to_remove: int) -> None:
         check_crop(tokens_to_remove, [self], [tokens_to_remove])
-        tokens = self._current()
+        tokens = self._before_change()
         length = tokens.length + int(tokens_to_remove)
         self._tokens = tokens.between(self._first_needed(length), length) if length > 0 else NOTHING
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        if (tokens := self._current()).length:
+        if (tokens := self._before_change()).length:
             self._tokens = tokens.select(beam_idx.tolist())
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
@@ -154,6 +153,9 @@ class PagedLayer(DynamicLayer):
     def keeps_step(self) -> bool:
         """Whether it gets the first layer's tokens, once in every step."""
         return self.index not in self._shared.lockstep.exempt
+
+    def leave_lockstep(self) -> None:
+        self._shared.lockstep.exempt.add(self.index)
 
     @property
     def kv_bytes(self) -> int:
@@ -180,6 +182,11 @@ class PagedLayer(DynamicLayer):
 
     def restore(self, tensors: dict[str, torch.Tensor], shape: RowShape | None, length: int) -> None:
         """Takes what ``contents`` gave, into an empty layer."""
+        counts = {x.shape[1 if shape else -2] for x in tensors.values()}
+        if len(counts) != 1 or max(counts) > length or (max(counts) < length and not self.is_sliding):
+            raise ValueError(
+                f"layer {self.index} has a length of {length}, and tensors of {sorted(counts)} tokens"
+            )
         if shape is None:
             keys, values, _ = self._tokens = Tensors(tensors["keys"], tensors["values"], length)
             self._move_to_pages(keys, values)
@@ -195,7 +202,7 @@ class PagedLayer(DynamicLayer):
 
     def takes_pages(self, head_size: int, states: torch.Tensor) -> bool:
         """Whether ``begin_step`` is sure to give pages for the keys and values of these states [B, L, C]."""
-        tokens = self._current()
+        tokens = self._before_change()
         if states.numel() == 0 or self._is_read_by_model or self._shared.may_be_latent:
             return False
         if isinstance(tokens, Table):
@@ -212,7 +219,7 @@ class PagedLayer(DynamicLayer):
 
         The caller writes to the pages, and then calls ``end_step``.
         """
-        table = self._tokens if self._shown is None else self._current()
+        table = self._tokens if self._shown is None else self._before_change()
         self._shared.lockstep.check(self.index, table.length, keys.shape[-2])
         if isinstance(table, Tensors):
             if not self._move_to_pages(keys, values):
@@ -316,7 +323,7 @@ class PagedLayer(DynamicLayer):
         if isinstance(tokens, Tensors):
             return tokens
         if self._shown is not None:
-            return self._shown[0]
+            return self._shown
         copies = self._store.read(tokens, self._first_kept(tokens))
         keys, values = without_gradient(NO_GRADIENT, copies, self._earlier) if self._earlier else copies
         return Tensors(keys, values, tokens.length)
@@ -345,26 +352,28 @@ class PagedLayer(DynamicLayer):
         return pages.copies()
 
     def _show(self) -> Tensors:
-        if isinstance(self._tokens, Table) and self._shown is None and not torch.compiler.is_compiling():
-            records_gradients = torch.is_grad_enabled()
-            # Inference tensors would not count their changes.
-            with torch.inference_mode(False), torch.set_grad_enabled(records_gradients):
-                tensors = self._as_tensors()
-            self._shown = tensors, tensors.versions()
-        return self._as_tensors()
+        tensors = self._as_tensors()
+        if isinstance(self._tokens, Table) and not torch.compiler.is_compiling():
+            self._shown = tensors
+        return tensors
 
     def _current(self) -> Table | Tensors:
         """The tokens, with any change that was made in place to ``keys`` or ``values``."""
-        if self._shown is not None:
-            tensors, versions = self._shown
-            if tensors.versions() != versions:
-                self._tokens = tensors
-            self._shown = None
+        shown, tokens = self._shown, self._tokens
+        if shown is not None and isinstance(tokens, Table):
+            stored = self._store.read(tokens, shown.start)
+            if not (torch.equal(shown.keys, stored[0]) and torch.equal(shown.values, stored[1])):
+                self._tokens, self._shown = shown, None
         return self._tokens
+
+    def _before_change(self) -> Table | Tensors:
+        """After this, as in a DynamicCache, tensors that were asked for earlier are no longer the cache's."""
+        tokens, self._shown = self._current(), None
+        return tokens
 
     def _edit(self, tensors: Tensors) -> None:
         if tensors.length != self._tokens.length:
-            self._shared.lockstep.exempt.add(self.index)
+            self.leave_lockstep()
         self._tokens, self._shown = tensors, None
         self.is_initialized = self.is_initialized or tensors.length > 0
 
@@ -378,18 +387,21 @@ class PagedLayer(DynamicLayer):
         """A copy holds only the pages that are in use."""
         tokens = self._current()
         store = self._store.compacted(tokens) if isinstance(tokens, Table) else None
-        return self.without_spare_room(vars(self)) | {"_store": store}
+        return self.without_spare_room(vars(self)) | {"_store": store, "_shown": None}
 
     def __copy__(self) -> "PagedLayer":
         other = object.__new__(type(self))
         self._current()
-        vars(other).update(vars(self))
+        vars(other).update(vars(self), _shown=None)
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedLayer":
         other = memo[id(self)] = object.__new__(type(self))
         if SHARE_PAGES in memo and isinstance(self._current(), Table):
-            state, kept = self.without_spare_room(vars(self)), ["_store", "_earlier", "_tokens", "_empty"]
+            state, kept = (
+                self.without_spare_room(vars(self) | {"_shown": None}),
+                ["_store", "_earlier", "_tokens", "_empty"],
+            )
         else:
             state, kept = self.__getstate__(), ["_store", "_earlier"]
         vars(other).update({name: x if name in kept else copy.deepcopy(x, memo) for name, x in state.items()})

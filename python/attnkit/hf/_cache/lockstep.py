@@ -10,6 +10,10 @@ def cut_short(whole: int) -> ValueError:
     )
 
 
+def reordering_cut_short() -> ValueError:
+    return ValueError("PagedCache: a change of its rows was cut short: reset it")
+
+
 @dataclass
 class Lockstep:
     """The *leader* is the first layer of a step. The others have to have the length that it had."""
@@ -24,7 +28,7 @@ class Lockstep:
     def check(self, layer: int, length: int, tokens: int) -> None:
         """Call it before a layer of this length takes more tokens."""
         if self.is_reordering:
-            raise ValueError("PagedCache: a change of its rows was cut short: reset it")
+            raise reordering_cut_short()
         if self.leader is None or self.leader == layer:
             self.leader, self.written = layer, set()
             self.past, self.tokens = None if layer in self.exempt else length, tokens

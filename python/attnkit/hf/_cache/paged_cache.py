@@ -12,7 +12,7 @@ from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerM
 from attnkit.hf._cache import cache_file
 from attnkit.hf._cache.layer import SHARE_PAGES, PagedLayer, Shared, check_crop
 from attnkit.hf._cache.layer_kinds import PAGED_KINDS
-from attnkit.hf._cache.lockstep import cut_short
+from attnkit.hf._cache.lockstep import cut_short, reordering_cut_short
 from attnkit.hf._cache.store import QUANTIZED
 from attnkit.hf._cache.tables import Pool, Table
 
@@ -179,6 +179,8 @@ class PagedCache(DynamicCache):
                 )
 
     def _check_whole(self) -> None:
+        if self._shared.lockstep.is_reordering:
+            raise reordering_cut_short()
         if self._whole is not None and self._has_changed:
             if any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in self.layers):
                 raise ValueError("PagedCache: a forward pass was cut short in its recurrent states: reset it")

@@ -65,6 +65,7 @@ class Store:
         for part, size in ({"key": sum(sizes.values())} if is_latent else sizes).items():
             self.arrays |= self.format.empty_arrays(torch, part, (0, PAGE_SIZE, shape.heads), size)
         self._pages = 0
+        self._is_copy = False  # if so, the arrays may be inference tensors, and move before they are written
         self.direct: object = None  # the arrays as the binding holds them, if they are plain
 
     @property
@@ -72,7 +73,8 @@ class Store:
         return sum(x.itemsize * x.shape[1:].numel() for x in self._tensors().values())
 
     def make_room(self, step: Step) -> None:
-        if self._pages < (pages := len(step.pool.taken)):
+        pages = len(step.pool.taken)
+        if self._pages < pages or self._is_copy:
             larger = {
                 name: lasting_empty((pages, *x.shape[1:]), x.dtype) for name, x in self._tensors().items()
             }
@@ -81,7 +83,7 @@ class Store:
             is_plain = larger.keys() == {"key_cache", "value_cache"}
             direct = _core.hold_pages(larger["key_cache"], larger["value_cache"]) if is_plain else None
             self.arrays, self.direct = self.arrays | larger, direct
-            self._pages = pages
+            self._pages, self._is_copy = pages, False
         if step.copies is not None:
             sources, targets = step.copies
             for x in self._tensors().values():
@@ -117,9 +119,8 @@ class Store:
     def compacted(self, table: Table) -> "Store":
         """A copy with just this table's pages, numbered as in a copy of the table."""
         other, used = copy.copy(self), torch.from_numpy(table.used_pages())
-        with torch.inference_mode(False):
-            other.arrays = self.arrays | {name: x[used] for name, x in self._tensors().items()}
-        other._pages, other.direct = len(used), None  # its pool is full, so its next step moves it anyway
+        other.arrays = self.arrays | {name: x[used] for name, x in self._tensors().items()}
+        other._pages, other.direct, other._is_copy = len(used), None, True
         return other
 
     def _tensors(self) -> dict[str, torch.Tensor]:

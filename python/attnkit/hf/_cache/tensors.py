@@ -21,10 +21,6 @@ class Tensors(NamedTuple):
     def rows(self) -> int:
         return len(self.keys)
 
-    def versions(self) -> tuple[int, int]:
-        """They go up with each change in place."""
-        return self.keys._version, self.values._version
-
     def select(self, rows: Sequence[int]) -> "Tensors":
         return Tensors(self.keys[rows], self.values[rows], self.length)
 
