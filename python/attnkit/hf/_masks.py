@@ -18,6 +18,8 @@ _FACTORIES: dict[Any, str] = {
     masking_utils.packed_sequence_mask_function(torch.empty(0)).__code__: "documents",
     masking_utils.remap_positions_for_packed_sequence(bool, torch.empty(0)).__code__: "within documents",
 }
+# The code of these models takes any mask for a boolean one, and so is wrong with eager attention too.
+_NEED_BOOLEAN_MASK = ("nemotron_asr_streaming_encoder",)
 
 
 def _add_pattern(function: Any, visibility: Visibility) -> Visibility | None:
@@ -87,6 +89,8 @@ def make_mask(
         "device": device,
         "allow_is_causal_skip": False,
     }
+    if getattr(others.get("config"), "model_type", None) in _NEED_BOOLEAN_MASK:
+        return masking_utils.sdpa_mask(**arguments)
     shape = (batch_size, 1, q_length, kv_length)
     if is_traced():
         rows_are_alike = attention_mask is None and mask_function is masking_utils.causal_mask_function

@@ -23,6 +23,11 @@ struct RowRule {
   int64_t position;
   const std::byte* mask;  // the entry of key 0
 
+  // The rule of the query that comes `queries` later in the same head.
+  ATTNKIT_DEVICE RowRule later(const ScoreRule& rule, int queries) const {
+    return {scale, alibi_slope, position + queries, mask + queries * rule.mask.rows.strides[1]};
+  }
+
   ATTNKIT_DEVICE float mask_entry(const ScoreRule& rule, int64_t key) const {
     return load_number(mask + key * rule.mask.key_stride, rule.mask.rows.dtype);
   }

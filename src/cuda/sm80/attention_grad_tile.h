@@ -250,9 +250,7 @@ struct GradientTile {
     bool any_visible = false;
 #pragma unroll 1
     for (int row = thread_index() / kKeys; row < kQueries; row += kGradientThreads / kKeys) {
-      const RowRule own{first.scale, first.alibi_slope, first.position + row,
-                        first.mask + row * rule.mask.rows.strides[1]};
-      const float bias = row >= begin && row < end ? bias_of(rule, own, key) : -INFINITY;
+      const float bias = row >= begin && row < end ? bias_of(rule, first.later(rule, row), key) : -INFINITY;
       *a.biases.at(row, column) = bias;
       any_visible = any_visible || bias != -INFINITY;
     }

@@ -9,6 +9,7 @@ import enum
 import importlib
 import inspect
 import json
+import pydoc
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -67,6 +68,13 @@ def describe_package():
         for name in module.__all__:
             names.update(describe(f"{module.__name__}.{name}", getattr(module, name)))
     return names
+
+
+def describe_inherited(paths):
+    """Those of `paths` that are methods which a class of ours has from another package's base."""
+    found = {path: pydoc.locate(path) for path in paths}
+    methods = {path: x for path, x in found.items() if inspect.isfunction(x) and not is_ours(x)}
+    return {path: f"def {signature_of(x)}" for path, x in methods.items()}
 
 
 class Parameter(NamedTuple):

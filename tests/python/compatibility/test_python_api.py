@@ -4,14 +4,14 @@ import json
 import pathlib
 
 import pytest
-from python_api import breaks, describe, describe_package
+from python_api import breaks, describe, describe_inherited, describe_package
 
 from attnkit import ascend, cache
 
 
 def test_the_package_offers_all_that_was_released():
     released = json.loads(pathlib.Path(__file__).with_name("python_api.json").read_text())
-    assert breaks(released, describe_package()) == []
+    assert breaks(released, describe_inherited(released) | describe_package()) == []
 
 
 def test_errors_keep_their_attributes():
