@@ -20,6 +20,8 @@ struct LightningIndexer {
   // [T, Hkv, top_k], int32: by descending score, the lower position first among equals, NaN last, then -1.
   MutableTensor indices = {};
   std::optional<MutableTensor> scores = {};  // the same shape, fp32; -inf beside a -1
+
+  std::optional<int64_t> max_context_len = {};
 };
 
 ATTNKIT_API void check(const LightningIndexer& op);

@@ -49,6 +49,9 @@ struct PagedAttention {
 
   // Without `causal`, a query sees at most this many keys past its own position.
   std::optional<int64_t> lookahead = {};
+  // A promise that no context length exceeds this. On a GPU the workspace then follows it, and not the width
+  // of the tables.
+  std::optional<int64_t> max_context_len = {};
 };
 
 ATTNKIT_API void check(const PagedAttention& op);

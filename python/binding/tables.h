@@ -25,7 +25,7 @@ inline auto table_of(PagedAttention& op) {
                ROW(query_lens), ROW(query_positions), ROW(scale), ROW(causal), ROW(window), ROW(softcap),
                ROW(mask), ROW(alibi_slopes), ROW(sinks), ROW(sequence_scale), ROW(slot_bias),
                SCALE(key_scale), SCALE(key_zero), SCALE(value_scale), SCALE(value_zero), SCALE(query_scale),
-               SCALE(probability_scale), ROW(out), ROW(lse), ROW(lookahead));
+               SCALE(probability_scale), ROW(out), ROW(lse), ROW(lookahead), ROW(max_context_len));
 }
 
 inline auto table_of(SparseAttention& op) {
@@ -36,7 +36,8 @@ inline auto table_of(SparseAttention& op) {
 
 inline auto table_of(LightningIndexer& op) {
   return Table(op, ROW(query), ROW(key_cache), ROW(weights), ROW(block_tables), ROW(context_lens),
-               ROW(query_lens), ROW(top_k), ROW(causal), SCALE(key_scale), ROW(indices), ROW(scores));
+               ROW(query_lens), ROW(top_k), ROW(causal), SCALE(key_scale), ROW(indices), ROW(scores),
+               ROW(max_context_len));
 }
 
 inline auto table_of(WriteKvCache& op) {

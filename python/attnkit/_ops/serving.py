@@ -23,6 +23,7 @@ def paged_attention(
     *,
     query_lens: Array | None = None,
     query_positions: Array | None = None,
+    max_context_len: int | None = None,
     scale: float | None = None,
     causal: bool = True,
     window: int | None = None,
@@ -58,6 +59,8 @@ def paged_attention(
         context_lens: [B] or [B, Hkv]. A length counts the new tokens.
         query_lens: [B], summing to T. 1 each by default.
         query_positions: [T], in place of p.
+        max_context_len: a promise that no length exceeds it. On a GPU the workspace then follows it, and not
+            the width of the tables.
         scale: 1 / sqrt(D) by default.
         softcap: scores become ``softcap * tanh(s / softcap)``.
         mask: broadcasts to [T, Hq, the longest length or more]. True attends; a float is added to the score.
@@ -88,6 +91,7 @@ def lightning_indexer(
     context_lens: Array,
     *,
     query_lens: Array | None = None,
+    max_context_len: int | None = None,
     top_k: int = 2048,
     causal: bool = True,
     key_scale: Array | float | None = None,

@@ -65,16 +65,26 @@ PAGED_ATTENTION = [
     # PyTorch's dispatcher spends time on each parameter, given or not, so common calls get a short schema.
     Form("paged_attention.plain", {"out": _out}, only=["query_lens", "scale", "causal"], extra=[PLAN]),
     *_attention_forms(
-        "paged_attention", _out_of_any_query, option("out_dtype", "ScalarType"), added=["lookahead"]
+        "paged_attention",
+        _out_of_any_query,
+        option("out_dtype", "ScalarType"),
+        added=["lookahead", "max_context_len"],
     ),
 ]
 SPARSE_ATTENTION = _attention_forms("sparse_attention", _out)
 LIGHTNING_INDEXER = [
-    Form("lightning_indexer", {"indices": _indices}, without=["scores"], extra=[PLAN]),
+    Form(
+        "lightning_indexer",
+        {"indices": _indices},
+        without=["scores"],
+        extra=[PLAN],
+        added=["max_context_len"],
+    ),
     Form(
         "lightning_indexer.with_scores",
         {"indices": _indices, "scores": _scores},
         extra=[flag("return_scores"), PLAN],
+        added=["max_context_len"],
     ),
 ]
 WRITE_KV_CACHE = Form("write_kv_cache", {}, extra=[PLAN])

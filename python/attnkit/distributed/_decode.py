@@ -16,7 +16,7 @@ from attnkit.distributed._ranks import Group, Ranks, describe, value_of
 _POSITIONAL_OPTIONS = ("window", "alibi_slopes")
 _SHARED_OPTIONS = ("scale", "causal", "lookahead", "softcap", "sequence_scale", *_POSITIONAL_OPTIONS)
 _RANKS_OWN_OPTIONS = (
-    *("query_lens", "query_positions", "mask", "sinks", "slot_bias", "out_dtype", "plan"),
+    *("query_lens", "query_positions", "max_context_len", "mask", "sinks", "slot_bias", "out_dtype", "plan"),
     *("key_scale", "key_zero", "value_scale", "value_zero", "query_scale", "probability_scale"),
 )
 

@@ -80,6 +80,8 @@ def flash_attn_with_kvcache(
     starts = _lengths(cache_seqlens, tables, tables.shape[1] * k_cache.shape[1], appended)
     lengths = starts + appended if appended else starts
     options["query_lens"] = None if queries == 1 else torch.full_like(starts, queries)
+    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
+        options["max_context_len"] = as_integer("cache_seqlens", cache_seqlens) + appended
     options["return_lse"] = return_softmax_lse
     visible = None if cache_leftpad is None else _past_the_padding(cache_leftpad, lengths, tables, k_cache)
     query = q.flatten(0, 1)

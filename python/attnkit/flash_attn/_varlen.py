@@ -9,7 +9,14 @@ from torch.nn.functional import pad
 
 from attnkit._errors import raising_argument_errors
 from attnkit._ops.serving import paged_attention
-from attnkit.flash_attn._arguments import check_indices, check_shape, heads_first, is_readable, score_options
+from attnkit.flash_attn._arguments import (
+    as_integer,
+    check_indices,
+    check_shape,
+    heads_first,
+    is_readable,
+    score_options,
+)
 from attnkit.flash_attn._dense import attend
 
 
@@ -39,7 +46,8 @@ def flash_attn_varlen_func(
         k, v: [Tk, Hkv, D], or with ``block_table`` P pages of S slots, [P, S, Hkv, D].
         cu_seqlens_q, cu_seqlens_k: [B + 1], rising from 0. Tokens past the last entry are padding, whose
             results and gradients are 0.
-        max_seqlen_q, max_seqlen_k: at least the longest lengths. They size S_dmask.
+        max_seqlen_q, max_seqlen_k: at least the longest lengths. They size S_dmask, and with ``block_table``
+            ``max_seqlen_k`` sizes the workspace on a GPU.
         block_table: [B, W], each sequence's pages. There is then no dropout and no gradient.
 
     Returns:
@@ -55,6 +63,8 @@ def flash_attn_varlen_func(
     if block_table is not None:
         if dropout_p != 0:
             raise ValueError(f"flash_attn: dropout_p is {dropout_p}, but needs to be 0 with block_table")
+        options["max_context_len"] = as_integer("max_seqlen_k", max_seqlen_k)
+        _check_longest("max_seqlen_k", max_seqlen_k, cu_seqlens_k)
         return _attend_pages(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, options, return_attn_probs)
 
     check_shape("k", k, "Tk", "Hkv", q.shape[2])

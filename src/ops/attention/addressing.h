@@ -71,7 +71,7 @@ struct KeyAddressing {
 
   Kind kind = Kind::kPaged;
   int64_t page_size = 0;
-  int64_t capacity = 0;    // the longest KV sequence that the shapes allow
+  int64_t capacity = 0;    // the longest KV sequence that the shapes, and any max_context_len, allow
   bool per_head = false;   // whether each KV head has a table and a length of its own
   View block_tables = {};  // [sequence, KV head, entry]
   View context_lens = {};  // [sequence, KV head]

@@ -159,15 +159,24 @@ void check_scales(Checker& checker, const PagedAttention& op, AttentionProblem& 
   check_int8_query(checker, op, p);
 }
 
-void check_lengths(const Checker& checker, AttentionProblem& p, int64_t table_width) {
-  p.addressing.capacity = std::min(std::min(table_width, kMaxLength) * p.keys.slots, kMaxLength);
+void check_lengths(const Checker& checker, const PagedAttention& op, AttentionProblem& p) {
+  const int64_t table_width = op.block_tables.shape[op.block_tables.shape.rank() - 1];
+  const int64_t room = std::min(std::min(table_width, kMaxLength) * p.keys.slots, kMaxLength);
+  p.addressing.capacity = std::min(room, op.max_context_len.value_or(room));
+  if (p.addressing.capacity < 0) {
+    checker.fail("max_context_len is ", p.addressing.capacity, ", but needs to be at least 0");
+  }
   for (int64_t sequence = 0; checker.reads_values() && sequence < p.layout.sequences; ++sequence) {
     for (int64_t head = 0; head < (p.addressing.per_head ? p.kv_heads : 1); ++head) {
       const int64_t length = p.addressing.context_lens.integer(sequence, head);
-      if (length < 0 || length > p.addressing.capacity) {
+      if (length < 0 || length > room) {
         checker.fail(open_index("context_lens", p, sequence, head), "] is ", length,
-                     ", but needs to be from 0 to ", p.addressing.capacity, ": block_tables has room for ",
-                     table_width, " pages of ", p.keys.slots, " slots");
+                     ", but needs to be from 0 to ", room, ": block_tables has room for ", table_width,
+                     " pages of ", p.keys.slots, " slots");
+      }
+      if (length > p.addressing.capacity) {
+        checker.fail(open_index("context_lens", p, sequence, head), "] is ", length,
+                     ", but needs to be at most max_context_len, which is ", p.addressing.capacity);
       }
     }
   }
@@ -193,7 +202,7 @@ AttentionProblem check_all_but_pages(Checker& checker, const PagedAttention& op)
   check_query_rows(checker, op, p);
   check_rule(checker, op, p);
   check_scales(checker, op, p);
-  check_lengths(checker, p, op.block_tables.shape[op.block_tables.shape.rank() - 1]);
+  check_lengths(checker, op, p);
   return p;
 }
 

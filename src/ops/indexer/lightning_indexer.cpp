@@ -24,7 +24,8 @@ IndexerProblem make_problem(const LightningIndexer& op, Memory memory) {
                             .scale = 1,
                             .causal = op.causal,
                             .key_scale = op.key_scale,
-                            .value_scale = op.key_scale};
+                            .value_scale = op.key_scale,
+                            .max_context_len = op.max_context_len};
   IndexerProblem p;
   static_cast<AttentionProblem&>(p) = check_inputs(checker, walk);
   p.values.scale = {};

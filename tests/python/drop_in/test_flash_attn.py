@@ -16,6 +16,7 @@ from drop_in_cases import (
     flash_bias,
 )
 from error_bounds import assert_within, bound_of
+from recorder import Recorder
 
 from attnkit import flash_attn
 
@@ -124,6 +125,17 @@ def test_varlen_reads_pages(seeds):
         )
 
 
+def test_a_longest_length_reaches_paged_attention():
+    q, starts, table = torch.randn(4, 1, 8), starts_of([4]), torch.zeros(1, 9).int()
+    with Recorder() as recorder:
+        flash_attn.flash_attn_varlen_func(q, q[None], q[None], starts, starts, 4, 5, block_table=table)
+        flash_attn.flash_attn_with_kvcache(q[None], q[None], q[None], cache_seqlens=3, block_table=table)
+    named = [
+        dict(zip((a.name for a in op._schema.arguments), x, strict=False)) for op, x, _ in recorder.calls
+    ]
+    assert [call["max_context_len"] for call in named] == [5, 3]
+
+
 def test_pages_give_no_gradient_in_silence():
     q, starts, table = torch.randn(4, 1, 8, requires_grad=True), starts_of([4]), torch.zeros(1, 1).int()
     out = flash_attn.flash_attn_varlen_func(q, q[None], q[None], starts, starts, 4, 4, block_table=table)
@@ -179,6 +191,7 @@ X, STARTS = torch.ones(6, 2, 8), starts_of([2, 4])
         ({"dropout_p": -0.5}, ValueError, "dropout_p is -0.5"),
         ({"dropout_p": 0.5, "block_table": STARTS[:2, None]}, ValueError, "dropout_p .* with block_table"),
         ({"dropout_p": 0.5, "return_attn_probs": True, "max_seqlen_k": 3}, ValueError, "max_seqlen_k is 3"),
+        ({"block_table": STARTS[:2, None], "max_seqlen_k": 3}, ValueError, "max_seqlen_k is 3"),
         ({"alibi_slopes": torch.ones(3)}, ValueError, "alibi_slopes has shape"),
         ({"alibi_slopes": torch.ones(2, requires_grad=True)}, ValueError, "alibi_slopes requires grad"),
     ],

@@ -265,12 +265,13 @@ OPERATORS = {
     "rope_quant_kvcache": (ONE_PATH, plain_rope, write_cases, check_rope),
     "compress_kv_cache": (ONE_PATH, plain_compress, write_cases, check_write),
 }
-# The plan is left out, as it changes no result and has tests of its own.
+# These change no result, and have tests of their own.
+NEUTRAL = ("plan", "max_context_len")
 OPTIONS = [
     on_path(operator, name, path)
     for operator in reference.__all__
     for name, parameter in inspect.signature(getattr(attnkit, operator)).parameters.items()
-    if parameter.default is not parameter.empty and name != "plan"
+    if parameter.default is not parameter.empty and name not in NEUTRAL
     for path in OPERATORS[operator][0]
 ]
 
@@ -297,6 +298,14 @@ def test_an_option_alone_has_its_effect(isa, operator, option, path):
             if isa == "portable":
                 with pytest.raises(AssertionError):
                     check(functools.partial(dropping, function, option, without), call)
+
+
+@pytest.mark.parametrize("operator", ["paged_attention", "lightning_indexer"])
+@pytest.mark.parametrize("promised", [LENGTH - 5, LENGTH, 2**40])
+def test_a_promised_length_that_holds_changes_no_bit(operator, promised):
+    call = OPERATORS[operator][1]("decode", torch.bfloat16) | {"context_lens": torch.tensor([9, LENGTH - 5])}
+    function = getattr(attnkit, operator)
+    assert torch.equal(function(**call, max_context_len=promised), function(**call))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

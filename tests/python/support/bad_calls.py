@@ -145,6 +145,14 @@ COMPRESS = [
         r"first_slots\[0, 1\] is 0, but needs to lie outside",
     ),
 ]
+PROMISED_LENGTH = [
+    (
+        {"max_context_len": 15},
+        r"context_lens\[1\] is 16, but needs to be at most max_context_len, which is 15",
+    ),
+    ({"max_context_len": -1}, "max_context_len is -1, but needs to be at least 0"),
+    ({"max_context_len": 99, "context_lens": T([5, 17])}, r"context_lens\[1\] is 17, .* room for 2"),
+]
 INDEXER = [
     ({"top_k": 0}, "top_k is 0, but needs to be from 1 to"),
     ({"top_k": -5}, "top_k is -5"),
@@ -163,9 +171,9 @@ SPARSE = [
     ({"indices": torch.ones(2, 1, 3).int()}, r"indices has shape \[2, 1, 3\], but needs \[T=2, Hkv=2, K\]"),
 ]
 BAD_VALUES = {
-    "lightning_indexer": QUERY_AND_KEYS + INDEXER,
+    "lightning_indexer": QUERY_AND_KEYS + PROMISED_LENGTH + INDEXER,
     "sparse_attention": QUERY_AND_KEYS + SPARSE + SCALES,
-    "paged_attention": QUERY_AND_KEYS + ATTENTION + SCALES,
+    "paged_attention": QUERY_AND_KEYS + PROMISED_LENGTH + ATTENTION + SCALES,
     "write_kv_cache": SCALES + ROWS + SLOTS,
     "rope_quant_kvcache": SCALES + ROWS + SLOTS + ROPE,
     "compress_kv_cache": SCALES + ROWS + COMPRESS,

@@ -48,8 +48,13 @@ def with_out(draw, call):
     return call | {"return_lse": draw.sometimes(0.5)} | ({"out": out} if draw.sometimes(0.5) else {})
 
 
+def with_promised_length(draw, call):
+    longest = int(call["context_lens"].max())
+    return call | {"max_context_len": draw.choice((None, None, longest, longest + 70))}
+
+
 def draw_paged(draw):
-    call = draw_call(draw.getrandbits(32), integer_query=draw.sometimes(0.15))
+    call = with_promised_length(draw, draw_call(draw.getrandbits(32), integer_query=draw.sometimes(0.15)))
     return dict.fromkeys(("scale", "window", "lookahead", "softcap", "out_dtype")) | with_out(draw, call)
 
 
@@ -63,6 +68,7 @@ def draw_indexer(draw):
         for n, x in draw_call(draw.getrandbits(32)).items()
         if n in (*QUERY_AND_KEYS, "causal", "key_scale")
     }
+    call = with_promised_length(draw, call)
     weights = draw.parameter(torch.randn(call["query"].shape[:2]), call["query"].dtype)
     return call | {"weights": weights, "top_k": draw.choice((1, 7, 70)), "return_scores": draw.sometimes(0.5)}
 

@@ -16,6 +16,7 @@ NUMBERS = (0, 0.0, -0.1, np.float32(0.1), 1e-30, 1e-300, 1e39, 10**400, math.inf
 OPTIONS = {
     "window": (0, 1, 2, 9, 2.0, 2**64, np.uint64(2**63), *EXTREMES),
     "lookahead": (0, 1, 2, 9, 2.0, 2**64, np.uint64(2**63), *EXTREMES),
+    "max_context_len": (0, 1, 9, 150, 2.0, 2**64, *EXTREMES),
     "softcap": (*NUMBERS, 3, 1e30),
     "softmax_cap": (*NUMBERS, 3, 1e30),
     "scale": NUMBERS,
