@@ -63,7 +63,8 @@ class Shortcut(Method):
     def _common_obstacle(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         if module.config._attn_implementation != IMPLEMENTATION:
             return "the model has other attention"
-        if module.__class__ is not self._code.cls:
+        cls: Any = type(module)
+        if cls is not self._code.cls:
             return "its class has changed"
         if name := self._code.patched_since():
             return f"{name} is patched"
