@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from attnkit import _core
 from attnkit._arrays import AnyArray, DType, dtype_in, name_of_dtype
+from attnkit._devices import Device, lasting_empty
 
 
 class KvFormat(NamedTuple):
@@ -14,7 +15,7 @@ class KvFormat(NamedTuple):
     quantized: bool
 
     def empty_arrays(
-        self, library: Any, part: str, rows: tuple[int, ...], channels: int
+        self, library: Any, part: str, rows: tuple[int, ...], channels: int, device: Device = None
     ) -> dict[str, AnyArray]:
         """The arrays for the "key" or "value" part of ``rows`` [P, S, Hkv], named as the operators take them.
 
@@ -22,9 +23,9 @@ class KvFormat(NamedTuple):
         """
         storage = dtype_in(library, self.storage)
         width = -(-channels * self.bits // (8 * storage.itemsize))
-        arrays = {f"{part}_cache": library.empty((*rows, width), dtype=storage)}
+        arrays = {f"{part}_cache": lasting_empty((*rows, width), storage, device)}
         if self.quantized:
-            arrays[f"{part}_scale"] = library.empty((*rows, 1), dtype=library.float32)
+            arrays[f"{part}_scale"] = lasting_empty((*rows, 1), library.float32, device)
         return arrays
 
     def read(self, arrays: dict[str, AnyArray], part: str, pages: AnyArray) -> AnyArray:

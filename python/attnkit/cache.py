@@ -11,11 +11,11 @@ from attnkit._arrays import (
     AnyArray,
     DType,
     is_list,
-    lasting_empty,
     library_of_dtype,
     name_of_dtype,
     with_values_in_keys,
 )
+from attnkit._devices import StepPlans, checked_device, is_gpu, lasting_empty, upload
 from attnkit._kv_formats import KV_FORMATS, one_of
 from attnkit._ops.planning import plan
 from attnkit._ops.plans import Plan
@@ -35,6 +35,8 @@ class Step:
     query_lens: AnyArray
     _table: PageTable = field(repr=False)
     _revisions: list[tuple[KvSequence, int]] = field(repr=False)
+    _longest: int = field(repr=False)
+    _plans: StepPlans = field(repr=False, default_factory=StepPlans)
 
 
 class PagedKVCache:
@@ -42,7 +44,8 @@ class PagedKVCache:
 
     ``dtype`` is PyTorch's or NumPy's, and decides which kind of array the cache holds. An int8 cache keeps a
     scale for each token and head. With ``values_in_keys`` the values are the keys' first ``value_size``
-    channels, as in MLA, and only keys are written. One thread at a time may change a cache.
+    channels, as in MLA, and only keys are written. Tensors lie on ``device``, by default PyTorch's default
+    one. One thread at a time may change a cache.
     """
 
     def __init__(
@@ -56,11 +59,17 @@ class PagedKVCache:
         page_size: int = 16,
         value_size: int | None = None,
         values_in_keys: bool = False,
+        device: Any = None,
     ) -> None:
         library, name = library_of_dtype(dtype), name_of_dtype(dtype)
         if name not in KV_FORMATS:
             raise ValueError(f"PagedKVCache: dtype is {name}, but needs {one_of(KV_FORMATS)}")
-        self._dtype = dtype
+        if library is not np:
+            device = library.get_default_device() if device is None else device
+            device = checked_device("PagedKVCache: device is", device)
+        elif device is not None:
+            raise ValueError(f"PagedKVCache: device is {device}, but that needs a dtype of PyTorch's")
+        self._device = device
         self._table = PageTable(whole_number("page_size", page_size, 1))
         heads = whole_number("kv_heads", kv_heads, 1, 65536)
         key_size = whole_number("head_size", head_size, 1, 1024)
@@ -74,7 +83,7 @@ class PagedKVCache:
         ]
         for layer in self._layers:
             for part, size in sizes.items():
-                layer |= KV_FORMATS[name].empty_arrays(library, part, (0, page_size, heads), size)
+                layer |= KV_FORMATS[name].empty_arrays(library, part, (0, page_size, heads), size, device)
         self.grow(pages)
 
     @property
@@ -121,7 +130,9 @@ class PagedKVCache:
         total = old + whole_number("pages", pages, 0, (2**31 - 1) // self._table.page_size - old)
         for layer in self._layers:
             # A layer moves whole, so that its arrays still agree if memory runs out.
-            larger = {name: lasting_empty((total, *x.shape[1:]), x.dtype) for name, x in layer.items()}
+            larger = {
+                name: lasting_empty((total, *x.shape[1:]), x.dtype, self._device) for name, x in layer.items()
+            }
             for name in layer:
                 larger[name][:old] = layer[name][:old]
             layer.update(larger)
@@ -143,7 +154,7 @@ class PagedKVCache:
         if len(lengths) != len(ids):
             raise ValueError(f"PagedKVCache: counts has {len(lengths)} entries, but needs {len(ids)}")
         if copies := self._table.extend(entries, lengths):
-            sources, targets = map(list, zip(*copies, strict=True))
+            sources, targets = upload(list(np.array(copies).T), self._device)
             for layer in self._layers:
                 for x in layer.values():
                     x[targets] = x[sources]
@@ -168,15 +179,18 @@ class PagedKVCache:
     def attend(self, layer: int, step: Step, query: AnyArray, **options: Any) -> Any:
         """:func:`attnkit.paged_attention` of the step's queries [T, Hq, D], with any of its options.
 
-        One of those is ``plan=``, which :meth:`plan` makes.
+        One of those is ``plan=``, which :meth:`plan` makes. On a GPU like layers share a plan without it.
         """
-        return paged_attention(query, **self._attention_arguments(layer, step), **options)
+        arguments = self._attention_arguments(layer, step, options)
+        if is_gpu(self._device) and len(self._layers) > 1:
+            return step._plans.run(paged_attention, query, **arguments, **options)
+        return paged_attention(query, **arguments, **options)
 
     def plan(self, step: Step, query: AnyArray, **options: Any) -> Plan:
         """:func:`attnkit.plan` for :meth:`attend`. It serves every layer with a like query and options."""
-        return plan(paged_attention, query, **self._attention_arguments(0, step), **options)
+        return plan(paged_attention, query, **self._attention_arguments(0, step, options), **options)
 
-    def _attention_arguments(self, layer: int, step: Step) -> dict[str, AnyArray]:
+    def _attention_arguments(self, layer: int, step: Step, options: dict[str, Any]) -> dict[str, AnyArray]:
         self._check_current(step)
         arrays = self.layer(layer)
         if arrays["value_cache"] is None:
@@ -186,6 +200,8 @@ class PagedKVCache:
             "context_lens": step.context_lens,
             "query_lens": step.query_lens,
         }
+        if is_gpu(self._device) and "max_context_len" not in options:
+            arrays["max_context_len"] = step._longest
         return arrays
 
     def _step(self, entries: list[KvSequence], counts: Any) -> Step:
@@ -197,10 +213,9 @@ class PagedKVCache:
         positions = np.arange(len(owners)) + (lengths - counts.cumsum())[owners]
         columns, offsets = np.divmod(positions, self._table.page_size)
         slots = tables[owners, columns] * self._table.page_size + offsets
-        slots, tables, lengths, counts = map(
-            library_of_dtype(self._dtype).asarray, (slots, tables, lengths, counts)
-        )
-        return Step(slots, tables, lengths, counts, self._table, [(e, e.revision) for e in entries])
+        longest, revisions = int(lengths.max(initial=0)), [(e, e.revision) for e in entries]
+        slots, tables, lengths, counts = upload([slots, tables, lengths, counts], self._device)
+        return Step(slots, tables, lengths, counts, self._table, revisions, longest)
 
     def _check_current(self, step: Step) -> None:
         if not isinstance(step, Step):

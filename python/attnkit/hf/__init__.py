@@ -18,6 +18,7 @@ from transformers import (
     PreTrainedModel,
 )
 
+from attnkit._devices import checked_device
 from attnkit.hf import _paths
 from attnkit.hf._attention import UNSERVED_ARGUMENTS, attend
 from attnkit.hf._batching import init_continuous_batching, with_cache_read_in_place
@@ -148,8 +149,7 @@ def _check_supported(model: Any, kv_dtype: torch.dtype | None) -> None:
                 f"hf.enable: {cls.__name__} leaves its mask to a kernel that takes {unserved.pop()}, "
                 "but attnkit has none"
             )
-    if model.device.type != "cpu":
-        raise ValueError(f"hf.enable: model is on {model.device}, but needs to be on the CPU")
+    checked_device("hf.enable: the model's device is", model.device)
     check_kv_dtype(kv_dtype, model.dtype)
     if kv_dtype in QUANTIZED:
         if hasattr(model, "_supports_default_dynamic_cache") and not model._supports_default_dynamic_cache():

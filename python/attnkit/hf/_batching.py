@@ -8,6 +8,7 @@ import torch
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
 import attnkit
+from attnkit._devices import StepPlans
 from attnkit.hf._lazy import placeholder
 from attnkit.hf._pages import Pages
 from attnkit.hf._paths import IMPLEMENTATION
@@ -28,6 +29,8 @@ def init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
         stand_in.config = copy.deepcopy(model.config)
         stand_in.config._attn_implementation = "paged|eager"
     manager = type(model).init_continuous_batching(stand_in, *args, **kwargs)
+    if enabled and any(manager.continuous_batching_config.cuda_graph_booleans):
+        raise ValueError("hf: continuous batching on attnkit has no CUDA graphs: set use_cuda_graph=False")
     manager.model, manager._made_for_attnkit = model.eval(), enabled
     return manager
 
@@ -69,16 +72,21 @@ class _Batch(PagedAttentionCache):
             key_states, value_states, layer_idx, dict(self._inputs)
         )
         keys, values = (
-            placeholder((1, x.shape[1], blocks.keys, x.shape[3]), pages.dtype)
+            placeholder((1, x.shape[1], blocks.keys, x.shape[3]), pages.dtype, x.device)
             for x in (key_states, value_states)
         )
         return pages.as_tensors((keys, values))
 
 
-def _ranges(starts: torch.Tensor, lens: torch.Tensor, stride: int = 1) -> torch.Tensor:
+def _ranges(starts: torch.Tensor, lens: torch.Tensor, longest: int, stride: int = 1) -> torch.Tensor:
     """Each ``range(start, start + length, stride)`` as a row of [B, W], padded with its start."""
-    steps = torch.arange(0, max(int(lens.max()), 1), stride)
+    steps = torch.arange(0, max(longest, 1), stride, device=starts.device)
     return starts[:, None] + steps * (steps < lens[:, None])
+
+
+def _at(values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """An empty sequence may start past the end. What is found for it is never used."""
+    return values[places.clamp(max=len(values) - 1)]
 
 
 class _Blocks:
@@ -86,6 +94,7 @@ class _Blocks:
 
     A block has a page of keys and a page of values for each layer, or in MLA one page of latent rows. The
     scheduler names each token by its row in the first layer's keys. Layers with a window keep it as a ring.
+    A decode step reads no value from a GPU.
     """
 
     def __init__(self, allocator: Any, inputs: dict[str, Any]) -> None:
@@ -99,42 +108,48 @@ class _Blocks:
         self._slots = (writes // stride * page + writes % stride).masked_fill(
             writes == allocator.write_trash_index, -1
         )
-        query_starts = inputs["cu_seq_lens_q"].long()
-        key_starts = self.key_starts = inputs["cu_seq_lens_k"][allocator.layer_type].long()
-        self.keys = int(key_starts[-1])
-        present = query_starts.diff() > 0  # a padded batch ends in empty sequences
-        query_lens, key_lens = query_starts.diff()[present], key_starts.diff()[present]
-        query_starts, key_starts = query_starts[:-1][present], key_starts[:-1][present]
+        self.key_starts = inputs["cu_seq_lens_k"][allocator.layer_type].long()
+        query_starts, key_starts = inputs["cu_seq_lens_q"].long(), self.key_starts
         positions = inputs["position_ids"][0].long()
-        past_lens, old_lens = positions[query_starts], key_lens - query_lens
-        self._tokens = int(query_lens.sum())
+        tokens, longest = len(positions), inputs["max_length_k"][allocator.layer_type]
+        # One more sequence, which has no keys, takes any tokens that pad a compiled batch.
+        query_lens = query_starts.diff(append=query_starts.new_full((1,), tokens))
+        key_lens = key_starts.diff(append=key_starts[-1:])
+        past_lens, old_lens = _at(positions, query_starts), (key_lens - query_lens).clamp(min=0)
 
         # The cache row of each visible token. transformers lists no reads if no sequence has earlier tokens.
-        rows = inputs["read_index"][allocator.index] if old_lens.any() else writes
+        reads = inputs["read_index"][allocator.index]
+        rows = reads if len(reads) else writes
+        self.keys = len(rows)
+        self._plans = None if rows.is_cpu else StepPlans()
         self._new_tables: dict[str, torch.Tensor] | None = None
         self._tables = {"context_lens": key_lens, "query_lens": query_lens}
+        if not rows.is_cpu:
+            self._tables["max_context_len"] = longest
         if self._window is None:
-            self._tables["block_tables"] = rows[_ranges(key_starts, key_lens, page)] // stride
+            self._tables["block_tables"] = _at(rows, _ranges(key_starts, key_lens, longest, page)) // stride
             return
-        if old_lens.any():
-            rows = rows.masked_scatter(rows == allocator.sentinel_index, writes)
-        if ((query_lens == 1) | (past_lens + query_lens <= self._window)).all():
+        rows = rows.masked_scatter(rows == allocator.sentinel_index, writes)
+        if (
+            inputs["max_length_q"] == 1
+            or ((query_lens == 1) | (key_lens == 0) | (past_lens + query_lens <= self._window)).all()
+        ):
             # This step overwrites no key that it needs. A ring that has wrapped round has just one query,
             # which sees all of it, so the order of its keys does not matter.
-            in_ring = _ranges(torch.zeros_like(key_lens), key_lens, page)
-            tables = rows[key_starts[:, None] + (in_ring - (past_lens - old_lens)[:, None]) % self._window]
-            self._tables["block_tables"] = tables // stride
+            in_ring = _ranges(torch.zeros_like(key_lens), key_lens, longest, page)
+            places = key_starts[:, None] + (in_ring - (past_lens - old_lens)[:, None]) % self._window
+            self._tables["block_tables"] = _at(rows, places) // stride
             return
         # Cached tokens are read in order, as pages of one token. New ones come from the model's tensors.
-        places = torch.arange(self._tokens) + (old_lens - query_starts).repeat_interleave(query_lens)
+        shifts = (old_lens - query_starts).repeat_interleave(query_lens, output_size=tokens)
         self._tables |= {
-            "block_tables": rows[_ranges(key_starts, old_lens)],
+            "block_tables": _at(rows, _ranges(key_starts, old_lens, min(longest, self._window))),
             "context_lens": old_lens,
-            "query_positions": places,
+            "query_positions": torch.arange(tokens, device=rows.device) + shifts,
         }
         self._new_tables = {
-            "block_tables": _ranges(query_starts, query_lens),
-            "context_lens": query_lens,
+            "block_tables": _ranges(query_starts, query_lens, inputs["max_length_q"]),
+            "context_lens": key_lens - old_lens,
             "query_lens": query_lens,
         }
 
@@ -146,7 +161,7 @@ class _Blocks:
         common: dict[str, Any] = {
             "dtype": self._arrays[0].dtype,
             "window": self._window,
-            "tokens": self._tokens,
+            "plans": self._plans,
         }
         if self._new_tables is None:
             return _PackedPages(arrays, self._tables, self._slots, **common)
@@ -158,20 +173,10 @@ class _Blocks:
 
 @dataclass(kw_only=True)
 class _PackedPages(Pages):
-    tokens: int  # any queries after these pad a compiled batch
     window: int | None
 
     def attend(self, query: torch.Tensor, visibility: Visibility, *options: Any, **more: Any) -> torch.Tensor:
         return super().attend(query, visibility._replace(window=self.window), *options, **more)
-
-    def _run(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
-        if len(query) == self.tokens:
-            return self._run_tokens(query, **options)
-        out = self._run_tokens(query[: self.tokens], **options)
-        return torch.nn.functional.pad(out, (0, 0, 0, 0, 0, len(query) - self.tokens))
-
-    def _run_tokens(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
-        return super()._run(query, **options)
 
 
 @dataclass(kw_only=True)
@@ -181,7 +186,7 @@ class _WrappingRing(_PackedPages):
     new_tables: dict[str, Any]
     late_slots: torch.Tensor
 
-    def _run_tokens(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
+    def _run(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
         keys, values = self.written
         options["return_lse"] = True
         new = attnkit.paged_attention(query, keys[:, None], values[:, None], **self.new_tables, **options)

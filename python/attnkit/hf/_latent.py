@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from transformers import DynamicCache
 
 import attnkit
 from attnkit._arrays import with_values_in_keys
@@ -17,7 +18,7 @@ from attnkit.hf._attention import attend_densely
 from attnkit.hf._cache.store import KERNEL_DTYPES, MAX_HEAD_SIZE
 from attnkit.hf._indexer import select_keys
 from attnkit.hf._lazy import computed, is_traced
-from attnkit.hf._pages import Pages, pages_of, rows_as_pages, token_rows
+from attnkit.hf._pages import Pages, pages_of, rows_as_pages, run_planned, token_rows
 from attnkit.hf._paths import record
 from attnkit.hf._shortcuts import Shortcut, cache_among
 from attnkit.hf._stock_code import StockCode
@@ -118,16 +119,21 @@ class AbsorbedLatents(Shortcut):
             )
             return module.o_proj(layer.attend(kv, visibility).reshape(batch, tokens, -1)), None
         counts: Any = mask  # here the mask counts the tokens before each position
+        # A static cache counts its unused slots down from zero, before the first token.
+        unused = 0 if cache is None or isinstance(cache, DynamicCache) else -int(counts[0, 0])
+        length = counts.shape[1] - 1 - unused
         if module.indexer is None:
             positions = arguments["prev_topk_indices"]
         else:
             rotate = self._rotation(module, variant.indexer_rope, embeddings)
-            positions = select_keys(module.indexer, hidden_states, query_latent, rotate, counts, cache)
-        length = counts.shape[1] - 1 + int(counts[0, 0])  # less a static cache's unused slots
+            plans = kv.plans if isinstance(kv, Pages) else None
+            positions = select_keys(
+                module.indexer, hidden_states, query_latent, rotate, counts, length, cache, plans
+            )
         kv = kv if isinstance(kv, Pages) else kv[:, :, :length]
         is_token = counts[:, -length - 1 :].diff() > 0
-        # Every key is chosen until some row has more than the indexer takes.
-        if positions is None or int(counts[:, -1].max()) <= module.config.index_topk:
+        # Every key is chosen until the rows are longer than the indexer takes.
+        if positions is None or length <= module.config.index_topk:
             out = layer.attend(kv, with_padding(Visibility(True), is_token, tokens))
         else:
             out = layer.attend_sparsely(kv, positions, length)
@@ -153,7 +159,7 @@ class AbsorbedLatents(Shortcut):
 
 def _all_positions(is_token: torch.Tensor, queries: int) -> torch.Tensor:
     """The choice [B, L, Lk] of every key that a query sees, for a later layer without the shortcut."""
-    keys = torch.arange(is_token.shape[1], dtype=torch.int32)
+    keys = torch.arange(is_token.shape[1], dtype=torch.int32, device=is_token.device)
     return torch.where(is_token[:, None] & (keys <= keys[-queries:, None]), keys, -1)
 
 
@@ -193,25 +199,31 @@ class _Layer:
         paged = isinstance(kv, Pages)
         # sparse_attention has no gradient, so training uses dense attention under a mask.
         if self._expanding_is_cheaper(length, top_k) or (torch.is_grad_enabled() and not paged):
-            chosen = torch.zeros(batch, tokens, length + 1, dtype=torch.bool).scatter_(2, positions + 1, True)
+            chosen = positions.new_zeros(batch, tokens, length + 1, dtype=torch.bool).scatter_(
+                2, positions + 1, True
+            )
             visibility = Visibility(True, mask=chosen[:, None, :, 1:])
             return self.attend(kv, visibility)
         if paged:
-            arrays, tables = kv.arrays, kv.tables
+            arrays, tables, plans = kv.arrays, kv.tables, kv.plans
         else:
             arrays = with_values_in_keys({"key_cache": kv.transpose(1, 2)}, self._rank)
-            tables = rows_as_pages(batch, length)
+            tables, plans = rows_as_pages(batch, length, kv.device), None
         record(self._module, "sparse")
         results = []
         for start in range(0, tokens, _SPARSE_CHUNK):
             chunk = slice(start, start + _SPARSE_CHUNK)
             indices = positions[:, chunk]
-            out = attnkit.sparse_attention(
+            out = run_planned(
+                plans,
+                attnkit.sparse_attention,
                 token_rows(self._absorbed(chunk)).to(kv.dtype),
                 indices=indices.reshape(-1, 1, top_k),
                 scale=self._module.scaling,
                 **arrays,
-                **tables | {"query_lens": torch.full((batch,), indices.shape[1])},
+                block_tables=tables["block_tables"],
+                context_lens=tables["context_lens"],
+                query_lens=None if tokens == 1 else torch.full_like(tables["query_lens"], indices.shape[1]),
             )
             results.append(self._to_values(out.unflatten(0, (batch, -1))))
         out = torch.cat(results, 1)

@@ -11,7 +11,17 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
-_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_nested", "requires_grad")
+_ATTRIBUTES = (
+    "shape",
+    "dtype",
+    "device",
+    "ndim",
+    "layout",
+    "is_cpu",
+    "is_cuda",
+    "is_nested",
+    "requires_grad",
+)
 _METHODS = ("size", "dim", "numel", "is_floating_point", "__len__")
 _READ_NO_VALUES = {
     *(getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES),
@@ -51,7 +61,7 @@ class LazyTensor(torch.Tensor):
         return func(*args, **kwargs)
 
 
-def placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: Any = "cpu") -> torch.Tensor:
+def placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> torch.Tensor:
     """The memory of a LazyTensor. It is NaN, so that code which reads it behind PyTorch's back shows."""
     return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
 

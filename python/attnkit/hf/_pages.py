@@ -9,11 +9,13 @@ import torch
 import attnkit
 from attnkit import _core
 from attnkit._arrays import with_values_in_keys
+from attnkit._devices import StepPlans
 from attnkit._ops.torch_library import without_gradient
 from attnkit.hf._lazy import LazyTensor
 from attnkit.hf._visibility import PAST_ANY_SEQUENCE, Visibility
 
 NO_GRADIENT = "attention over a paged cache"
+_ROW_TABLES = ("block_tables", "context_lens", "query_lens")
 
 
 def token_rows(states: torch.Tensor) -> torch.Tensor:
@@ -21,12 +23,21 @@ def token_rows(states: torch.Tensor) -> torch.Tensor:
     return states.squeeze(2) if states.shape[2] == 1 else states.transpose(1, 2).flatten(0, 1)
 
 
+def run_planned(
+    plans: StepPlans | None, operator: Any, query: torch.Tensor, **arguments: Any
+) -> torch.Tensor:
+    out: torch.Tensor = (
+        operator(query, **arguments) if plans is None else plans.run(operator, query, **arguments)
+    )
+    return out
+
+
 @dataclass
 class Pages:
     """One layer's KV cache in one step. The step's tokens are written to it, and then attend over it."""
 
     arrays: dict[str, Any]  # the caches and their scales, by the operators' names
-    tables: dict[str, Any]  # block_tables, context_lens and query_lens
+    tables: dict[str, Any]  # block_tables, context_lens and query_lens, and on a GPU max_context_len
     slots: torch.Tensor
     dtype: torch.dtype  # of the keys and values before they are stored
     length: int | None = None  # of the keys that a mask covers; None if the sequences' lengths differ
@@ -37,6 +48,7 @@ class Pages:
     earlier: tuple[torch.Tensor, ...] = ()  # stands for earlier tokens, if any of them needed a gradient
     # In a decode step that may do without the dispatcher: the arrays, as the binding has read them.
     direct: object = None
+    plans: StepPlans | None = None  # on a GPU
     written: tuple[Any, ...] = ()  # the step's keys and values, as [T, Hkv, D] unless it is direct
     is_latent: bool = False  # whether the two parts of MLA's rows were written
     _copies: tuple[torch.Tensor, ...] | None = None
@@ -127,13 +139,16 @@ class Pages:
         elif needs_no_mask:
             out = self._run(rows, **visibility.options(), **options)
         else:
-            mask = torch.ones(1, 1, 1, 1, dtype=torch.bool) if visibility.mask is None else visibility.mask
+            mask = (
+                query.new_ones(1, 1, 1, 1, dtype=torch.bool) if visibility.mask is None else visibility.mask
+            )
             out = self._attend_masked(rows, mask, **visibility.options(), **options)
         return self.guarded(out).view(batch, tokens, heads, -1)
 
     def _run(self, query: torch.Tensor, **options: Any) -> torch.Tensor:
-        out: torch.Tensor = attnkit.paged_attention(query, **self.arrays, **self.tables, **options)
-        return out
+        return run_planned(
+            self.plans, attnkit.paged_attention, query, **self.arrays, **self.tables, **options
+        )
 
     def _attend_masked(self, query: torch.Tensor, mask: torch.Tensor, **options: Any) -> torch.Tensor:
         if mask.shape[-1] == 1:
@@ -150,7 +165,8 @@ class Pages:
         # Each sequence gets its own call, as a mask that broadcasts over its tokens cannot be flattened.
         results = []
         for row, queries in enumerate(query.chunk(batch)):
-            alone = replace(self, tables={name: x[row : row + 1] for name, x in self.tables.items()})
+            tables = {name: self.tables[name][row : row + 1] for name in _ROW_TABLES}
+            alone = replace(self, tables=tables, plans=None)
             results.append(alone._run(queries, mask=mask[row].transpose(0, 1), **options))
         return torch.cat(results)
 
@@ -177,7 +193,7 @@ def pages_of(key: Any, value: Any) -> Pages | None:
     return pages if isinstance(pages, Pages) and value.source is pages.written else None
 
 
-def rows_as_pages(batch: int, length: int) -> dict[str, Any]:
+def rows_as_pages(batch: int, length: int, device: torch.device) -> dict[str, Any]:
     """The tables for contiguous keys [B, L, Hkv, D], all of which are new."""
-    lengths = torch.full((batch,), length)
-    return {"block_tables": torch.arange(batch)[:, None], "context_lens": lengths, "query_lens": lengths}
+    pages, lengths = torch.arange(batch, device=device)[:, None], torch.full((batch,), length, device=device)
+    return {"block_tables": pages, "context_lens": lengths, "query_lens": lengths}

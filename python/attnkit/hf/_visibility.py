@@ -32,7 +32,8 @@ def with_padding(visibility: Visibility, is_token: torch.Tensor | None, queries:
     if is_token is None:
         return visibility
     masked = visibility._replace(mask=is_token[:, None, None])
-    if is_traced():
+    # A decode step does not wait for a GPU to learn where the padding is.
+    if is_traced() or (queries == 1 and not is_token.is_cpu):
         return masked
     if is_token.all():
         return visibility
@@ -91,7 +92,8 @@ def documents_of(
     documents = starts, starts if key_starts is None else key_starts
     for name, x, given in ("cu_seq_lens_q", query, documents[0]), ("cu_seq_lens_k", key, documents[1]):
         tokens = x.shape[0] * x.shape[-2]
-        if not torch.compiler.is_compiling() and int(given[-1]) != tokens:
+        # On a GPU the kernel checks this, so that no layer waits.
+        if given.is_cpu and not torch.compiler.is_compiling() and int(given[-1]) != tokens:
             raise ValueError(
                 f"hf: {name} ends at {int(given[-1])}, but needs to end at the attention's {tokens} tokens"
             )

@@ -186,7 +186,10 @@ def test_an_encoder_gives_its_own_outputs_and_gradients(model_type, auto_class):
 def test_a_model_that_needs_a_boolean_mask_gives_sdpas_outputs():
     model = build(tiny_config("nemotron_asr_streaming_encoder"), "sdpa", AutoModel)
     is_frame = torch.arange(96) < torch.tensor([[96], [70], [41]])
-    inputs = {"input_features": torch.randn(3, 96, model.config.num_mel_bins), "attention_mask": is_frame.long()}
+    inputs = {
+        "input_features": torch.randn(3, 96, model.config.num_mel_bins),
+        "attention_mask": is_frame.long(),
+    }
     wanted = answers(model, inputs)
     assert_close(answers(attnkit.hf.enable(model), inputs), wanted)
     assert attnkit.hf.paths(model)

@@ -168,7 +168,7 @@ class CacheFile:
             )
             raise self._refusal(f"is for another model: {'; '.join(found)}{advice}")
 
-    def fill(self, layers: list[Any]) -> None:
+    def fill(self, layers: list[Any], device: torch.device) -> None:
         layers += [
             copy.deepcopy(layers[x["copy_of"]]) for x in self._entries[len(layers) :] if "copy_of" in x
         ]
@@ -176,6 +176,7 @@ class CacheFile:
             raise self._refusal(
                 f"is for another model: it has {len(self._entries)} layers, and the config {len(layers)}"
             )
+        self._tensors = {name: x.to(device) for name, x in self._tensors.items()}
         with self._as_damage():
             self._restore(layers)
 
@@ -211,6 +212,8 @@ class CacheFile:
         """Another program may write a file that has the right checksum, but breaks the format."""
         try:
             yield
+        except torch.cuda.OutOfMemoryError:
+            raise
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise self._refusal(f"is damaged: its parts do not agree: {error!r}") from error
 

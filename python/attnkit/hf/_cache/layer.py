@@ -25,7 +25,7 @@ from attnkit.hf._cache.tensors import NOTHING, Tensors
 from attnkit.hf._lazy import dispatcher_is_idle
 from attnkit.hf._pages import NO_GRADIENT, LongPrompt, Pages, rows_as_pages
 
-# Below this size, copying a layer's keys and values in each step takes less time than keeping pages.
+# Below this size, copying a layer's keys and values in each step takes the CPU less time than keeping pages.
 SMALL_KEY_BYTES = 384 << 10
 # With this key in its memo, a deep copy shares the tokens.
 SHARE_PAGES = -1
@@ -114,7 +114,10 @@ class PagedLayer(DynamicLayer):
         elif (pages := self.begin_step(key_states, value_states)) is not None:
             pages.write(key_states, value_states)
             self.end_step(pages)
-            return pages.as_tensors(placeholders(self._store.shape, key_states.shape[0], pages.length))
+            store = self._store
+            return pages.as_tensors(
+                placeholders(store.shape, key_states.shape[0], pages.length, store.device)
+            )
         return self._concatenate(key_states, value_states)
 
     def reset(self) -> None:
@@ -137,7 +140,7 @@ class PagedLayer(DynamicLayer):
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self._tokens.length:
-            self.reorder_cache(torch.arange(self.rows)[indices])
+            self.reorder_cache(chosen_rows(self.rows, indices))
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self._tokens.length:
@@ -191,12 +194,12 @@ class PagedLayer(DynamicLayer):
             keys, values, _ = self._tokens = Tensors(tensors["keys"], tensors["values"], length)
             self._move_to_pages(keys, values)
             return
-        batch, count = tensors["key_cache"].shape[:2]
-        self._store = Store(shape, self._shared.kv_dtype, "value_cache" not in tensors)
+        (batch, count), device = tensors["key_cache"].shape[:2], tensors["key_cache"].device
+        self._store = Store(shape, self._shared.kv_dtype, "value_cache" not in tensors, device)
         step = self._tokens = self._empty.append(self._store, batch, count, 0, length - count)
         self._store.make_room(step)
         self._store.write_rows(step, tensors)
-        self.lazy_initialization(*[torch.empty(0, dtype=shape.dtype)] * 2)
+        self.lazy_initialization(*[torch.empty(0, dtype=shape.dtype, device=device)] * 2)
 
     # A step in pages, which a shortcut may also take.
 
@@ -211,7 +214,7 @@ class PagedLayer(DynamicLayer):
             not tokens.length
             and head_size <= MAX_HEAD_SIZE
             and states.dtype in KERNEL_DTYPES
-            and states.is_cpu
+            and (states.is_cpu or states.is_cuda)
         )
 
     def begin_step(self, keys: torch.Tensor, values: torch.Tensor) -> Pages | None:
@@ -228,6 +231,11 @@ class PagedLayer(DynamicLayer):
         store, (batch, heads, count, size), dtype, past = self._store, keys.shape, values.dtype, table.length
         if (heads, size, values.shape[3], dtype) != store.shape or (past and batch != table.rows):
             self._check_fits(RowShape(heads, size, values.shape[3], dtype), batch)
+        if values.device != store.device:
+            raise ValueError(
+                f"PagedCache: layer {self.index} gets keys on {values.device}, but needs them on its "
+                f"{store.device}. PagedCache.load takes a device"
+            )
         if count == 0 or store.is_read_by_model:
             return None
         first = kept = 0
@@ -238,21 +246,23 @@ class PagedLayer(DynamicLayer):
             elif not past and not store.is_latent:
                 kept = min(self._first_needed(count), count - 1)
         step = table.append(store, batch, count, kept, past)
-        store.make_room(step)
+        slots, arguments, _, plans = store.make_room(step)
         if step.start > first:
-            return LongPrompt(store.arrays, rows_as_pages(batch, count), step.slots, dtype, count, table=step)
+            tables = rows_as_pages(batch, count, store.device)
+            return LongPrompt(store.arrays, tables, slots, dtype, count, table=step)
         direct = store.direct if count == 1 and dispatcher_is_idle() else None
         sizes = step.length - first, first - step.start
         return Pages(
             store.arrays,
-            step.arguments,
-            step.slots,
+            arguments,
+            slots,
             dtype,
             *sizes,
             step,
             store.read_step,
             self._earlier,
             direct,
+            plans,
         )
 
     def end_step(self, pages: Pages) -> None:
@@ -282,7 +292,7 @@ class PagedLayer(DynamicLayer):
         if isinstance(tokens, Table) or shared.kv_dtype is not None or shared.may_be_latent:
             return False
         size = keys.nbytes + (tokens.keys.nbytes if tokens.length else 0)
-        return size < SMALL_KEY_BYTES and not keys.requires_grad
+        return size < SMALL_KEY_BYTES and keys.is_cpu and not keys.requires_grad
 
     def _move_to_pages(self, keys: torch.Tensor, values: torch.Tensor) -> bool:
         """Returns whether pages suit such keys and values. If so, the layer's tensors are now in them."""
@@ -294,8 +304,9 @@ class PagedLayer(DynamicLayer):
         if self._is_read_by_model or not fits_pages(keys, values, self._shared.may_be_latent):
             if kv_dtype in QUANTIZED:
                 raise ValueError(
-                    f"PagedCache: kv_dtype is {kv_dtype}, but that needs [B, H, L, D] on the CPU, with D up "
-                    f"to {MAX_HEAD_SIZE}. Layer {self.index} gets {list(keys.shape)} on {keys.device}"
+                    f"PagedCache: kv_dtype is {kv_dtype}, but that needs [B, H, L, D] on the CPU or an "
+                    f"NVIDIA GPU, with D up to {MAX_HEAD_SIZE}. Layer {self.index} gets {list(keys.shape)} "
+                    f"on {keys.device}"
                 )
             return False
         if old.length:
@@ -308,12 +319,13 @@ class PagedLayer(DynamicLayer):
             RowShape(heads, size, values.shape[3], values.dtype),
             kv_dtype,
             self._shared.may_be_latent and heads == 1,
+            values.device,
         )
         self._store = store
         if old.length:
             step = self._empty.append(store, batch, count, 0, old.start)
-            store.make_room(step)
-            Pages(store.arrays, step.arguments, step.slots, values.dtype).write(keys, values)
+            tables = store.make_room(step)
+            Pages(store.arrays, tables.arguments, tables.slots, values.dtype).write(keys, values)
             self._tokens = step
         return True
 
@@ -406,6 +418,11 @@ class PagedLayer(DynamicLayer):
             state, kept = self.__getstate__(), ["_store", "_earlier"]
         vars(other).update({name: x if name in kept else copy.deepcopy(x, memo) for name, x in state.items()})
         return other
+
+
+def chosen_rows(rows: int, indices: Any) -> torch.Tensor:
+    """The numbers of the rows that any index of PyTorch's selects."""
+    return torch.arange(rows, device=getattr(indices, "device", "cpu"))[indices]
 
 
 def check_crop(tokens_to_remove: int, layers: Sequence[PagedLayer], each: Sequence[int]) -> None:

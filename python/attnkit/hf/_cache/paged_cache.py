@@ -9,8 +9,9 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
+from attnkit._devices import checked_device
 from attnkit.hf._cache import cache_file
-from attnkit.hf._cache.layer import SHARE_PAGES, PagedLayer, Shared, check_crop
+from attnkit.hf._cache.layer import SHARE_PAGES, PagedLayer, Shared, check_crop, chosen_rows
 from attnkit.hf._cache.layer_kinds import PAGED_KINDS
 from attnkit.hf._cache.lockstep import cut_short, reordering_cut_short
 from attnkit.hf._cache.store import QUANTIZED
@@ -70,12 +71,13 @@ class PagedCache(DynamicCache):
         cache_file.save(path, self._model, self._shared.kv_dtype, self.layers)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], config: Any) -> "PagedCache":
+    def load(cls, path: str | os.PathLike[str], config: Any, device: Any = "cpu") -> "PagedCache":
         """Reads what :meth:`save` wrote. Raises ValueError for a damaged file, or one of another model."""
+        device = checked_device("PagedCache.load: device is", device)
         with torch.inference_mode(False):  # so that its tensors can be changed in any mode
             file = cache_file.CacheFile(path, cache_file.describe_model(config))
             cache = cls(config, file.kv_dtype)
-            file.fill(cache.layers)
+            file.fill(cache.layers, device)
         return cache
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -130,7 +132,10 @@ class PagedCache(DynamicCache):
             self._whole = None
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        rows = self.batch_size
+        rows, beam_idx = (
+            self.batch_size,
+            beam_idx.cpu(),
+        )  # the one wait for a GPU, as the tables are the host's
         if rows >= 0 and not all(-rows <= row < rows for row in beam_idx.tolist()):
             raise IndexError(
                 f"PagedCache: beam_idx is {beam_idx.tolist()}, but needs to be among its {rows} rows"
@@ -142,7 +147,7 @@ class PagedCache(DynamicCache):
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.batch_size >= 0:
-            self.reorder_cache(torch.arange(self.batch_size)[indices])
+            self.reorder_cache(chosen_rows(self.batch_size, indices))
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.batch_size >= 0:

@@ -7,12 +7,13 @@ just one more reference.
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from attnkit import _core
+from attnkit._devices import StepPlans, is_gpu, upload
 
 PAGE_SIZE = 16
 
@@ -24,6 +25,7 @@ class Pool:
         # How many of each page's slots some table has taken. Only a table that ends there may take more.
         self.taken = bytearray([PAGE_SIZE]) * pages
         self.tables: weakref.WeakSet[Table] = weakref.WeakSet()
+        self.reach = pages  # no page from this one on has ever been taken
         self._free: list[int] = []  # a stack: the last page is used first
 
     def take(self, count: int) -> list[int]:
@@ -31,6 +33,7 @@ class Pool:
             self._collect(count)
         pages = self._free[len(self._free) - count :]
         del self._free[len(self._free) - count :]
+        self.reach = max(self.reach, max(pages) + 1)
         return pages[::-1]
 
     def _collect(self, count: int) -> None:
@@ -56,7 +59,6 @@ class Table:
     def __init__(self, pool: Pool, pages: Any = None, start: int = 0, length: int = 0) -> None:
         self.pool, self.start, self.length = pool, start, length
         self.pages: Any = np.empty((0, 0), np.int32) if pages is None else pages
-        self.block_tables = torch.from_numpy(self.pages)
         self._latest: tuple[Any, weakref.ref[Any]] | None = None
         pool.tables.add(self)
 
@@ -68,6 +70,10 @@ class Table:
     @property
     def rows(self) -> int:
         return len(self.pages)
+
+    def block_tables(self, device: torch.device) -> torch.Tensor:
+        tables: torch.Tensor = upload([self.pages], device)[0]
+        return tables
 
     def used_pages(self) -> Any:
         return np.unique(self.pages)
@@ -113,6 +119,15 @@ class Table:
         return table  # type: ignore[no-any-return]
 
 
+class StepTables(NamedTuple):
+    """A step's tables on one device, for all the layers that are there."""
+
+    slots: torch.Tensor
+    arguments: dict[str, Any]  # for attention, by the operator's names
+    copies: list[torch.Tensor]  # the source and the target pages, if any page has to be copied first
+    plans: StepPlans | None
+
+
 class Step(Table):
     """A table that has just grown, with what a layer needs to write its new tokens and attend."""
 
@@ -134,13 +149,13 @@ class Step(Table):
                     pool.taken[page] = min(offset + tokens, PAGE_SIZE)
                 else:
                     moving.append(row)
-        self.copies: tuple[Any, Any] | None = None  # source and target pages
+        copies = []
         if count := len(moving) + batch * (pages.shape[1] - width):
             fresh = pool.take(count)
             pages[:, width:] = np.reshape(fresh[len(moving) :], (batch, -1))
             if moving:
                 pages[moving, width - 1] = fresh[: len(moving)]
-                self.copies = torch.from_numpy(kept[moving, -1]).long(), torch.tensor(fresh[: len(moving)])
+                copies = [kept[moving, -1].astype(np.int64), np.array(fresh[: len(moving)])]
             for page in fresh:
                 pool.taken[page] = PAGE_SIZE
             for page in pages[:, -1].tolist():
@@ -151,15 +166,27 @@ class Step(Table):
         slots = pages[:, np.maximum(places, 0) // PAGE_SIZE] * np.int64(PAGE_SIZE) + places % PAGE_SIZE
         if position < start:
             slots[:, : start - position] = -1
-        self.slots = torch.from_numpy(slots.ravel())
-        self.arguments = {
-            "block_tables": self.block_tables,
-            "context_lens": torch.from_numpy(np.full(batch, stored)),
-            "query_lens": torch.from_numpy(np.full(batch, tokens)),
-        }
-        self.held = _core.hold_tables(self.slots, self.block_tables, self.arguments["context_lens"])
         self.queries = batch, tokens
         self.writers: set[int] = set()
+        self.held: object = None  # the CPU's tables, as the binding has read them
+        self._tables = [slots.ravel(), pages, np.full(batch, stored), np.full(batch, tokens), *copies]
+        self._on_devices: dict[torch.device, StepTables] = {}
+
+    def on(self, device: torch.device) -> StepTables:
+        if (known := self._on_devices.get(device)) is not None:
+            return known
+        slots, pages, context_lens, query_lens, *copies = upload(self._tables, device)
+        arguments = {"block_tables": pages, "context_lens": context_lens, "query_lens": query_lens}
+        if is_gpu(device):
+            arguments["max_context_len"] = self.length - self.start
+        else:
+            self.held = _core.hold_tables(slots, pages, context_lens)
+        tables = StepTables(slots, arguments, copies, StepPlans() if is_gpu(device) else None)
+        return self._on_devices.setdefault(device, tables)
+
+    def block_tables(self, device: torch.device) -> torch.Tensor:
+        tables: torch.Tensor = self.on(device).arguments["block_tables"]
+        return tables
 
 
 def _pages_for(tokens: int) -> int:

@@ -1,0 +1,112 @@
+"""What a cache needs of the device that holds it. Nothing here waits for a GPU."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from attnkit import _core
+from attnkit._arrays import (
+    HAVE_TORCH,
+    AnyArray,
+    DType,
+    dtype_in,
+    in_huge_pages,
+    library_of_dtype,
+    raise_if_out_of_memory,
+)
+from attnkit._ops.planning import plan
+from attnkit._ops.plans import Plan
+
+if TYPE_CHECKING or HAVE_TORCH:
+    import torch
+
+Device: TypeAlias = Any  # a torch.device, or None for NumPy's arrays
+
+_TABLE_ALIGNMENT = 16
+# The options whose values a plan depends on. Of any other it may only matter that it is given.
+_PLANNED_OPTIONS = ("causal", "window", "lookahead", "max_context_len", "top_k")
+
+
+def is_gpu(device: Device) -> bool:
+    return device is not None and device.type != "cpu"
+
+
+def checked_device(subject: str, device: Any) -> Device:
+    """The device with its index, as its tensors name it. ``subject`` starts the message that refuses one."""
+    try:
+        kind = torch.device(device).type
+    except (RuntimeError, TypeError):
+        kind = None
+    if kind not in ("cpu", "cuda"):
+        raise ValueError(f"{subject} {device}, but needs to be the CPU or an NVIDIA GPU")
+    if kind == "cuda" and not _core.has_cuda():
+        raise ValueError(f"{subject} {device}, but this build of attnkit has no CUDA kernels")
+    return torch.empty(0, device=device).device
+
+
+def lasting_empty(shape: Sequence[int], dtype: DType, device: Device) -> AnyArray:
+    """An array that stays writable after any inference mode that it was made in has ended."""
+    if library_of_dtype(dtype) is np:
+        return np.empty(shape, dtype)
+    try:
+        with torch.inference_mode(False):
+            return in_huge_pages(torch.empty(shape, dtype=dtype, device=device))
+    except RuntimeError as error:
+        raise_if_out_of_memory(error)
+        raise
+
+
+def upload(tables: Sequence[Any], device: Device) -> list[AnyArray]:
+    """NumPy arrays as the device's. A GPU gets them all in one copy, queued on the current stream."""
+    if device is None:
+        return list(tables)
+    if not is_gpu(device):
+        return [torch.from_numpy(x) for x in tables]
+    sizes = (x.nbytes + -x.nbytes % _TABLE_ALIGNMENT for x in tables)
+    *starts, end = itertools.accumulate(sizes, initial=0)
+    places = [slice(start, start + x.nbytes) for start, x in zip(starts, tables, strict=True)]
+    # Only a copy from pinned memory is sure not to wait. PyTorch reuses that memory once the copy is done.
+    staged = torch.empty(end, dtype=torch.uint8, device="cpu", pin_memory=True)
+    for place, x in zip(places, tables, strict=True):
+        staged.numpy()[place] = x.ravel().view(np.uint8)
+    copy = staged.to(device, non_blocking=True)
+    return [
+        copy[place].view(dtype_in(torch, x.dtype.name)).view(x.shape)
+        for place, x in zip(places, tables, strict=True)
+    ]
+
+
+class StepPlans:
+    """The plans of one step on one GPU. The first layer of each kind makes one, and those like it take it.
+
+    On the CPU, passing a plan costs as much as it saves.
+    """
+
+    def __init__(self) -> None:
+        self._plans: dict[Any, Plan] = {}
+
+    def __reduce__(self) -> Any:
+        return StepPlans, ()
+
+    def run(self, operator: Callable[..., Any], query: AnyArray, **arguments: Any) -> Any:
+        """All the calls of one operator have to have the same lengths."""
+        given = {name: x for name, x in arguments.items() if x is not None}
+        if "plan" in given or "query_positions" in given or not _may_share_plan(query):
+            return operator(query, **arguments)
+        caches = [(x.dtype, x.shape[2:]) for name, x in given.items() if name.endswith("_cache")]
+        kind = operator, query.dtype, query.shape, *caches, *given, *map(given.get, _PLANNED_OPTIONS)
+        if kind not in self._plans:
+            self._plans[kind] = plan(operator, query, **arguments)
+        return operator(query, **arguments | {"plan": self._plans[kind]})
+
+
+def _may_share_plan(query: AnyArray) -> bool:
+    """A tracer's tensors have no memory, and a plan made in a CUDA graph is filled only by a replay."""
+    return type(query) is torch.Tensor and not (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.cuda.is_current_stream_capturing()
+    )
