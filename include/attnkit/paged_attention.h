@@ -34,7 +34,8 @@ struct PagedAttention {
   std::optional<Tensor> sequence_scale = {};  // [B]
   std::optional<Tensor> slot_bias = {};       // [P, S]
 
-  // For an int8 cache: broadcasts to [Hkv, D], or is [P, S, Hkv, 1].
+  // For a quantised cache: broadcasts to [Hkv, D], or is [P, S, Hkv, 1]. A scale may also be
+  // [P, 1, Hkv, 2, D], and then holds each page's scales and zero points.
   std::optional<Tensor> key_scale = {};
   std::optional<Tensor> key_zero = {};
   std::optional<Tensor> value_scale = {};
@@ -52,6 +53,8 @@ struct PagedAttention {
   // A promise that no context length exceeds this. On a GPU the workspace then follows it, and not the width
   // of the tables.
   std::optional<int64_t> max_context_len = {};
+  // Sequences whose tables start with the same pages read them once. Bits may then depend on the batch.
+  bool share_prefixes = false;
 };
 
 ATTNKIT_API void check(const PagedAttention& op);

@@ -10,7 +10,18 @@
 
 namespace attnkit {
 
-enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kInt8, kInt32, kInt64, kBool };
+enum class DType : uint8_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt8,
+  kInt32,
+  kInt64,
+  kBool,
+  kFloat8E4M3,  // PyTorch's float8_e4m3fn, which has no infinity
+  kFloat8E5M2,
+  kUInt8,  // in a cache, two 4-bit codes
+};
 
 ATTNKIT_API std::string_view name_of(DType dtype);
 
@@ -18,6 +29,9 @@ ATTNKIT_API std::string_view name_of(DType dtype);
 constexpr int size_of(DType dtype) {
   switch (dtype) {
     case DType::kInt8:
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2:
+    case DType::kUInt8:
     case DType::kBool: return 1;
     case DType::kFloat16:
     case DType::kBFloat16: return 2;

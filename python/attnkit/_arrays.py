@@ -120,10 +120,11 @@ def as_array(like: AnyArray, value: Any) -> AnyArray:
 
 
 def dtype_in(library: Any, name: str) -> DType:
-    """The dtype of this name in NumPy or PyTorch. NumPy has bfloat16 only through ``ml_dtypes``."""
+    """The dtype of this name in NumPy or PyTorch. NumPy has bf16 and fp8 only through ``ml_dtypes``."""
     if library is not np:
         return getattr(torch, name)
-    return np.dtype(importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
+    is_extra = name.startswith(("bfloat", "float8_"))
+    return np.dtype(getattr(importlib.import_module("ml_dtypes"), name) if is_extra else name)
 
 
 def dtype_named(like: AnyArray, name: str) -> DType:
@@ -144,11 +145,18 @@ def dense_copy(array: AnyArray) -> AnyArray:
     return array.clone(memory_format=torch.contiguous_format)
 
 
+def values_per_element(cache: AnyArray) -> int:
+    """A uint8 cache holds two 4-bit codes in each byte."""
+    return 2 if cache.dtype == library_of(cache).uint8 else 1
+
+
 def with_values_in_keys(arrays: dict[str, AnyArray], value_size: int) -> dict[str, AnyArray]:
-    """Adds MLA's values, which are the keys' first channels, to a ``key_cache`` and any ``key_scale``."""
+    """Adds MLA's values, which are the keys' first channels, to a ``key_cache`` and any scales it has."""
+    keys, scale = arrays["key_cache"], arrays.get("key_scale")
     return arrays | {
-        "value_cache": arrays["key_cache"][..., :value_size],
-        "value_scale": arrays.get("key_scale"),
+        "value_cache": keys[..., : value_size // values_per_element(keys)],
+        "value_scale": scale[..., :value_size] if scale is not None and scale.ndim == 5 else scale,
+        **({"value_zero": arrays["key_zero"]} if "key_zero" in arrays else {}),
     }
 
 

@@ -19,6 +19,11 @@ std::string attribute_text(nb::handle object, const char* name) {
   return nb::str(nb::handle(nb::object(object.attr(name)))).c_str();
 }
 
+nb::object to_dlpack(nb::handle tensor) {
+  static nb::handle function;
+  return lookup(function, "torch.utils.dlpack", "to_dlpack")(tensor);
+}
+
 std::optional<DType> dtype_of_numpy(nb::handle array) {
   const nb::object dtype = array.attr("dtype");
   return nb::cast<bool>(dtype.attr("isnative")) ? from_numpy(nb::cast<char>(dtype.attr("char")))
@@ -68,7 +73,8 @@ MutableTensor ArgumentReader::view(const Argument& argument, nb::handle array, b
   return numpy_ ? numpy_view(argument.given_as, array, written) : torch_view(argument.given_as, array);
 }
 
-// This uses the buffer protocol and asks for no format, because NumPy cannot export bf16 through DLPack.
+// This uses the buffer protocol and asks for no format, because NumPy cannot export bf16 or fp8 through
+// DLPack.
 MutableTensor ArgumentReader::numpy_view(std::string_view name, nb::handle array, bool written) {
   if (!is_numpy(array)) throw nb::type_error();
   const std::optional<DType> dtype = dtype_of_numpy(array);
@@ -93,14 +99,23 @@ MutableTensor ArgumentReader::numpy_view(std::string_view name, nb::handle array
 // to_dlpack takes a fraction of the time of the __dlpack__ method, and reading its capsule in place saves
 // making an nb::ndarray. PyTorch always gives strides.
 MutableTensor ArgumentReader::torch_view(std::string_view name, nb::handle tensor) {
-  static nb::handle to_dlpack;
   nb::object& capsule = capsules_.at(held_++);
-  capsule = lookup(to_dlpack, "torch.utils.dlpack", "to_dlpack")(tensor);
+  std::optional<DType> dtype;
+  try {
+    capsule = to_dlpack(tensor);
+  } catch (const nb::python_error&) {
+    // Older versions of PyTorch export fp8 only as bytes.
+    const std::string spelled = attribute_text(tensor, "dtype");
+    dtype =
+        find_dtype([&](DType d) { return size_of(d) == 1 && spelled == "torch." + std::string(name_of(d)); });
+    if (!dtype) throw;
+    capsule = to_dlpack(tensor.attr("view")(nb::module_::import_("torch").attr("uint8")));
+  }
   const auto* array =
       static_cast<const nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
   if (array == nullptr) throw nb::python_error();
   check_device(name, tensor, array->device);
-  const std::optional<DType> dtype = from_dlpack(array->dtype);
+  if (!dtype) dtype = from_dlpack(array->dtype);
   if (!dtype) refuse_dtype(name, tensor);
   Dims shape = blank_dims(name, array->ndim);
   Dims strides = shape;
@@ -130,7 +145,7 @@ void ArgumentReader::check_device(std::string_view name, nb::handle tensor, nb::
 void ArgumentReader::refuse_dtype(std::string_view name, nb::handle array) const {
   checker_.fail(name, " has dtype ", attribute_text(array, "dtype"),
                 ", but needs float32, float16, bfloat16 or int8 for data, int32 or int64 for indices, ",
-                "or bool for a mask");
+                "bool for a mask, or float8_e4m3fn, float8_e5m2 or uint8 for a cache");
 }
 
 Dims ArgumentReader::blank_dims(std::string_view name, size_t rank) const {

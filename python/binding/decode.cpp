@@ -28,8 +28,27 @@ struct Held {
   int threads;
 };
 
-using LayerPages = Held<2>;  // the keys and the values
 using StepTables = Held<3>;  // the slots, the block tables and the context lengths
+
+// A layer's caches, and any scales that its writes choose. They are kept alive, and must not be resized.
+struct LayerPages {
+  explicit LayerPages(const nb::tuple& tensors) : objects(tensors) {
+    ArgumentReader reader("decode", objects);
+    reader({"key_cache"}, keys.pages);
+    reader({"value_cache"}, values.pages);
+    for (auto* member :
+         {&keys.token_scale, &values.token_scale, &values.token_zero, &key_residuals, &residual_pages}) {
+      if (reader.remaining() > 0) reader({"a tensor"}, *member);
+    }
+    if (reader.gpu()) throw nb::value_error("decode: the tensors are on a GPU, but need to be on the CPU");
+  }
+
+  nb::tuple objects;
+  CacheTarget keys;
+  CacheTarget values;
+  std::optional<MutableTensor> key_residuals;
+  std::optional<MutableTensor> residual_pages;
+};
 
 // The view with only these axes, in this order. Those that are left out have to have size 1.
 MutableTensor with_axes(const MutableTensor& tensor, int rank, std::initializer_list<int64_t> axes) {
@@ -64,9 +83,11 @@ WriteKvCache write_of(const LayerPages& layer, const StepTables& step, const Mut
                       const MutableTensor& values) {
   return {.key = of_heads_first(keys),
           .value = of_heads_first(values),
-          .key_cache = {layer[0]},
-          .value_cache = CacheTarget{layer[1]},
-          .slots = step[0]};
+          .key_cache = layer.keys,
+          .value_cache = layer.values,
+          .slots = step[0],
+          .key_residuals = layer.key_residuals,
+          .residual_pages = layer.residual_pages};
 }
 
 void write(const LayerPages& layer, const StepTables& step, const nb::args& keys_and_values) {
@@ -100,11 +121,14 @@ void rotate_and_write(const LayerPages& layer, const StepTables& step, const nb:
 void attend(const LayerPages& layer, const StepTables& step, const nb::args& arguments) {
   ArgumentReader reader("paged_attention", arguments);
   MutableTensor query;
-  PagedAttention op{.key_cache = layer[0],
-                    .value_cache = layer[1],
+  PagedAttention op{.key_cache = layer.keys.pages,
+                    .value_cache = layer.values.pages,
                     .block_tables = step[1],
                     .context_lens = step[2],
-                    .causal = false};
+                    .causal = false,
+                    .key_scale = layer.keys.token_scale,
+                    .value_scale = layer.values.token_scale,
+                    .value_zero = layer.values.token_zero};
   reader({"query"}, query);
   reader({"out"}, op.out);
   reader({"scale"}, op.scale);

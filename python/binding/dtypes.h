@@ -25,6 +25,10 @@ constexpr Spelling spelling_of(DType dtype) {
     case DType::kInt32: return {'i', Code::Int};
     case DType::kInt64: return {'q', Code::Int};
     case DType::kBool: return {'?', Code::Bool};
+    // These two are from ml_dtypes too. Older versions of nanobind have no names for their codes.
+    case DType::kFloat8E4M3: return {'4', static_cast<Code>(10)};
+    case DType::kFloat8E5M2: return {'5', static_cast<Code>(12)};
+    case DType::kUInt8: return {'B', Code::UInt};
   }
   return {};
 }

@@ -73,12 +73,17 @@ struct ReadOnly {
   Forward forward;
 };
 
-// The four arguments of a CacheTarget, or of an optional one.
+// The arguments of a CacheTarget, or of an optional one.
 template <class Target>
 struct CacheRows {
   CacheRows(const Argument& pages, const Argument& channel_scale, const Argument& zero,
-            const Argument& token_scale, Target& member)
-      : pages(pages), channel_scale(channel_scale), zero(zero), token_scale(token_scale), member(member) {}
+            const Argument& token_scale, const Argument& token_zero, Target& member)
+      : pages(pages),
+        channel_scale(channel_scale),
+        zero(zero),
+        token_scale(token_scale),
+        token_zero(token_zero),
+        member(member) {}
 
   void for_each(auto& visitor) const {
     if constexpr (std::is_same_v<Target, CacheTarget>) {
@@ -91,8 +96,8 @@ struct CacheRows {
         target.pages = *given;
         return;
       }
-      if (target.channel_scale || target.zero || target.token_scale) {
-        visitor.refuse_without(target.zero ? zero : channel_scale, pages);
+      if (target.channel_scale || target.zero || target.token_scale || target.token_zero) {
+        visitor.refuse_without(target.zero || target.token_zero ? zero : channel_scale, pages);
       }
       member.reset();
     }
@@ -100,10 +105,11 @@ struct CacheRows {
 
   auto table(CacheTarget& target, auto& target_pages) const {
     return Table(target, Row(pages, target_pages), Row(channel_scale, target.channel_scale),
-                 Row(zero, target.zero), Row(token_scale, target.token_scale));
+                 Row(zero, target.zero), Row(token_scale, target.token_scale),
+                 Row(token_zero, target.token_zero));
   }
 
-  Argument pages, channel_scale, zero, token_scale;
+  Argument pages, channel_scale, zero, token_scale, token_zero;
   Target& member;
 };
 

@@ -12,12 +12,14 @@ namespace attnkit::python {
 #define ROW(member) (Row{{#member}, op.member})
 // A scale or a zero point, for which Python may give a plain number.
 #define SCALE(member) (Row{{.name = #member, .takes_number = true}, op.member})
-// A CacheTarget. Python has one argument for its two scales, and tells them apart by their rank.
+// A CacheTarget. Python has one argument for its two scales and one for its two zero points, and tells them
+// apart by their rank.
 #define CACHE(part)                                                      \
   (CacheRows{{#part "_cache"},                                           \
              {.name = #part "_scale", .takes_number = true},             \
              {.name = #part "_zero", .takes_number = true},              \
              {.name = #part "_token_scale", .given_as = #part "_scale"}, \
+             {.name = #part "_token_zero", .given_as = #part "_zero"},   \
              op.part##_cache})
 
 inline auto table_of(PagedAttention& op) {
@@ -25,7 +27,8 @@ inline auto table_of(PagedAttention& op) {
                ROW(query_lens), ROW(query_positions), ROW(scale), ROW(causal), ROW(window), ROW(softcap),
                ROW(mask), ROW(alibi_slopes), ROW(sinks), ROW(sequence_scale), ROW(slot_bias),
                SCALE(key_scale), SCALE(key_zero), SCALE(value_scale), SCALE(value_zero), SCALE(query_scale),
-               SCALE(probability_scale), ROW(out), ROW(lse), ROW(lookahead), ROW(max_context_len));
+               SCALE(probability_scale), ROW(out), ROW(lse), ROW(lookahead), ROW(max_context_len),
+               ROW(share_prefixes));
 }
 
 inline auto table_of(SparseAttention& op) {
@@ -41,7 +44,8 @@ inline auto table_of(LightningIndexer& op) {
 }
 
 inline auto table_of(WriteKvCache& op) {
-  return Table(op, ROW(key), ROW(value), CACHE(key), CACHE(value), ROW(slots));
+  return Table(op, ROW(key), ROW(value), CACHE(key), CACHE(value), ROW(slots), ROW(key_residuals),
+               ROW(residual_pages));
 }
 
 inline auto table_of(RopeQuantKvCache& op) {

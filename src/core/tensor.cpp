@@ -16,6 +16,9 @@ std::string_view name_of(DType dtype) {
     case DType::kInt32: return "int32";
     case DType::kInt64: return "int64";
     case DType::kBool: return "bool";
+    case DType::kFloat8E4M3: return "float8_e4m3fn";
+    case DType::kFloat8E5M2: return "float8_e5m2";
+    case DType::kUInt8: return "uint8";
   }
   return "unknown";
 }

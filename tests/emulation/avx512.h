@@ -12,6 +12,7 @@ using Floats = float __attribute__((vector_size(64)));
 using Doubles = double __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 using Shorts = int16_t __attribute__((vector_size(64)));
+using Bytes = uint8_t __attribute__((vector_size(64)));
 using HalfWords = uint16_t __attribute__((vector_size(32)));
 using HalfBytes = int8_t __attribute__((vector_size(32)));
 using QuarterBytes = int8_t __attribute__((vector_size(16)));
@@ -115,6 +116,40 @@ EMULATED __m512i dpwssd_epi32(__m512i sums, __m512i a, __m512i b) {
   return lanes<__m512i, Ints>(
       [&](int i) { return static_cast<int>(cast<Ints>(sums)[i] + product(2 * i) + product(2 * i + 1)); });
 }
+// The product of an unsigned byte of `a` and a signed one of `b`.
+static int byte_product(__m512i a, __m512i b, int i) {
+  return cast<Bytes>(a)[i] * static_cast<int8_t>(cast<Bytes>(b)[i]);
+}
+EMULATED __m512i dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
+  return lanes<__m512i, Ints>([&](int i) {
+    auto sum = static_cast<uint32_t>(cast<Ints>(sums)[i]);
+    for (int byte = 4 * i; byte < 4 * i + 4; ++byte) sum += byte_product(a, b, byte);
+    return static_cast<int>(sum);
+  });
+}
+EMULATED __m512i maddubs_epi16(__m512i a, __m512i b) {
+  return lanes<__m512i, Shorts>([&](int i) {
+    const int sum = byte_product(a, b, 2 * i) + byte_product(a, b, 2 * i + 1);
+    return static_cast<int16_t>(sum < INT16_MIN ? INT16_MIN : sum > INT16_MAX ? INT16_MAX : sum);
+  });
+}
+EMULATED __m512i add_epi16(__m512i a, __m512i b) {
+  return lanes<__m512i, Shorts>(
+      [&](int i) { return static_cast<int16_t>(cast<Shorts>(a)[i] + cast<Shorts>(b)[i]); });
+}
+EMULATED __m512i mask_shuffle_epi8(__m512i others, uint64_t mask, __m512i table, __m512i indices) {
+  return lanes<__m512i, Bytes>([&](int i) -> uint8_t {
+    const int index = cast<Bytes>(indices)[i];
+    if ((mask >> i & 1) == 0) return cast<Bytes>(others)[i];
+    return index >= 128 ? 0 : cast<Bytes>(table)[i / 16 * 16 + index % 16];
+  });
+}
+EMULATED __m512i broadcast_i32x4(__m128i x) {
+  return lanes<__m512i>([&](int i) { return x[i % 2]; });
+}
+EMULATED __m512i inserti32x4(__m512i others, __m128i x, int place) {
+  return lanes<__m512i>([&](int i) { return i / 2 == place ? x[i % 2] : others[i]; });
+}
 EMULATED Floats dpbf16_ps(Floats sums, __m512bh a, __m512bh b) {
   const auto add = [&](int i, float sum) {
     return __builtin_fmaf(from_bf16(cast<Shorts>(a)[i]), from_bf16(cast<Shorts>(b)[i]), sum);
@@ -148,6 +183,14 @@ EMULATED __m512bh cvtne2ps_pbh(Floats high, Floats low) {
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_ph emulated::cvtps_ph
 #define _mm512_dpwssd_epi32 emulated::dpwssd_epi32
+#define _mm512_dpbusd_epi32 emulated::dpbusd_epi32
+#define _mm512_maddubs_epi16 emulated::maddubs_epi16
+#define _mm512_add_epi16 emulated::add_epi16
+#define _mm512_mask_shuffle_epi8 emulated::mask_shuffle_epi8
+#define _mm512_broadcast_i32x4 emulated::broadcast_i32x4
+#define _mm512_inserti32x4 emulated::inserti32x4
+#define _mm512_shuffle_epi8(table, indices) \
+  emulated::mask_shuffle_epi8(__m512i{}, ~uint64_t{0}, table, indices)
 #define _mm512_dpbf16_ps emulated::dpbf16_ps
 #define _mm512_cvtne2ps_pbh emulated::cvtne2ps_pbh
 #define _mm512_madd_epi16(a, b) emulated::dpwssd_epi32(__m512i{}, a, b)

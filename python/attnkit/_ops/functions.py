@@ -69,7 +69,7 @@ def _parameters_of(forms: Sequence[Form]) -> list[Argument]:
 
 
 def _split_scale(like: AnyArray, scale: Any) -> tuple[Any, Any]:
-    """Returns (per channel, per token). Only the second is written, so a schema has a parameter for each."""
+    """Returns (per channel, per token or page). Only the second is written, so a schema has both."""
     return (None, scale) if getattr(scale, "ndim", 0) > 2 else (as_array(like, scale), None)
 
 

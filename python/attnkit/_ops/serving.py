@@ -40,6 +40,7 @@ def paged_attention(
     value_zero: Array | float | None = None,
     query_scale: Array | float | None = None,
     probability_scale: Array | None = None,
+    share_prefixes: bool = False,
     out_dtype: DType = None,
     return_lse: bool = False,
     out: Array | None = None,
@@ -53,7 +54,8 @@ def paged_attention(
 
     Args:
         query: [T, Hq, D].
-        key_cache: [P, S, Hkv, D] or [P, S, Hkv, D / c, c], in the query's dtype or int8.
+        key_cache: [P, S, Hkv, D] or [P, S, Hkv, D / c, c], in the query's dtype, int8, float8_e4m3fn or
+            float8_e5m2, or uint8 with two 4-bit codes in a byte.
         value_cache: the same with Dv channels. It may be a view of ``key_cache``, as in MLA.
         block_tables: [B, W] page numbers, or [B, Hkv, W] if each KV head has a sequence of its own.
         context_lens: [B] or [B, Hkv]. A length counts the new tokens.
@@ -68,11 +70,14 @@ def paged_attention(
         sinks: [Hq]. One more logit, with no value.
         sequence_scale: [B]. Multiplies ``scale``.
         slot_bias: [P, S]. Added to ``q . k`` before scaling.
-        key_scale, key_zero, value_scale, value_zero: an int8 cache holds ``(code - zero) * scale``. Each
-            broadcasts to [Hkv, D], or is [P, S, Hkv, 1].
+        key_scale, key_zero, value_scale, value_zero: a quantised cache holds ``(code - zero) * scale``. Each
+            broadcasts to [Hkv, D], or is [P, S, Hkv, 1]. A scale may also be [P, 1, Hkv, 2, D], with each
+            page's scales and zero points.
         query_scale: broadcasts to [T, Hq]. For an int8 query, with which both products run on integers.
         probability_scale: [Hq], at most 127. What an int8 query's probabilities are multiplied by before
             rounding. Without it the factor is chosen tile by tile.
+        share_prefixes: sequences whose tables start with the same pages read them once. A result's bits may
+            then depend on the batch.
         out_dtype: the result's dtype for an int8 query; fp32 by default.
         out: where to write the result.
         plan: what :func:`attnkit.plan` made for a call with these shapes and lengths.
@@ -146,13 +151,21 @@ def write_kv_cache(
     key_zero: Array | float | None = None,
     value_scale: Array | float | None = None,
     value_zero: Array | float | None = None,
+    key_residuals: Array | None = None,
+    residual_pages: Array | None = None,
     plan: Plan | None = None,
 ) -> None:
     """Stores ``key`` [T, Hkv, D] and ``value`` at ``slots`` [T], each ``page * S + offset``.
 
-    A negative slot is skipped, and of equal slots the last wins. Float rows go to an int8 cache as
-    ``clamp(round_half_even(x / scale + zero))``. A scale that broadcasts to [Hkv, D] is an input. One of
-    shape [P, S, Hkv, 1] is an output, and gets each row's largest magnitude / 127.
+    A negative slot is skipped, and of equal slots the last wins. Float rows go to a quantised cache as the
+    code nearest to ``x / scale + zero``. A scale or a zero point that broadcasts to [Hkv, D] is an input. The
+    write chooses and stores those of shape [P, S, Hkv, 1], for each row, and a scale of shape
+    [P, 1, Hkv, 2, D], for each page and channel. docs/formats.md has the rules.
+
+    Args:
+        key_residuals: int8 [N, S, Hkv, D], for keys with scales for each page. It keeps what rounding took
+            from the codes of unfinished pages, so that a new range does not round them twice.
+        residual_pages: [P]. Which of the N each page has, or -1.
     """
 
 
@@ -172,6 +185,8 @@ def rope_quant_kvcache(
     key_zero: Array | float | None = None,
     value_scale: Array | float | None = None,
     value_zero: Array | float | None = None,
+    key_residuals: Array | None = None,
+    residual_pages: Array | None = None,
     plan: Plan | None = None,
 ) -> tuple[Array, Array]:
     """Rotates the query and the key, and does :func:`write_kv_cache` with the rotated key, in one pass.

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from attnkit._arrays import AnyArray, DType, empty, library_of
+from attnkit._arrays import AnyArray, DType, empty, library_of, values_per_element
 from attnkit._ops.forms import Form
 from attnkit._ops.plans import PLAN
 from attnkit._ops.tables import Argument, flag, option
@@ -16,7 +16,8 @@ _MOST_TOP_K = 1 << 24
 
 
 def _out(query: AnyArray, value_cache: AnyArray, dtype: DType = None) -> AnyArray:
-    return empty(query, (*query.shape[:2], math.prod(value_cache.shape[3:])), dtype)
+    channels = math.prod(value_cache.shape[3:]) * values_per_element(value_cache)
+    return empty(query, (*query.shape[:2], channels), dtype)
 
 
 def _out_of_any_query(query: AnyArray, value_cache: AnyArray, query_scale: Any, out_dtype: DType) -> AnyArray:
@@ -68,7 +69,7 @@ PAGED_ATTENTION = [
         "paged_attention",
         _out_of_any_query,
         option("out_dtype", "ScalarType"),
-        added=["lookahead", "max_context_len"],
+        added=["lookahead", "max_context_len", "share_prefixes"],
     ),
 ]
 SPARSE_ATTENTION = _attention_forms("sparse_attention", _out)
@@ -87,13 +88,17 @@ LIGHTNING_INDEXER = [
         added=["max_context_len"],
     ),
 ]
-WRITE_KV_CACHE = Form("write_kv_cache", {}, extra=[PLAN])
+_TOKEN_ZEROS = ("key_token_zero", "value_token_zero")
+_ADDED_TO_WRITES = (*_TOKEN_ZEROS, "key_residuals", "residual_pages")
+WRITE_KV_CACHE = Form("write_kv_cache", {}, extra=[PLAN], added=_ADDED_TO_WRITES)
 ROPE_QUANT_KVCACHE = Form(
     "rope_quant_kvcache",
     {"query_out": lambda query: empty(query, query.shape), "key_out": lambda key: empty(key, key.shape)},
     extra=[PLAN],
+    added=_ADDED_TO_WRITES,
 )
 COMPRESS_KV_CACHE = Form(
     "compress_kv_cache",
     {"context_lens": lambda key, windows: empty(key, windows.shape, library_of(key).int32)},
+    added=_TOKEN_ZEROS,
 )

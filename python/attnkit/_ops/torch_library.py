@@ -13,13 +13,13 @@ from attnkit._ops.tables import Argument, Gradient, Schema
 _LIBRARY = torch.library.Library("attnkit", "DEF")
 
 
-def _fix_offset(written: torch.Tensor | None) -> None:
+def _fix_offset(written: torch.Tensor) -> None:
     """Specialises the graph on the sizes from which a written view's offset is computed.
 
     Inductor (seen in PyTorch 2.16) takes such an offset for 0, so a write to ``caches[1]`` lands in
     ``caches[0]``.
     """
-    offset: Any = None if written is None else written.storage_offset()
+    offset: Any = written.storage_offset()
     if isinstance(offset, torch.SymInt) and not offset.node.expr.is_Symbol:
         node: Any = offset.node
         for size in node.expr.free_symbols:
@@ -42,10 +42,14 @@ def register(
     name, parameters, _ = schema
     written = [index for index, parameter in enumerate(parameters) if parameter.written]
 
+    def written_among(arguments: Sequence[Any]) -> list[int]:
+        """The dispatcher leaves out the last arguments if they are the defaults."""
+        return [index for index in written if index < len(arguments) and arguments[index] is not None]
+
     def run_and_mark(*arguments: Any) -> Any:
         results = run(*arguments)
         # Lets autograd notice if a tensor that it saved has been overwritten.
-        torch.autograd.graph.increment_version([arguments[i] for i in written if arguments[i] is not None])
+        torch.autograd.graph.increment_version([arguments[index] for index in written_among(arguments)])
         return results
 
     def trace(*arguments: Any) -> Any:
@@ -55,14 +59,14 @@ def register(
             raise ValueError(
                 f"attnkit::{name}: the tensors are on {sorted(devices)}, but need to be on one device"
             )
-        for index in written:
+        for index in written_among(arguments):
             _fix_offset(arguments[index])
         return allocate(*arguments)
 
     def resolve_negations(*arguments: Any) -> Any:
         """PyTorch's own handling of lazily negated views fails on an operator that writes."""
         negated = [isinstance(x, torch.Tensor) and x.is_neg() for x in arguments]
-        for index in written:
+        for index in written_among(arguments):
             if negated[index]:
                 raise ValueError(
                     f"{schema.operator}: {parameters[index].given_as} is a view with the negative bit, "

@@ -18,6 +18,7 @@ _SHARED_OPTIONS = ("scale", "causal", "lookahead", "softcap", "sequence_scale", 
 _RANKS_OWN_OPTIONS = (
     *("query_lens", "query_positions", "max_context_len", "mask", "sinks", "slot_bias", "out_dtype", "plan"),
     *("key_scale", "key_zero", "value_scale", "value_zero", "query_scale", "probability_scale"),
+    "share_prefixes",
 )
 
 

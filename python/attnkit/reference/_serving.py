@@ -5,44 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from attnkit._arrays import AnyArray, DType, library_of
-
-
-def _numpy(x: Any) -> Any:
-    return x.detach().cpu().numpy() if hasattr(x, "detach") else np.asarray(x)
-
-
-def _f64(x: Any) -> Any:
-    return _numpy(x.double() if hasattr(x, "double") else x).astype(np.float64)
-
-
-def _like(model: AnyArray, x: Any, dtype: DType = None) -> AnyArray:
-    return library_of(model).asarray(np.array(x), dtype=dtype)
+from attnkit._arrays import AnyArray, DType
+from attnkit.reference._conversions import as_f64, as_numpy, like
+from attnkit.reference._formats import CacheTarget, channels_of, read_rows
 
 
 def _results(query: AnyArray, result: Any, lse: Any, out: AnyArray) -> Any:
     if out is None:
-        out = _like(query, result)
+        out = like(query, result)
     else:
-        out[...] = _like(out, result, out.dtype)
-    return out if lse is None else (out, _like(query, lse))
-
-
-def _is_per_token(parameter: Any) -> bool:
-    return np.ndim(parameter) > 2
-
-
-def _read(cache: AnyArray, scale: Any, zero: Any, slots: Any, head: int, heads: int) -> Any:
-    """The rows [len(slots), D] that one head holds at these slots."""
-    place = (*divmod(slots, cache.shape[1]), head if cache.shape[2] > 1 else 0)
-    channels = int(np.prod(cache.shape[3:]))
-
-    def parameter(x: Any, default: float) -> Any:
-        if x is None:
-            return default
-        return _f64(x[place]) if _is_per_token(x) else np.broadcast_to(_f64(x), (heads, channels))[head]
-
-    return (_f64(cache[place]).reshape(-1, channels) - parameter(zero, 0)) * parameter(scale, 1)
+        out[...] = like(out, result, out.dtype)
+    return out if lse is None else (out, like(query, lse))
 
 
 def _softmax_attention(scores: Any, visible: Any, values: Any, sinks: Any) -> tuple[Any, Any]:
@@ -86,6 +59,7 @@ def paged_attention(
     value_zero: AnyArray = None,
     query_scale: AnyArray = None,
     probability_scale: AnyArray = None,
+    share_prefixes: bool = False,
     out_dtype: DType = None,
     return_lse: bool = False,
     out: AnyArray = None,
@@ -93,52 +67,54 @@ def paged_attention(
 ) -> Any:
     """It never rounds, so ``probability_scale`` and ``out_dtype`` have no effect."""
     tokens, heads, head_size = query.shape
-    tables, lengths = _numpy(block_tables).astype(np.int64), _numpy(context_lens)
+    tables, lengths = as_numpy(block_tables).astype(np.int64), as_numpy(context_lens)
     kv_heads = tables.shape[1] if tables.ndim == 3 else key_cache.shape[2]
     group, page_size = heads // kv_heads, key_cache.shape[1]
-    ends = np.cumsum(np.ones(len(tables), int) if query_lens is None else _numpy(query_lens))
-    queries = _f64(query) * (1 if query_scale is None else _f64(query_scale)[..., None])
+    ends = np.cumsum(np.ones(len(tables), int) if query_lens is None else as_numpy(query_lens))
+    queries = as_f64(query) * (1 if query_scale is None else as_f64(query_scale)[..., None])
     most_ahead = 0 if causal else np.inf if lookahead is None else lookahead
     if mask is not None:
-        mask = np.where(_numpy(mask), 0, -np.inf) if "bool" in str(mask.dtype) else _f64(mask)
+        mask = np.where(as_numpy(mask), 0, -np.inf) if "bool" in str(mask.dtype) else as_f64(mask)
         mask = np.broadcast_to(mask, (tokens, heads, mask.shape[-1] if mask.ndim else 1))
     # With an int8 query the values' scale may belong to the query head.
     out_scale = 1
     if query_scale is not None and np.ndim(value_scale) == 2 and len(value_scale) == heads != kv_heads:
-        out_scale, value_scale = _f64(value_scale), None
+        out_scale, value_scale = as_f64(value_scale), None
 
-    result = np.zeros((tokens, heads, int(np.prod(value_cache.shape[3:]))))
+    result = np.zeros((tokens, heads, channels_of(value_cache)))
     lse = np.zeros((tokens, heads))
     for b, kv_head in np.ndindex(len(tables), kv_heads):
         sequence = (b, kv_head) if tables.ndim == 3 else (b,)
         t = np.arange(ends[b - 1] if b else 0, ends[b])
         h = slice(kv_head * group, (kv_head + 1) * group)
         j = np.arange(lengths[sequence])
-        p = lengths[sequence] - ends[b] + t if query_positions is None else _numpy(query_positions)[t]
+        p = lengths[sequence] - ends[b] + t if query_positions is None else as_numpy(query_positions)[t]
         distance = p[:, None, None] - j
         visible = (-distance <= most_ahead) & (distance < (np.inf if window is None else window))
         used = visible.any((0, 1))  # the table may hold anything elsewhere
         j, distance, visible = j[used], distance[..., used], visible[..., used]
         slots = tables[sequence][j // page_size] * page_size + j % page_size
 
-        s = np.tensordot(queries[t, h], _read(key_cache, key_scale, key_zero, slots, kv_head, kv_heads).T, 1)
+        s = np.tensordot(
+            queries[t, h], read_rows(key_cache, key_scale, key_zero, slots, kv_head, kv_heads).T, 1
+        )
         if slot_bias is not None:
-            s = s + _f64(slot_bias[divmod(slots, page_size)])
+            s = s + as_f64(slot_bias[divmod(slots, page_size)])
         s = s * (head_size**-0.5 if scale is None else scale)
         if sequence_scale is not None:
-            s = s * _f64(sequence_scale)[b]
+            s = s * as_f64(sequence_scale)[b]
         if softcap:
             s = softcap * np.tanh(s / softcap)
         if alibi_slopes is not None:
-            s = s - np.broadcast_to(_f64(alibi_slopes), (len(tables), heads))[b, h, None] * abs(distance)
+            s = s - np.broadcast_to(as_f64(alibi_slopes), (len(tables), heads))[b, h, None] * abs(distance)
         if mask is not None:
             bias = mask[t, h][..., j if mask.shape[-1] > 1 else 0 * j]
             s, visible = s + bias, visible & (bias != -np.inf)
         result[t, h], lse[t, h] = _softmax_attention(
             s,
             np.broadcast_to(visible, s.shape),
-            _read(value_cache, value_scale, value_zero, slots, kv_head, kv_heads),
-            -np.inf if sinks is None else _f64(sinks)[h, None],
+            read_rows(value_cache, value_scale, value_zero, slots, kv_head, kv_heads),
+            -np.inf if sinks is None else as_f64(sinks)[h, None],
         )
     return _results(query, result * out_scale, lse if return_lse else None, out)
 
@@ -147,8 +123,8 @@ def _token_sequences(
     key_cache: AnyArray, block_tables: AnyArray, context_lens: AnyArray, query_lens: AnyArray
 ) -> Iterator[tuple[int, int, int, int, Any]]:
     """Yields (token, KV head, the number of KV heads, the token's position, its sequence's slots)."""
-    tables, lengths = _numpy(block_tables).astype(np.int64), _numpy(context_lens)
-    counts = np.ones(len(tables), int) if query_lens is None else _numpy(query_lens)
+    tables, lengths = as_numpy(block_tables).astype(np.int64), as_numpy(context_lens)
+    counts = np.ones(len(tables), int) if query_lens is None else as_numpy(query_lens)
     kv_heads, page_size = tables.shape[1] if tables.ndim == 3 else key_cache.shape[2], key_cache.shape[1]
     for b, kv_head in np.ndindex(len(tables), kv_heads):
         sequence = (b, kv_head) if tables.ndim == 3 else (b,)
@@ -185,14 +161,14 @@ def lightning_indexer(
     for t, kv_head, kv_heads, position, slots in _token_sequences(
         key_cache, block_tables, context_lens, query_lens
     ):
-        keys = _read(
+        keys = read_rows(
             key_cache, key_scale, None, slots[: max(position + 1, 0)] if causal else slots, kv_head, kv_heads
         )
-        q, w = (np.split(_f64(x[t]), kv_heads)[kv_head] for x in (query, weights))
+        q, w = (np.split(as_f64(x[t]), kv_heads)[kv_head] for x in (query, weights))
         score = (w[:, None] * np.maximum(q @ keys.T, 0)).sum(0).astype(np.float32)
         best = np.argsort(-score, kind="stable")[:top_k]  # which puts NaN last
         indices[t, kv_head, : len(best)], scores[t, kv_head, : len(best)] = best, score[best]
-    return (_like(query, indices), _like(query, scores)) if return_scores else _like(query, indices)
+    return (like(query, indices), like(query, scores)) if return_scores else like(query, indices)
 
 
 @np.errstate(divide="ignore", invalid="ignore", over="ignore")
@@ -215,32 +191,16 @@ def sparse_attention(
     plan: object = None,
 ) -> Any:
     tokens, heads, head_size = query.shape
-    result, lse = np.zeros((tokens, heads, int(np.prod(value_cache.shape[3:])))), np.zeros((tokens, heads))
+    result, lse = np.zeros((tokens, heads, channels_of(value_cache))), np.zeros((tokens, heads))
     for t, kv_head, kv_heads, _, slots in _token_sequences(key_cache, block_tables, context_lens, query_lens):
-        listed = _numpy(indices[t, kv_head])
+        listed = as_numpy(indices[t, kv_head])
         chosen = (slots[listed[listed >= 0]], kv_head, kv_heads)
         h = np.split(np.arange(heads), kv_heads)[kv_head]
-        s = _f64(query[t])[h] @ _read(key_cache, key_scale, key_zero, *chosen).T
+        s = as_f64(query[t])[h] @ read_rows(key_cache, key_scale, key_zero, *chosen).T
         s = s * (head_size**-0.5 if scale is None else scale)
-        values = _read(value_cache, value_scale, value_zero, *chosen)
+        values = read_rows(value_cache, value_scale, value_zero, *chosen)
         result[t, h], lse[t, h] = _softmax_attention(s, np.ones(s.shape, bool), values, -np.inf)
     return _results(query, result, lse if return_lse else None, out)
-
-
-@np.errstate(divide="ignore", invalid="ignore")
-def _store(row: Any, cache: AnyArray, scale: Any, zero: Any, slot: int, head: int, heads: int) -> None:
-    """Puts one head's row [D] in a slot."""
-    place = (*divmod(slot, cache.shape[1]), head if cache.shape[2] > 1 else 0)
-    if _is_per_token(scale):
-        scale[place] = _like(scale, abs(row).max(keepdims=True) / 127, scale.dtype)
-        row = np.where(_f64(scale[place]) == 0, 0, row / _f64(scale[place]))
-    elif scale is not None:
-        shape = (heads, len(row))
-        row = row / np.broadcast_to(_f64(scale), shape)[head]
-        row = row + np.broadcast_to(_f64(0 if zero is None else zero), shape)[head]
-    if scale is not None:
-        row = np.clip(np.rint(np.nan_to_num(row)), -128, 127)
-    cache[place] = _like(cache, row.reshape(cache.shape[3:]), cache.dtype)
 
 
 def write_kv_cache(
@@ -254,14 +214,17 @@ def write_kv_cache(
     key_zero: AnyArray = None,
     value_scale: AnyArray = None,
     value_zero: AnyArray = None,
+    key_residuals: AnyArray = None,
+    residual_pages: AnyArray = None,
     plan: object = None,
 ) -> None:
     heads = key.shape[1]
-    for rows, *target in (key, key_cache, key_scale, key_zero), (value, value_cache, value_scale, value_zero):
-        cache, scale, zero = target
-        for token, head in np.ndindex(0 if rows is None else len(rows), heads):
-            if slots[token] >= 0:
-                _store(_f64(rows[token, head]), cache, scale, zero, int(slots[token]), head, heads)
+    for rows, target in (
+        (key, CacheTarget(key_cache, key_scale, key_zero, heads, key_residuals, residual_pages)),
+        (value, CacheTarget(value_cache, value_scale, value_zero, heads)),
+    ):
+        places = np.ndindex(0 if rows is None else len(rows), heads)
+        target.write({(int(slots[t]), h): rows[t, h] for t, h in places if slots[t] >= 0})
 
 
 def rope_quant_kvcache(
@@ -285,12 +248,12 @@ def rope_quant_kvcache(
     def rope(x: Any) -> Any:
         partners = np.empty_like(x[..., :rotated])
         partners[..., first], partners[..., second] = -x[..., second], x[..., first]
-        x[..., :rotated] = x[..., :rotated] * _f64(cos)[:, None] + partners * _f64(sin)[:, None]
+        x[..., :rotated] = x[..., :rotated] * as_f64(cos)[:, None] + partners * as_f64(sin)[:, None]
         return x
 
-    new_query, new_key = rope(_f64(query)), rope(_f64(key))
-    write_kv_cache(_like(key, new_key, key.dtype), value, key_cache, value_cache, slots, **scales_and_zeros)
-    return _like(query, new_query), _like(key, new_key)
+    new_query, new_key = rope(as_f64(query)), rope(as_f64(key))
+    write_kv_cache(like(key, new_key, key.dtype), value, key_cache, value_cache, slots, **scales_and_zeros)
+    return like(query, new_query), like(key, new_key)
 
 
 def compress_kv_cache(
@@ -309,19 +272,22 @@ def compress_kv_cache(
     value_zero: AnyArray = None,
 ) -> AnyArray:
     heads = key.shape[1]
-    bounds = [0, *np.cumsum(_numpy(sequence_lens))]
+    bounds = [0, *np.cumsum(as_numpy(sequence_lens))]
     stored = np.zeros(tuple(windows.shape), np.int32)
-    for rows, *target in (key, key_cache, key_scale, key_zero), (value, value_cache, value_scale, value_zero):
-        cache, scale, zero = target
+    for rows, cache, scale, zero in (
+        (key, key_cache, key_scale, key_zero),
+        (value, value_cache, value_scale, value_zero),
+    ):
+        placed = {}
         for b, head in np.ndindex(stored.shape):
             if rows is None or first_slots[b, head] < 0:
                 continue
-            kept, window = _f64(rows[bounds[b] : bounds[b + 1], head]), int(windows[b, head])
+            kept, window = list(rows[bounds[b] : bounds[b + 1], head]), int(windows[b, head])
             if merge_starts is None:
                 kept = kept[max(len(kept) - window, 0) :]
             elif (start := int(merge_starts[b, head])) >= 0 and window > 0:
-                kept = np.vstack([kept[:start], kept[start : start + window].mean(0), kept[start + window :]])
-            for slot, row in enumerate(kept, int(first_slots[b, head])):
-                _store(row, cache, scale, zero, slot, head, heads)
+                kept[start : start + window] = [np.mean([as_f64(x) for x in kept[start : start + window]], 0)]
+            placed |= {(slot, head): row for slot, row in enumerate(kept, int(first_slots[b, head]))}
             stored[b, head] = len(kept)
-    return _like(key, stored)
+        CacheTarget(cache, scale, zero, heads).write(placed)
+    return like(key, stored)

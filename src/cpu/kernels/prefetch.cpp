@@ -57,7 +57,7 @@ Prefetcher FetchList::start(int rate) {
 void Footprint::measure(int slots) {
   slots_ = slots;
   offset_ = 0;
-  repeats_[0] = {view_.group, view_.channel_stride};
+  repeats_[0] = {view_.group_elements(), view_.channel_stride};
   repeats_[1] = {view_.channels / view_.group, view_.group_stride};
   repeats_[2] = {heads_.size(), view_.rows.strides[2]};
   repeats_[3] = {slots, view_.rows.strides[1]};

@@ -25,11 +25,13 @@ class CpuCall {
   void run(const Plan& plan, std::span<std::byte> workspace) const {
     detail::check_plan_serves(detail::PlanAccess::state_of(plan), problem_.name(), std::nullopt,
                               [&](auto visit) { problem_.for_each_plan_key(detail::Memory::kHost, visit); });
+    const auto& schedule = static_cast<const Schedule&>(cpu::schedule_of(plan));
+    if constexpr (requires { schedule.check_serves(problem_); }) schedule.check_serves(problem_);
     if (workspace.size() < plan.workspace_bytes()) {
       detail::Checker(problem_.name())
           .fail("workspace has ", workspace.size(), " bytes, but needs ", plan.workspace_bytes());
     }
-    execute(static_cast<const Schedule&>(cpu::schedule_of(plan)), workspace);
+    execute(schedule, workspace);
   }
 
   void plan_and_run(const Platform& platform) const {

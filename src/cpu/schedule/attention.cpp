@@ -1,6 +1,9 @@
 #include "cpu/schedule/attention.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "cpu/schedule/shared_prefixes.h"
 
 namespace attnkit::cpu {
 namespace {
@@ -88,33 +91,194 @@ Blocking choose_panel_blocking(const AttentionProblem& p, const AttentionItem& w
   return {ceil_div(whole.kv_heads.size(), heads), ceil_div(steps, item_steps), kRowStep};
 }
 
-// Cuts `whole`, which is all of one KV sequence, into items.
-void add_items(const AttentionProblem& p, const AttentionItem& whole, Blocking blocking,
-               AttentionSchedule& schedule) {
-  const KvSequence& kv = whole.kv;
-  AttentionItem item = whole;
-  for (int64_t row_block = 0; row_block < blocking.row_blocks; ++row_block) {
-    const int64_t step = blocking.row_step;
-    const Range steps = even_share(ceil_div(whole.rows.size(), step), blocking.row_blocks, row_block);
-    item.rows = whole.rows.intersect({steps.begin * step, steps.end * step});
-    const Range visible = p.visible_keys(kv, {kv.tokens.begin + item.rows.begin / p.group,
-                                              kv.tokens.begin + ceil_div(item.rows.end, p.group)});
-    for (item.split = 0; item.split < whole.splits; ++item.split) {
-      item.keys = split_keys(kv.keys, whole.splits, item.split).intersect(visible);
-      for (int64_t head_block = 0; head_block < blocking.head_blocks; ++head_block) {
-        const Range heads = even_share(whole.kv_heads.size(), blocking.head_blocks, head_block);
-        item.kv_heads = {whole.kv_heads.begin + heads.begin, whole.kv_heads.begin + heads.end};
-        item.cost = cost_of(p, heads.size(), item.rows.size(), item.keys.size());
-        int64_t& most = whole.in_panels ? schedule.max_panel_rows : schedule.max_rows;
-        most = std::max(most, (whole.in_panels ? 1 : heads.size()) * item.rows.size());
-        schedule.attend.push_back(item);
+// Cuts a call into items, one KV sequence or shared prefix at a time.
+class Planner {
+ public:
+  Planner(const AttentionProblem& problem, AttentionSchedule& schedule, double total_cost)
+      : p_(problem), schedule_(schedule), most_states_(kMostStateBytes / state_bytes()) {
+    schedule.choose_threads(total_cost);
+    thread_cost_ = total_cost / schedule.threads;
+  }
+
+  // Adds a KV sequence that shares no keys.
+  void add_alone(const KvSequence& kv) {
+    AttentionItem whole = whole_of(kv, rows_per_head(p_, kv), kv.keys);
+    whole.splits = count_splits(kv.sequence_tokens * p_.group, kv.keys.size());
+    if (whole.splits > 1 && !whole.in_panels && states_ + states_of(kv, whole.splits) > most_states_) {
+      AttentionItem unsplit = whole;
+      unsplit.splits = 1;
+      const Blocking blocking = blocking_for(unsplit);
+      const double item_cost = cost_of(p_, ceil_div(kv.kv_heads.size(), blocking.head_blocks),
+                                       ceil_div(whole.rows.size(), blocking.row_blocks), kv.keys.size());
+      // A longer item would leave threads idle, and the threads can have only a few of those.
+      whole.in_turn = schedule_.threads == 1 || item_cost <= thread_cost_ / 2;
+      schedule_.any_in_turn |= whole.in_turn;
+      if (whole.in_turn) return add_items(whole, blocking, {0, 1});
+    }
+    if (whole.splits > 1) whole.first_state = take_states(kv, whole.splits);
+    add_items(whole, blocking_for(whole), {0, whole.splits});
+  }
+
+  // Adds the keys that a KV sequence has after those that it shares, which take its first splits.
+  void add_after_prefixes(const Sharer& sharer, Range keys) {
+    AttentionItem whole = whole_of(sharer.kv, rows_per_head(p_, sharer.kv), keys);
+    whole.splits = sharer.splits - sharer.first_split;
+    const Blocking blocking = blocking_for(whole);
+    whole.splits = sharer.splits;
+    whole.first_state = sharer.first_state;
+    add_items(whole, blocking, {sharer.first_split, sharer.splits});
+  }
+
+  void add_prefix(const AttentionSchedule::Prefix& prefix, int64_t splits) {
+    const Sharer& last = prefix.sharers.back();
+    AttentionItem whole = whole_of(last.kv, last.first_row + rows_per_head(p_, last.kv), prefix.keys);
+    whole.splits = splits;
+    whole.sharers = prefix.sharers.data();
+    add_items(whole, blocking_for(whole), {0, splits});
+  }
+
+  // Returns the first of the KV sequence's partial states.
+  int64_t take_states(const KvSequence& kv, int64_t splits) {
+    return std::exchange(states_, states_ + states_of(kv, splits));
+  }
+
+  // The most splits that all these KV sequences can have within the budget, but at least one.
+  int64_t affordable_splits(const std::vector<KvSequence>& sequences) const {
+    int64_t states = 1;
+    for (const KvSequence& kv : sequences) states += states_of(kv, 1);
+    return std::max<int64_t>(most_states_ / states, 1);
+  }
+
+  void finish() {
+    order_by_cost(schedule_.attend, schedule_);
+    schedule_.shared_bytes = states_ * state_bytes();
+    schedule_.phases = {{"attend", std::ssize(schedule_.attend)}};
+    if (states_ > 0) schedule_.phases.push_back({"merge", std::ssize(schedule_.merge)});
+  }
+
+ private:
+  // Half of the workspace that a thread keeps between calls. Past it, KV sequences take their splits in turn.
+  static constexpr int64_t kMostStateBytes = 32 << 20;
+
+  int64_t state_bytes() const { return partial_state_floats(p_.values.channels) * int64_t{sizeof(float)}; }
+  int64_t states_of(const KvSequence& kv, int64_t splits) const {
+    return kv.kv_heads.size() * rows_per_head(p_, kv) * splits;
+  }
+
+  AttentionItem whole_of(const KvSequence& kv, int64_t rows, Range keys) const {
+    const bool in_panels = takes_panel_path(p_, rows, keys.size());
+    return {.kv = kv,
+            .kv_heads = kv.kv_heads,
+            .rows = {0, rows},
+            .keys = keys,
+            .prefill = !in_panels && rows > kMaxDecodeRows,
+            .in_panels = in_panels};
+  }
+
+  Blocking blocking_for(const AttentionItem& whole) const {
+    const auto choose = whole.in_panels ? choose_panel_blocking : choose_blocking;
+    return choose(p_, whole, schedule_.platform.fast_memory_bytes, thread_cost_, schedule_.threads);
+  }
+
+  // Cuts `whole` into items. Its keys are shared out among `splits`.
+  void add_items(const AttentionItem& whole, Blocking blocking, Range splits) {
+    const KvSequence& kv = whole.kv;
+    const bool is_shared = whole.sharers != nullptr;
+    schedule_.any_prefill |= whole.prefill;
+    AttentionItem item = whole;
+    for (int64_t row_block = 0; row_block < blocking.row_blocks; ++row_block) {
+      const int64_t step = blocking.row_step;
+      const Range steps = even_share(ceil_div(whole.rows.size(), step), blocking.row_blocks, row_block);
+      item.rows = whole.rows.intersect({steps.begin * step, steps.end * step});
+      while (is_shared && item.sharers->first_row + rows_per_head(p_, item.sharers->kv) <= item.rows.begin)
+        ++item.sharers;
+      const Range visible = is_shared
+                                ? whole.keys
+                                : p_.visible_keys(kv, {kv.tokens.begin + item.rows.begin / p_.group,
+                                                       kv.tokens.begin + ceil_div(item.rows.end, p_.group)});
+      for (item.split = splits.begin; item.split < splits.end; ++item.split) {
+        item.keys = split_keys(whole.keys, splits.size(), item.split - splits.begin).intersect(visible);
+        for (int64_t head_block = 0; head_block < blocking.head_blocks; ++head_block) {
+          const Range heads = even_share(whole.kv_heads.size(), blocking.head_blocks, head_block);
+          item.kv_heads = heads.shifted(whole.kv_heads.begin);
+          item.cost = cost_of(p_, heads.size(), item.rows.size(), item.keys.size());
+          int64_t& most = whole.in_panels ? schedule_.max_panel_rows : schedule_.max_rows;
+          most = std::max(most, (whole.in_panels ? 1 : heads.size()) * item.rows.size());
+          schedule_.attend.push_back(item);
+        }
+      }
+      if (whole.splits == 1 || whole.in_turn || is_shared) continue;
+      for (int64_t head = whole.kv_heads.begin; head < whole.kv_heads.end; ++head) {
+        item.kv_heads = {head, head + 1};
+        schedule_.merge.push_back(item);
       }
     }
-    for (int64_t head = whole.kv_heads.begin; whole.splits > 1 && head < whole.kv_heads.end; ++head) {
-      item.kv_heads = {head, head + 1};
-      schedule.merge.push_back(item);
-    }
   }
+
+  const AttentionProblem& p_;
+  AttentionSchedule& schedule_;
+  int64_t most_states_;
+  double thread_cost_;
+  int64_t states_ = 0;
+};
+
+// A KV sequence's first splits are those of the prefixes that it shares. How its keys are split depends on
+// the batch, but not on the threads.
+void plan_with_shared_prefixes(const AttentionProblem& p, AttentionSchedule& schedule) {
+  std::vector<KvSequence> sequences;
+  p.for_each_kv_sequence([&](const KvSequence& kv) { sequences.push_back(kv); });
+  const std::vector<SharedPrefix> found = find_shared_prefixes(p, sequences);
+
+  std::vector<Sharer> own;  // each KV sequence, as it stands after the prefixes so far
+  std::vector<Range> own_keys;
+  for (const KvSequence& kv : sequences) {
+    own.push_back({kv, 0, 0, 0, 0});
+    own_keys.push_back(kv.keys);
+  }
+  std::vector<int64_t> prefix_splits;
+  double total_cost = 0;
+  for (const SharedPrefix& prefix : found) {
+    std::vector<Sharer> sharers;
+    int64_t rows = 0;
+    for (const int64_t index : prefix.sequences) {
+      sharers.push_back(own[index]);
+      sharers.back().first_row = std::exchange(rows, rows + rows_per_head(p, sequences[index]));
+    }
+    prefix_splits.push_back(count_splits(rows, prefix.keys.size()));
+    for (const int64_t index : prefix.sequences) {
+      own[index].first_split += prefix_splits.back();
+      own_keys[index].begin = prefix.keys.end;
+    }
+    total_cost += cost_of(p, sharers[0].kv.kv_heads.size(), rows, prefix.keys.size());
+    schedule.prefixes.push_back({std::move(sharers), prefix.keys});
+  }
+  for (size_t i = 0; i < own.size(); ++i) {
+    total_cost +=
+        cost_of(p, sequences[i].kv_heads.size(), rows_per_head(p, sequences[i]), own_keys[i].size());
+  }
+
+  Planner planner(p, schedule, total_cost);
+  const int64_t most_splits = planner.affordable_splits(sequences);
+  for (size_t i = 0; i < own.size(); ++i) {
+    Sharer& sharer = own[i];
+    if (sharer.first_split == 0) {
+      planner.add_alone(sharer.kv);
+      continue;
+    }
+    sharer.splits = sharer.first_split +
+                    std::min(count_splits(rows_per_head(p, sharer.kv), own_keys[i].size()), most_splits);
+    sharer.first_state = planner.take_states(sharer.kv, sharer.splits);
+    planner.add_after_prefixes(sharer, own_keys[i]);
+  }
+  for (size_t i = 0; i < found.size(); ++i) {
+    for (size_t member = 0; member < found[i].sequences.size(); ++member) {
+      Sharer& sharer = schedule.prefixes[i].sharers[member];
+      sharer.first_state = own[found[i].sequences[member]].first_state;
+      sharer.splits = own[found[i].sequences[member]].splits;
+    }
+    planner.add_prefix(schedule.prefixes[i], prefix_splits[i]);
+  }
+  planner.finish();
 }
 
 }  // namespace
@@ -130,38 +294,37 @@ void order_by_cost(std::vector<AttentionItem>& items, const Schedule& schedule) 
   std::stable_sort(items.begin(), items.end(), [](const auto& a, const auto& b) { return a.cost > b.cost; });
 }
 
+void AttentionSchedule::check_serves(const AttentionProblem& p) const {
+  const auto page_of = [&](const Sharer& sharer, int64_t entry) {
+    return p.addressing.page_of(sharer.kv.sequence, sharer.kv.kv_heads.begin, entry);
+  };
+  for (const auto& [sharers, keys] : prefixes) {
+    const Range entries{keys.begin / p.addressing.page_size, ceil_div(keys.end, p.addressing.page_size)};
+    for (const Sharer& sharer : sharers) {
+      for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
+        if (page_of(sharer, entry) == page_of(sharers[0], entry)) continue;
+        detail::Checker(op).fail("plan was made for tables in which sequences ", sharers[0].kv.sequence,
+                                 " and ", sharer.kv.sequence, " share entry ", entry,
+                                 ", but needs to be made for these");
+      }
+    }
+  }
+}
+
 std::shared_ptr<AttentionSchedule> make_schedule(const AttentionProblem& p, const Platform& platform) {
   p.refuse_if(p.rule.dropout && p.addressing.has_tables(), "dropout");
   auto schedule = std::make_shared<AttentionSchedule>(p.name(), platform);
+  if (p.share_prefixes) {
+    plan_with_shared_prefixes(p, *schedule);
+    return schedule;
+  }
   double total_cost = 0;
   p.for_each_kv_sequence([&](const KvSequence& kv) {
     total_cost += cost_of(p, kv.kv_heads.size(), rows_per_head(p, kv), kv.keys.size());
   });
-  schedule->choose_threads(total_cost);
-  const double thread_cost = total_cost / schedule->threads;
-
-  int64_t states = 0;
-  p.for_each_kv_sequence([&](const KvSequence& kv) {
-    const int64_t rows = rows_per_head(p, kv);
-    const bool in_panels = takes_panel_path(p, rows, kv.keys.size());
-    const AttentionItem whole{.kv = kv,
-                              .kv_heads = kv.kv_heads,
-                              .rows = {0, rows},
-                              .keys = kv.keys,
-                              .splits = count_splits(kv.sequence_tokens * p.group, kv.keys.size()),
-                              .first_state = states,
-                              .prefill = !in_panels && rows > kMaxDecodeRows,
-                              .in_panels = in_panels};
-    const auto choose = in_panels ? choose_panel_blocking : choose_blocking;
-    add_items(p, whole, choose(p, whole, platform.fast_memory_bytes, thread_cost, schedule->threads),
-              *schedule);
-    if (whole.splits > 1) states += kv.kv_heads.size() * rows * whole.splits;
-    schedule->any_prefill |= whole.prefill;
-  });
-  order_by_cost(schedule->attend, *schedule);
-  schedule->shared_bytes = states * partial_state_floats(p.values.channels) * sizeof(float);
-  schedule->phases = {{"attend", std::ssize(schedule->attend)}};
-  if (states > 0) schedule->phases.push_back({"merge", std::ssize(schedule->merge)});
+  Planner planner(p, *schedule, total_cost);
+  p.for_each_kv_sequence([&](const KvSequence& kv) { planner.add_alone(kv); });
+  planner.finish();
   return schedule;
 }
 

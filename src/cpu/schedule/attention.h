@@ -21,9 +21,18 @@ inline constexpr int64_t kMaxDecodeRows = 16;
 // online-softmax state for each row: the unnormalised output, then the maximum and the sum.
 constexpr int64_t partial_state_floats(int64_t value_channels) { return round_up(value_channels + 2, 16); }
 
+// One of the KV sequences that read a shared prefix together. Their rows follow one another.
+struct Sharer {
+  KvSequence kv;
+  int64_t first_row;
+  int64_t first_state;
+  int64_t first_split;  // the one of its splits at which the prefix starts
+  int64_t splits;       // all that it has
+};
+
 // Some rows of some KV heads, over one KV split.
 struct AttentionItem {
-  KvSequence kv;
+  KvSequence kv;  // for a shared prefix, any of those whose tables list it
   Range kv_heads;
   Range rows;  // the same ones of each head
   Range keys;
@@ -32,6 +41,9 @@ struct AttentionItem {
   int64_t first_state = 0;  // where the KV sequence's partial states start; they lie as [head][row][split]
   bool prefill = false;     // whether it takes the prefill path
   bool in_panels = false;   // whether it takes dense attention's panel path instead of either
+  // Whether it goes through all the splits itself and merges them as it goes, which needs no shared states.
+  bool in_turn = false;
+  const Sharer* sharers = nullptr;  // for a shared prefix: the one that has its first row, and those after it
   double cost = 0;
 };
 
@@ -39,12 +51,21 @@ struct AttentionItem {
 struct AttentionSchedule : Schedule {
   using Schedule::Schedule;
   double cost(int phase, int64_t item) const override { return phase == 0 ? attend[item].cost : 0; }
+  // Refuses a call whose tables do not share the prefixes that the plan's did.
+  void check_serves(const AttentionProblem& problem) const;
 
+  struct Prefix {
+    std::vector<Sharer> sharers;
+    Range keys;
+  };
+
+  std::vector<Prefix> prefixes;
   std::vector<AttentionItem> attend;  // costliest first
   std::vector<AttentionItem> merge;
   int64_t max_rows = 0;        // the most that an item on the decode or prefill path has, over all its heads
   int64_t max_panel_rows = 0;  // the most that an item on the panel path has in one head
   bool any_prefill = false;
+  bool any_in_turn = false;
 };
 
 // Cuts `keys` into even splits at the edges of tiles, and returns one of them.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <utility>
 
 namespace attnkit::cpu {
 namespace {
@@ -23,6 +24,60 @@ void drop_overwritten(std::vector<int64_t>& slots) {
   }
 }
 
+PageRows group_by_page(std::vector<PageRow> rows, const detail::Cache& cache) {
+  const auto head_of = [&](const PageRow& row) { return cache.heads == 1 ? 0 : row.head; };
+  const auto page_of = [&](const PageRow& row) { return std::pair(head_of(row), row.slot / cache.slots); };
+  std::ranges::sort(rows, {}, [&](const PageRow& row) { return std::pair(head_of(row), row.slot); });
+  std::vector<Range> pages;
+  for (int64_t row = 0; row < std::ssize(rows); ++row) {
+    if (row == 0 || page_of(rows[row]) != page_of(rows[row - 1])) pages.push_back({row, row});
+    ++pages.back().end;
+  }
+  const int64_t count = std::ssize(pages);
+  return {std::move(rows), std::move(pages), count};
+}
+
+PageRows rows_by_page(const detail::WriteProblem& p, const std::vector<int64_t>& slots) {
+  std::vector<PageRow> rows;
+  for (int64_t token = 0; token < p.tokens; ++token) {
+    if (slots[token] >= 0) rows.push_back({slots[token], 0, token});
+  }
+  return group_by_page(std::move(rows), p.keys.cache);
+}
+
+PageRows rows_by_page(const detail::CompressProblem& p, const std::vector<detail::CompressItem>& items) {
+  std::vector<PageRow> rows;
+  for (int64_t index = 0; index < std::ssize(items); ++index) {
+    const detail::CompressItem& item = items[index];
+    int64_t slot = item.first_slot;
+    for (int64_t token = item.tokens.begin; token < item.tokens.end; ++token) {
+      const bool is_mean = !item.merged.empty() && token == item.merged.begin;
+      rows.push_back({slot++, item.head, is_mean ? ~index : token});
+      if (is_mean) token = item.merged.end - 1;
+    }
+  }
+  return group_by_page(std::move(rows), p.keys.cache);
+}
+
+void check_residuals_are_apart(const detail::WriteProblem& p, const PageRows& by_page) {
+  std::vector<std::pair<int64_t, int64_t>> owners;
+  for (const Range rows : by_page.pages) {
+    const int64_t page = by_page.rows[rows.begin].slot / p.keys.cache.slots;
+    if (p.residuals_of(page) >= 0) owners.emplace_back(p.residuals_of(page), page);
+  }
+  std::ranges::sort(owners);
+  const auto twice = std::ranges::adjacent_find(owners, {}, [](const auto& owner) { return owner.first; });
+  if (twice == owners.end()) return;
+  detail::Checker(p.name()).fail("residual_pages[", twice[1].second, "] is ", twice->first,
+                                 ", but needs to differ from residual_pages[", twice->second, "]");
+}
+
+// The phase that writes this many heads of pages.
+Phase page_phase(int64_t heads, int threads) {
+  constexpr int64_t kItemsPerThread = 4;
+  return {"write pages", std::min(heads, threads * kItemsPerThread)};
+}
+
 }  // namespace
 
 std::shared_ptr<WriteSchedule> make_schedule(const detail::WriteProblem& p, const Platform& platform) {
@@ -32,11 +87,19 @@ std::shared_ptr<WriteSchedule> make_schedule(const detail::WriteProblem& p, cons
   drop_overwritten(schedule->slots);
 
   const int64_t rows = p.tokens * (p.heads + (p.rotation ? p.rotation->query_heads : 0));
-  schedule->choose_threads(static_cast<double>(rows) * cost_per_row(p));
+  if (p.by_pages()) {
+    schedule->by_page = rows_by_page(p, schedule->slots);
+    check_residuals_are_apart(p, schedule->by_page);
+  }
+  // One new row may move all the codes of its page.
+  const int64_t page_heads = schedule->by_page.count * p.heads;
+  const double page_rows = static_cast<double>(page_heads) * static_cast<double>(p.keys.cache.slots);
+  schedule->choose_threads((static_cast<double>(rows) + page_rows) * cost_per_row(p));
   // A short write fits the cores' caches, and gains more from one item a thread than from balance.
   constexpr int64_t kRowsPerItem = 8192;
   const int64_t items_per_thread = std::clamp<int64_t>(rows / (kRowsPerItem * schedule->threads), 1, 4);
   schedule->phases = {{"write", std::min(p.tokens, schedule->threads * items_per_thread)}};
+  if (p.by_pages()) schedule->phases.push_back(page_phase(page_heads, schedule->threads));
   return schedule;
 }
 
@@ -59,6 +122,10 @@ std::shared_ptr<CompressSchedule> make_schedule(const detail::CompressProblem& p
     }
   }
   schedule->phases = {{"compress", std::ssize(schedule->blocks)}};
+  if (p.by_pages()) {
+    schedule->by_page = rows_by_page(p, schedule->items);
+    schedule->phases.push_back(page_phase(schedule->by_page.count, schedule->threads));
+  }
   return schedule;
 }
 

@@ -59,4 +59,24 @@ inline Ints dot_i16(Vec a, Vec b, Ints sums) {
   return sums + as<Ints>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b)));
 }
 
+inline Bytes look_up(Bytes table, Bytes indices) {
+  return as<Bytes>(_mm256_shuffle_epi8(as<__m256i>(table), as<__m256i>(indices)));
+}
+inline Vec load_chunks(const std::byte* const* rows, int64_t offset) {
+  return _mm256_set_m128(load<__m128>(rows[4] + offset), load<__m128>(rows[0] + offset));
+}
+inline Bits load_quads(const std::byte* a, const std::byte* b, const std::byte* c, const std::byte* d) {
+  const auto eight = [](const void* source) {
+    return _mm_loadl_epi64(static_cast<const __m128i_u*>(source));
+  };
+  const __m128i first = _mm_unpacklo_epi8(eight(a), eight(b));
+  const __m128i second = _mm_unpacklo_epi8(eight(c), eight(d));
+  return as<Bits>(_mm256_set_m128i(_mm_unpackhi_epi16(first, second), _mm_unpacklo_epi16(first, second)));
+}
+
+inline constexpr bool kByteSumsAreShort = true;
+inline Ints dot_bytes(Vec a, Bits b, Ints sums) {
+  return as<Ints>(_mm256_add_epi16(as<__m256i>(sums), _mm256_maddubs_epi16(as<__m256i>(b), as<__m256i>(a))));
+}
+
 }  // namespace attnkit::cpu::ATTNKIT_ISA

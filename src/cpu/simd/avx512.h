@@ -50,7 +50,36 @@ inline Vec pack_i16(Ints first, Ints second) {
   return __builtin_shufflevector(packed, packed, 0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
 }
 
+inline Bytes look_up(Bytes table, Bytes indices) {
+  return as<Bytes>(_mm512_shuffle_epi8(as<__m512i>(table), as<__m512i>(indices)));
+}
+
+inline __m512i broadcast_chunk(const std::byte* source) {
+  return _mm512_broadcast_i32x4(load<__m128i>(source));
+}
+
+inline Vec load_chunks(const std::byte* const* rows, int64_t offset) {
+  __m512i chunks = broadcast_chunk(rows[0] + offset);
+  chunks = _mm512_inserti32x4(chunks, load<__m128i>(rows[4] + offset), 1);
+  chunks = _mm512_inserti32x4(chunks, load<__m128i>(rows[8] + offset), 2);
+  return as<Vec>(_mm512_inserti32x4(chunks, load<__m128i>(rows[12] + offset), 3));
+}
+
+inline Bits load_quads(const std::byte* a, const std::byte* b, const std::byte* c, const std::byte* d) {
+  constexpr uint64_t kFirstBytes = 0x1111111111111111;
+  const auto spread = as<__m512i>(Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x01010101);
+  __m512i quads = _mm512_shuffle_epi8(broadcast_chunk(a), spread);
+  quads = _mm512_mask_shuffle_epi8(quads, kFirstBytes << 1, broadcast_chunk(b), spread);
+  quads = _mm512_mask_shuffle_epi8(quads, kFirstBytes << 2, broadcast_chunk(c), spread);
+  return as<Bits>(_mm512_mask_shuffle_epi8(quads, kFirstBytes << 3, broadcast_chunk(d), spread));
+}
+
 #ifdef ATTNKIT_BF16_DOT
+
+inline constexpr bool kByteSumsAreShort = false;
+inline Ints dot_bytes(Vec a, Bits b, Ints sums) {
+  return as<Ints>(_mm512_dpbusd_epi32(as<__m512i>(sums), as<__m512i>(b), as<__m512i>(a)));
+}
 
 inline Ints dot_i16(Vec a, Vec b, Ints sums) {
   return as<Ints>(_mm512_dpwssd_epi32(as<__m512i>(sums), as<__m512i>(a), as<__m512i>(b)));
@@ -65,6 +94,11 @@ inline Vec dot_bf16(Vec a, Vec b, Vec sums) {
 inline Vec pack_bf16(Vec first, Vec second) { return as<Vec>(_mm512_cvtne2ps_pbh(second, first)); }
 
 #else
+
+inline constexpr bool kByteSumsAreShort = true;
+inline Ints dot_bytes(Vec a, Bits b, Ints sums) {
+  return as<Ints>(_mm512_add_epi16(as<__m512i>(sums), _mm512_maddubs_epi16(as<__m512i>(b), as<__m512i>(a))));
+}
 
 inline Ints dot_i16(Vec a, Vec b, Ints sums) {
   return sums + as<Ints>(_mm512_madd_epi16(as<__m512i>(a), as<__m512i>(b)));

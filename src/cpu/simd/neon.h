@@ -76,11 +76,28 @@ inline Ints dot_i16(Factor a, Vec b, Ints sums) {
   return sums;
 }
 
+inline Bytes look_up(Bytes table, Bytes indices) { return vqtbl1q_u8(table, indices); }
+inline Vec load_chunks(const std::byte* const* rows, int64_t offset) { return load(rows[0] + offset); }
+inline Bits load_quads(const std::byte* a, const std::byte* b, const std::byte* c, const std::byte* d) {
+  const Bits words{load<uint32_t>(a), load<uint32_t>(b), load<uint32_t>(c), load<uint32_t>(d)};
+  return as<Bits>(look_up(as<Bytes>(words), Bytes{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}));
+}
+
 #ifdef ATTNKIT_BYTE_DOT
 // Adds to each lane the products of its four int8 values in `a` and in `b`.
 inline Ints dot_i8(Vec a, Vec b, Ints sums) { return vdotq_s32(sums, as<int8x16_t>(a), as<int8x16_t>(b)); }
 inline Ints dot_i8(Factor a, Vec b, Ints sums) {
   return vdotq_lane_s32(sums, as<int8x16_t>(b), as<int8x8_t>(a), 0);
+}
+
+inline constexpr bool kByteSumsAreShort = false;
+inline Ints dot_bytes(Factor a, Bits b, Ints sums) { return dot_i8(a, as<Vec>(b), sums); }
+#else
+inline constexpr bool kByteSumsAreShort = true;
+inline Ints dot_bytes(Factor a, Bits b, Ints sums) {
+  const auto factors = as<int8x16_t>(vdupq_lane_f32(a, 0));
+  const int16x8_t first = vmull_s8(vget_low_s8(factors), vget_low_s8(as<int8x16_t>(b)));
+  return as<Ints>(as<int16x8_t>(sums) + vpaddq_s16(first, vmull_high_s8(factors, as<int8x16_t>(b))));
 }
 #endif
 

@@ -103,4 +103,33 @@ inline Ints dot_i16(Vec a, Vec b, Ints sums) {
   return sums + first(a) * first(b) + (as<Ints>(a) >> 16) * (as<Ints>(b) >> 16);
 }
 
+// These work on bytes.
+
+// Each byte of `indices`, which is below 16, picks a byte from its own chunk of `table`.
+inline Bytes look_up(Bytes table, Bytes indices) {
+  Bytes found{};
+  for (int i = 0; i < kVectorBytes; ++i) found[i] = table[indices[i]];
+  return found;
+}
+
+// Chunk i is loaded from rows[4 * i] + offset.
+inline Vec load_chunks(const std::byte* const* rows, int64_t offset) { return load(rows[0] + offset); }
+
+// Lane i gets byte i of each of the four sources.
+inline Bits load_quads(const std::byte* a, const std::byte* b, const std::byte* c, const std::byte* d) {
+  const auto bytes =
+      as<Bytes>(Bits{load<uint32_t>(a), load<uint32_t>(b), load<uint32_t>(c), load<uint32_t>(d)});
+  return as<Bits>(
+      __builtin_shufflevector(bytes, bytes, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+}
+
+// Adds the products of a lane's four int8 values in `a` and its four bytes in `b`, which are below 128, to
+// the lane. Where the sums are short, the lane holds two of 16 bits, and each takes two of the products.
+inline constexpr bool kByteSumsAreShort = true;
+inline Ints dot_bytes(Vec a, Bits b, Ints sums) {
+  using Pairs = uint16_t __attribute__((vector_size(kVectorBytes)));
+  const Shorts first = (as<Shorts>(as<Pairs>(a) << 8) >> 8) * (as<Shorts>(b) & 0xff);
+  return as<Ints>(as<Shorts>(sums) + first + (as<Shorts>(a) >> 8) * (as<Shorts>(b) >> 8));
+}
+
 }  // namespace attnkit::cpu::ATTNKIT_ISA

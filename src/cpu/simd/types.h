@@ -15,6 +15,10 @@ using Vec = float __attribute__((vector_size(kVectorBytes)));
 using Doubles = double __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Bits = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+
+// A vector is one or more *chunks* of this many bytes, within which shuffles are cheapest.
+inline constexpr int kChunkBytes = 16;
 
 struct VecPair {
   Vec first;

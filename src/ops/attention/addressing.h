@@ -105,7 +105,11 @@ struct KeyAddressing {
     if (packed()) return {0, starts.integer(sequence) + position};
     if (!has_tables()) return {sequence, position};
     const uint32_t entry = static_cast<uint32_t>(position) / static_cast<uint32_t>(page_size);
-    return {block_tables.integer(sequence, head, entry), position - entry * page_size};
+    return {page_of(sequence, head, entry), position - entry * page_size};
+  }
+
+  ATTNKIT_HOST_DEVICE int64_t page_of(int64_t sequence, int64_t head, int64_t entry) const {
+    return block_tables.integer(sequence, head, entry);
   }
 };
 

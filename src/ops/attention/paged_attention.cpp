@@ -42,8 +42,8 @@ void check_query_and_caches(Checker& checker, const PagedAttention& op, Attentio
       checker.fail(names.cache, " has dtype ", cache.dtype, ", but needs the query's ", p.query.dtype);
     }
     if (cache.dtype != p.query.dtype && !holds_codes(cache.dtype)) {
-      checker.fail(names.cache, " has dtype ", cache.dtype, ", but needs ", kCodeTypes, " or the query's ",
-                   p.query.dtype);
+      checker.fail(names.cache, " has dtype ", cache.dtype, ", but needs int8 or the query's ", p.query.dtype,
+                   ", or to hold fp8 or 4-bit codes");
     }
     return check_cache(checker, names, cache);
   };
@@ -203,6 +203,7 @@ AttentionProblem check_all_but_pages(Checker& checker, const PagedAttention& op)
   check_rule(checker, op, p);
   check_scales(checker, op, p);
   check_lengths(checker, op, p);
+  p.share_prefixes = op.share_prefixes;
   return p;
 }
 

@@ -57,6 +57,7 @@ struct AttentionProblem {
   ScoreRule rule;  // its mask's rows are [sequence, layout.mask_row(token), head]
   Int8Query int8_query;
   AscendQuirks quirks;
+  bool share_prefixes = false;  // whether KV sequences may read the pages that they start with together
 
   View query;  // [sequence, token, head, channel], as is `out`
   Cache keys;
@@ -116,7 +117,10 @@ struct AttentionProblem {
   template <class Visit>
   void for_each_plan_key(Memory memory, Visit visit) const {
     visit_each(visit, query.dtype, keys.format.encoding, values.format.encoding);
-    visit_each(visit, query_heads, kv_heads, keys.channels, values.channels);
+    visit_each(visit, query_heads, kv_heads, keys.channels, values.channels, share_prefixes);
+    visit_each(visit, keys.format.scale_per_page(), values.format.scale_per_page());
+    // How scales for each page are applied, and which keys lie in shared pages, depend on the pages' size.
+    visit(keys.format.scale_per_page() || share_prefixes ? keys.slots : 0);
     // A block of rows keeps its own range of keys, which the KV sequence's range does not determine.
     visit_each(visit, rule.band.begin, rule.band.end, layout.positions ? layout.tokens : -1);
     visit_each(visit, layout.top_left, rule.dropout.threshold != 0);

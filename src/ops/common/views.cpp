@@ -31,6 +31,9 @@ float View::number(int64_t i, int64_t j, int64_t k) const {
     case DType::kBFloat16: return std::bit_cast<float>(uint32_t{read<uint16_t>(element)} << 16);
     case DType::kBool:
     case DType::kInt8: return read<int8_t>(element);
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2:
+    case DType::kUInt8: __builtin_trap();  // only caches have these dtypes, and only codecs read those
     case DType::kInt32:
     case DType::kInt64: break;
   }

@@ -48,7 +48,7 @@ struct View {
                                   : *reinterpret_cast<const int64_t*>(element);
   }
 
-  // One element of any dtype, as a float.
+  // One element of a parameter, as a float.
   float number(int64_t i, int64_t j = 0, int64_t k = 0) const;
 };
 

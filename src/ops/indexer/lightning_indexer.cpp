@@ -28,8 +28,8 @@ IndexerProblem make_problem(const LightningIndexer& op, Memory memory) {
                             .max_context_len = op.max_context_len};
   IndexerProblem p;
   static_cast<AttentionProblem&>(p) = check_inputs(checker, walk);
-  p.values.scale = {};
-  p.values.format.scales = Grouping::kNone;
+  p.values.scale = p.values.zero = {};
+  p.values.format = {p.keys.format.encoding};
   p.top_k = op.top_k;
   const Axis tokens{"T", p.layout.tokens};
   p.weights = checker.exact("weights", op.weights, kFloatTypes, {tokens, {"Hq", p.query_heads}});

@@ -12,7 +12,7 @@ struct Place {
 };
 
 // Rows of channels, addressed by (page, slot, head). Channel d of a row lies
-// (d / group) * group_stride + (d % group) * channel_stride bytes from its start.
+// (d / group) * group_stride + (d % group / values_per_element) * channel_stride bytes from its start.
 struct PagedView {
   View rows;
   int64_t pages = 0;
@@ -22,7 +22,9 @@ struct PagedView {
   int group = 0;  // equals `channels` unless the groups really lie apart
   int64_t group_stride = 0;
   int64_t channel_stride = 0;
+  int values_per_element = 1;
 
+  constexpr int group_elements() const { return group / values_per_element; }
   bool groups_are_dense() const { return channel_stride == size_of(rows.dtype); }
   bool rows_are_dense() const { return group == channels && groups_are_dense(); }
 };

@@ -7,16 +7,12 @@
 
 namespace attnkit::detail {
 
-// The dtypes that a cache's tensor may have: all of them, or only those of the quantised encodings.
-constexpr DTypes storage_types(bool only_quantized) {
+// The dtypes that a cache's tensor may have.
+inline constexpr DTypes kCacheTypes = [] {
   DTypes dtypes;
-  for (const Encoding encoding : kEncodings) {
-    if (traits_of(encoding).quantized || !only_quantized) dtypes.add(traits_of(encoding).storage);
-  }
+  for (const Encoding encoding : kEncodings) dtypes.add(traits_of(encoding).storage);
   return dtypes;
-}
-inline constexpr DTypes kCacheTypes = storage_types(false);
-inline constexpr DTypes kCodeTypes = storage_types(true);
+}();
 
 // Whether a cache of this dtype is quantised.
 constexpr bool holds_codes(DType dtype) {
@@ -31,7 +27,8 @@ struct CacheNames {
 inline constexpr CacheNames kKeyNames{"key", "key_cache", "key_scale", "key_zero", "D"};
 inline constexpr CacheNames kValueNames{"value", "value_cache", "value_scale", "value_zero", "Dv"};
 
-// Admits a cache of shape [P, S, Hkv, D] or [P, S, Hkv, D / c, c], as yet without scales.
+// Admits a cache of shape [P, S, Hkv, D] or [P, S, Hkv, D / c, c], as yet without scales. With 4-bit codes
+// the last axis counts bytes.
 Cache check_cache(Checker& checker, const CacheNames& names, const Tensor& cache);
 
 // The value cache must be paged as the key cache is.

@@ -14,6 +14,9 @@ namespace attnkit::detail {
 struct CacheWrite {
   View rows;  // [token, head, channel]; not given for values that are left out
   Cache cache;
+
+  // With scales for each page, a row changes the codes of its whole page.
+  constexpr bool by_pages() const { return rows && cache.format.scale_per_page(); }
 };
 
 struct KvWrite {
@@ -23,6 +26,16 @@ struct KvWrite {
   CacheWrite values;
 
   constexpr int64_t slot_count() const { return keys.cache.pages * keys.cache.slots; }
+  constexpr bool by_pages() const { return keys.by_pages() || values.by_pages(); }
+
+  // Where pages are written whole, a plan depends on their shape.
+  template <class Visit>
+  void for_each_page_key(Visit& visit) const {
+    visit(by_pages() ? keys.cache.slots : 0);
+    if (!by_pages()) return;
+    for (const int64_t number : {heads, int64_t{keys.cache.channels}, int64_t{values.cache.channels}})
+      visit(number);
+  }
 };
 
 // The arguments that all the writing operators have.

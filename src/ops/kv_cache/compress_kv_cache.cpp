@@ -3,8 +3,19 @@
 #include <algorithm>
 #include <utility>
 
+#include "ops/kv_cache/cache_check.h"
+
 namespace attnkit::detail {
 namespace {
+
+// Of the rows that are codes already, only those of whole bytes have a mean.
+void check_can_merge(const Checker& checker, const CacheNames& names, const View& rows) {
+  const EncodingTraits traits = traits_of(encoding_of(rows.dtype).value());
+  if (traits.quantized && (!traits.is_integer || traits.bits != 8)) {
+    checker.fail(names.rows, " has dtype ", rows.dtype,
+                 ", but merge_starts needs rows that are not yet codes");
+  }
+}
 
 void check_head(const Checker& checker, const CompressProblem& p, int64_t sequence, int64_t head,
                 Range rows) {
@@ -64,6 +75,10 @@ CompressProblem make_problem(const CompressKvCache& op, Memory memory) {
   p.first_slots = checker.exact("first_slots", op.first_slots, kIndexTypes, per_head);
   p.windows = checker.exact("windows", op.windows, kIndexTypes, per_head);
   p.merge_starts = checker.exact("merge_starts", op.merge_starts, kIndexTypes, per_head);
+  if (p.merge_starts) {
+    check_can_merge(checker, kKeyNames, p.keys.rows);
+    check_can_merge(checker, kValueNames, p.values.rows);
+  }
   if (checker.reads_values()) {
     p.for_each_head(
         [&](int64_t sequence, int64_t head, Range rows) { check_head(checker, p, sequence, head, rows); });

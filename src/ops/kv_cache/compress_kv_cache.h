@@ -64,6 +64,7 @@ struct CompressProblem : KvWrite {
 
   template <class Visit>
   void for_each_plan_key(Memory memory, Visit visit) const {
+    for_each_page_key(visit);
     visit(heads);
     visit(keys.cache.heads);
     visit(keys.cache.channels);

@@ -23,13 +23,26 @@ struct WriteProblem : KvWrite {
   std::string_view op;
   View slots;
   std::optional<Rotation> rotation;
+  View key_residuals;  // [index, slot, head, channel]
+  int64_t residual_count = 0;
+  View residual_pages;  // [page]
+
+  // The index of the page's residuals, or -1.
+  ATTNKIT_HOST_DEVICE int64_t residuals_of(int64_t page) const {
+    return residual_pages ? residual_pages.integer(page) : -1;
+  }
 
   std::string_view name() const { return op; }
 
   template <class Visit>
   void for_each_plan_key(Memory memory, Visit visit) const {
+    for_each_page_key(visit);
     if (memory == Memory::kDevice) return visit(tokens);
-    for (int64_t token = 0; token < tokens; ++token) visit(slots.integer(token));
+    for (int64_t token = 0; token < tokens; ++token) {
+      const int64_t slot = slots.integer(token);
+      visit(slot);
+      if (by_pages() && slot >= 0) visit(residuals_of(slot / keys.cache.slots));
+    }
   }
 };
 

@@ -109,7 +109,7 @@ def quantization_cases(call, reads=True):
         scale = (torch.rand(shape) + 0.5) / 32
         yield f"{name}_scale", scale, int8_caches(call, names)
         yield f"{name}_scale", scale, int8_caches(call, [name])
-        if reads or len(shape) == 2:  # a write takes no zero point for each token
+        if reads or len(shape) == 2:  # a write chooses any zero point for each token
             # A zero point that all the keys share moves all of a row's scores alike, and so only its lse.
             lse = {"return_lse": True} if reads and name == "key" and len(shape) == 2 else {}
             yield f"{name}_zero", torch.rand(shape) * 40 + 20, int8_caches(call, names) | lse
@@ -265,8 +265,8 @@ OPERATORS = {
     "rope_quant_kvcache": (ONE_PATH, plain_rope, write_cases, check_rope),
     "compress_kv_cache": (ONE_PATH, plain_compress, write_cases, check_write),
 }
-# These change no result, and have tests of their own.
-NEUTRAL = ("plan", "max_context_len")
+# These change a result by its rounding at most, and have tests of their own.
+NEUTRAL = ("plan", "max_context_len", "share_prefixes", "key_residuals", "residual_pages")
 OPTIONS = [
     on_path(operator, name, path)
     for operator in reference.__all__

@@ -14,6 +14,7 @@ from attention_cases import (
     draw_call,
     draw_sparse_call,
     largest_error,
+    result_shape,
     slots_of,
     unfused,
 )
@@ -121,10 +122,8 @@ def sparse_in_pytorch(call, owners, dtype):
     lengths = (call["indices"] >= 0).sum(2)
     dense = {"query": call["query"], "context_lens": lengths, "causal": False}
     dense["block_tables"] = torch.arange(tokens * kv_heads).view(tokens, kv_heads, 1)
-    for name in "key", "value":
-        cache = torch.zeros(
-            tokens * kv_heads, count + 1, 1, call[f"{name}_cache"].shape[3:].numel(), dtype=dtype
-        )
+    for name, size in ("key", call["query"].shape[2]), ("value", result_shape(call)[2]):
+        cache = torch.zeros(tokens * kv_heads, count + 1, 1, size, dtype=dtype)
         for page, listed in enumerate(call["indices"].flatten(0, 1)):
             sequence = (int(owners[page // kv_heads]), page % kv_heads)[: call["context_lens"].ndim]
             place = slots_of(

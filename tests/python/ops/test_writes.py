@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from attention_cases import allowed_error, codes, largest_error
-from drawing import FLOATS, Draw, junk, same_bits
+from drawing import CODE_RANGES, FLOATS, Draw, junk, same_bits
 from write_cases import draw_compress, draw_rope, draw_write
 from write_checks import assert_rotated, assert_written, rope_terms, with_own_caches
 
@@ -35,7 +35,7 @@ def test_the_reference_quantizes_by_the_same_rule(seeds, name, draw):
         assert_written(before, call, f"seed {seed}")
 
 
-@pytest.mark.parametrize("dtype", [*FLOATS, torch.int8])
+@pytest.mark.parametrize("dtype", [*FLOATS, *CODE_RANGES])
 def test_rows_of_the_caches_dtype_keep_their_bits(dtype):
     key = codes((3, 2, 40 * dtype.itemsize)).view(dtype)
     cache = junk((1, 3, 2, 40), dtype)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from bad_calls import BAD_DENSE_VALUES, BAD_VALUES, PACKED, good_call, good_dense_call
-from drawing import same_bits
+from drawing import as_numpy, same_bits
 
 import attnkit
 
@@ -12,9 +12,7 @@ import attnkit
 @pytest.fixture(params=["torch", "numpy"])
 def as_kind(request):
     def convert(call):
-        return {
-            n: x.numpy() if request.param == "numpy" and torch.is_tensor(x) else x for n, x in call.items()
-        }
+        return {n: as_numpy(x) if request.param == "numpy" else x for n, x in call.items()}
 
     return convert
 

@@ -17,11 +17,12 @@ import numpy as np
 import pytest
 import torch
 from ascend_entry_points import ENTRY_POINTS
-from drawing import Draw
+from drawing import FP8, Draw, unpacked
 from entry_points import OWN, as_tuple, has_bounds
 from error_bounds import assert_within
 from guarded import guarded_results, tensor_copy
 from mutations import Mutant
+from write_checks import page_values
 
 import attnkit
 from attnkit import _core, ascend
@@ -39,6 +40,10 @@ CLEAR = re.compile(r"\b(needs?|takes a)\b|\(rule \w+|truth value of an array|dat
 def assert_close(name, result, exact, tolerance):
     result = tensor_copy(result)
     assert result.shape == exact.shape, name
+    if result.dtype in (torch.uint8, *FP8):  # neighbouring codes have neighbouring bits
+        result, exact = (
+            x.view(torch.int8) if x.dtype in FP8 else unpacked(x).char() for x in (result, exact)
+        )
     if not result.is_floating_point():
         tie = result.dtype == torch.int8  # a code may be rounded the other way
         assert ((result.long() - exact.long()).abs() <= tie).all(), name
@@ -51,6 +56,16 @@ def assert_close(name, result, exact, tolerance):
     close = ((result - exact).abs() <= tolerance * exact.abs().maximum(largest)) & exact.isfinite()
     wrong = ~(close | (result == exact) | exact.isnan())
     assert not wrong.any(), f"{name} has {result[wrong][:3].tolist()} for {exact[wrong][:3].tolist()}"
+
+
+def assert_close_pages(part, arguments, values):
+    """A tie may choose another grid for a page, so this compares what the codes stand for."""
+    names = f"{part}_cache", f"{part}_scale"
+    result, _ = page_values({name: tensor_copy(arguments[name]) for name in names}, part)
+    exact, step = page_values(values, part)
+    steps = 3 if values[names[0]].dtype == torch.uint8 else 1.5
+    assert not ((result - exact).abs() > steps * step.abs()).any(), part
+    assert torch.equal(result.isnan(), exact.isnan()), part
 
 
 def assert_within_derived_bounds(entry, values, results):
@@ -88,7 +103,11 @@ def is_accepted(entry, mutant):
         assert_close(f"result {index}", result, exact[index], tolerance)
     assert_within_derived_bounds(entry, values, results)
     for name in written:
-        assert_close(name, arguments[name], values[name], tolerance)
+        part = name.partition("_")[0]
+        if getattr(values.get(f"{part}_scale"), "ndim", 0) != 5:
+            assert_close(name, arguments[name], values[name], tolerance)
+        elif name.endswith("_cache"):
+            assert_close_pages(part, arguments, values)
     for name, block in written.items():
         block.array().view(f"V{block.dtype.itemsize}")[...] = b"\xff" * block.dtype.itemsize
         assert (block.bytes == 255).all(), f"it wrote between the elements of {name}"

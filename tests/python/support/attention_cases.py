@@ -4,13 +4,13 @@ import dataclasses
 import math
 
 import torch
-from drawing import FLOATS, Draw, junk
+from drawing import CODE_RANGES, FLOATS, FP8, Draw, junk, unpacked
 
 HEAD_SIZES = (1, 8, 17, 32, 40, 64, 64, 72, 80, 128, 128, 256)
 ROW_SHAPES = ((1, 1), (4, 1), (2, 2), (1, 3), (2, 4), (2, 5), (1, 6), (4, 7), (1, 8), (1, 16), (1, 64))
 
 
-def draw_call(seed, options=True, integer_query=False):
+def draw_call(seed, options=True, integer_query=False, longest=None):
     """The arguments of one call. Every slot and table entry that it should not read holds junk."""
     draw = Draw(seed)
     dtype = torch.int8 if integer_query else draw.choice(FLOATS)
@@ -22,7 +22,7 @@ def draw_call(seed, options=True, integer_query=False):
         key_size, value_size = draw.choice([(576, 512), (96, 64), (key_size, max(key_size // 2, 1))])
     per_head = options and draw.sometimes(0.2)
     batch = draw.randint(1, 4)
-    longest = draw.choice((5, 40, 150, 150, 1400 if key_size < 256 else 300))
+    longest = longest or draw.choice((5, 40, 150, 150, 1400 if key_size < 256 else 300))
     most_queries = draw.choice((1, 1, 3, 70 if group < 64 else 5))
     query_lens = [draw.randint(0, most_queries) if most_queries > 1 else 1 for _ in range(batch)]
     lengths = torch.randint(0, longest + 1, (batch, kv_heads) if per_head else (batch,))
@@ -45,16 +45,19 @@ def draw_call(seed, options=True, integer_query=False):
     if draw.sometimes():
         call["scale"] = draw.uniform(-1, 2) / math.sqrt(key_size)
     quantized = integer_query or (options and draw.sometimes(0.4))
+    code_dtype = torch.int8 if integer_query else draw.code_dtype(key_size | value_size)
     for name, size in ("key", key_size), ("value", value_size):
         if name == "value" and latent and call["key_cache"].ndim == 4:
-            cache = call["key_cache"][..., :size]
+            cache = call["key_cache"][..., : size // (2 if call["key_cache"].dtype == torch.uint8 else 1)]
         else:
-            is_int8 = integer_query or (quantized and not draw.sometimes(0.1))
-            cache = draw.cache(*used.shape, size, torch.int8 if is_int8 else dtype)
+            if not integer_query and name == "value" and draw.sometimes(0.25):
+                code_dtype = draw.code_dtype(size)
+            has_codes = integer_query or (quantized and not draw.sometimes(0.1))
+            cache = draw.cache(*used.shape, size, code_dtype if has_codes else dtype)
             rows = (int(used.sum()), *cache.shape[3:])
-            cache[used] = codes(rows) if is_int8 else torch.randn(rows).to(dtype)
+            cache[used] = codes(rows, code_dtype) if has_codes else torch.randn(rows).to(dtype)
         call[f"{name}_cache"] = cache
-        if cache.dtype == torch.int8:
+        if cache.dtype in CODE_RANGES:
             draw_quantization(draw, call, name, used, (kv_heads, size))
     if integer_query:
         call["query_scale"] = draw.view(
@@ -65,8 +68,22 @@ def draw_call(seed, options=True, integer_query=False):
     return call
 
 
-def codes(shape):
-    return torch.randint(-128, 128, shape, dtype=torch.int8)
+def codes(shape, dtype=torch.int8):
+    """Times `unit_scale`, they are about as large as normal numbers."""
+    if dtype in FP8:
+        return torch.randn(shape).to(dtype)
+    return torch.randint(-128, 128, shape, dtype=torch.int8).view(dtype)
+
+
+def unit_scale(dtype):
+    return {torch.int8: 1 / 70, torch.uint8: 16 / 70}.get(dtype, 1)
+
+
+def page_scales(shape, dtype):
+    """The scales and zero points of a cache [P, S, Hkv, D] of this dtype."""
+    pages, _, heads, channels = shape
+    scales = (torch.rand(pages, 1, heads, channels) + 0.5) * unit_scale(dtype)
+    return torch.stack([scales, torch.randn(scales.shape) / (7 * unit_scale(dtype))], 3)
 
 
 def draw_tables(lengths, page_size):
@@ -97,7 +114,14 @@ def per_slot(used, values):
 
 
 def draw_quantization(draw, call, name, used, channel_shape):
-    dtype = call["query"].dtype
+    dtype, code_dtype = call["query"].dtype, call[f"{name}_cache"].dtype
+    unit = unit_scale(code_dtype)
+    if code_dtype in FP8 and draw.sometimes(0.2):
+        return
+    if code_dtype not in FP8 and draw.sometimes(0.15 if dtype == torch.int8 else 0.4):
+        scales = page_scales((*used.shape, channel_shape[1]), code_dtype)
+        call[f"{name}_scale"] = draw.view(per_slot(used.any(1, True)[..., None, None], scales))
+        return
 
     def parameter(make, shape):
         values = per_slot(used, make(used.shape))[..., None] if draw.sometimes(0.4) else make(shape)
@@ -105,9 +129,9 @@ def draw_quantization(draw, call, name, used, channel_shape):
 
     per_head = dtype == torch.int8 and name == "key"
     shape = (channel_shape[0], 1) if per_head else draw.channel_shape(*channel_shape)
-    call[f"{name}_scale"] = parameter(lambda s: (torch.rand(s) + 0.5) / 70, shape)
-    if draw.sometimes(0.4):
-        zero = parameter(lambda s: torch.randn(s) * 10, draw.channel_shape(*channel_shape))
+    call[f"{name}_scale"] = parameter(lambda s: (torch.rand(s) + 0.5) * unit, shape)
+    if code_dtype not in FP8 and draw.sometimes(0.4):
+        zero = parameter(lambda s: torch.randn(s) / (7 * unit), draw.channel_shape(*channel_shape))
         call[f"{name}_zero"] = zero.int() if zero.ndim <= 2 and draw.sometimes() else zero
 
 
@@ -145,6 +169,9 @@ def draw_options(draw, call, used, longest):
 def quantization_of(call, name, place, head, kv_heads):
     """A cache's scale and zero point at these slots, each broadcasting to [slots, D]."""
 
+    if getattr(both := call.get(f"{name}_scale"), "ndim", 0) == 5:
+        return both[place[0], 0, head % both.shape[2]].double().unbind(1)
+
     def parameter(suffix, default):
         x = call.get(f"{name}_{suffix}")
         x = torch.as_tensor(default if x is None else x, dtype=torch.float64)
@@ -159,7 +186,7 @@ def cached_rows(call, name, place, head, kv_heads):
     """The keys or values [slots, D] that one head holds at these slots, in fp64."""
     cache = call[f"{name}_cache"]
     scale, zero = quantization_of(call, name, place, head, kv_heads)
-    return (cache[(*place, head % cache.shape[2])].flatten(1).double() - zero) * scale
+    return (unpacked(cache[(*place, head % cache.shape[2])].flatten(1)) - zero) * scale
 
 
 @dataclasses.dataclass
@@ -226,7 +253,8 @@ def additive(mask):
 
 
 def result_shape(call):
-    return (*call["query"].shape[:2], math.prod(call["value_cache"].shape[3:]))
+    values = call["value_cache"]
+    return (*call["query"].shape[:2], math.prod(values.shape[3:]) * (2 if values.dtype == torch.uint8 else 1))
 
 
 def unfused(call, dtype):
@@ -259,6 +287,38 @@ def allowed_error(baseline, exact):
     return (4 if baseline.dtype == torch.float32 else 2) * largest_error(baseline, exact) + last_place
 
 
+def with_shared_prefixes(draw, call):
+    """A batch of forks of the call's sequences, with their tokens. Each leaves its sequence at some page, or
+    stops early, and a fork may be forked again."""
+    page_size, (tokens, heads, _) = call["key_cache"].shape[1], call["query"].shape
+    tables, lengths = list(call["block_tables"]), list(call["context_lens"])
+    origins = list(range(len(tables)))
+    for _ in range(draw.choice((1, 3, 9))):
+        parent = draw.randrange(len(tables))
+        table, length = tables[parent].clone(), lengths[parent]
+        if draw.sometimes(0.7):  # its whole pages from some entry on take another order
+            whole = int(length.min()) // page_size
+            first = draw.randint(whole // 3, whole)
+            table[..., first:whole] = table[..., first:whole].flip(-1)
+        tables.append(table)
+        lengths.append((length - draw.choice((0, 1, 70))).clamp(min=0))
+        origins.append(origins[parent])
+    order = torch.randperm(len(tables))
+    sequences = torch.tensor(origins)[order]
+    own_tokens = torch.arange(tokens).split(call["query_lens"].tolist() if "query_lens" in call else 1)
+    rows = torch.cat([own_tokens[b] for b in sequences])
+    forks = {"block_tables": torch.stack(tables)[order], "context_lens": torch.stack(lengths)[order]}
+    for name, x in call.items():
+        if name in ("query_lens", "sequence_scale") or (name == "alibi_slopes" and x.ndim == 2):
+            forks[name] = x[sequences]
+        elif name in ("query", "query_positions") or (name, getattr(x, "ndim", 0)) in BY_TOKEN:
+            forks[name] = x[rows]
+    # Forks with the same query would hide a row that went to the wrong one.
+    forks["query"] = forks["query"][torch.randperm(len(rows))][:, torch.randperm(heads)]
+    return call | forks | {"share_prefixes": True}
+
+
+BY_TOKEN = (("mask", 3), ("query_scale", 2))  # with these ranks, these arguments have a row for each token
 QUERY_AND_KEYS = ("query", "key_cache", "block_tables", "context_lens", "query_lens")
 
 

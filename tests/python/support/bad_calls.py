@@ -114,7 +114,28 @@ SCALES = [
         r"key_scale has shape \[4, 8, 2\], but needs \[P=4, S=8, Hkv=2, 1\]",
     ),
 ]
+FP8_CACHES = {name: x.to(torch.float8_e5m2) for name, x in INT8_CACHES.items()}
+BY_PAGE = SCALED | {"key_scale": torch.ones(4, 1, 2, 2, 16)}
+SCALES += [
+    (FP8_CACHES | {"key_scale": 0.1, "key_zero": 1}, "key_zero is given, but zero points need integer codes"),
+    (BY_PAGE | FP8_CACHES, "key_scale has 5 axes, but zero points need integer codes"),
+    (BY_PAGE | {"key_zero": 1}, "key_zero is given, but needs to be left out"),
+    (
+        SCALED | {"key_scale": torch.ones(4, 8, 2, 2, 16)},
+        r"key_scale has shape .* needs \[P=4, 1, Hkv=2, 2, D=16\]",
+    ),
+    (SCALED | {"key_scale": BY_PAGE["key_scale"].half()}, "key_scale has dtype float16, but needs float32"),
+    ({"key_cache": torch.zeros(4, 8, 2, 8).byte()}, "key_scale is missing, but the uint8 key_cache needs it"),
+    ({"key_cache": torch.zeros(4, 8, 2, 513).byte()}, "key_cache has 1026 channels a head"),
+]
+PER_TOKEN = torch.ones(4, 8, 2, 1)
 ROWS = [
+    (SCALED | {"key_zero": PER_TOKEN}, "key_zero is given, but a write takes a zero point only per channel"),
+    (
+        SCALED | {"key_scale": PER_TOKEN.half(), "key_zero": PER_TOKEN},
+        "key_scale and key_zero have dtypes float16 and float32, but need float32",
+    ),
+    (SCALED | {"key_scale": PER_TOKEN, "key_zero": PER_TOKEN}, "key_scale overlaps key_zero"),
     (SCALED | {"key_scale": torch.ones(4, 8, 2, 1), "key_zero": 1}, "key_zero is given, but a write takes"),
     ({"value": None}, "value is missing"),
     ({"value_cache": None}, "value_cache is missing"),
@@ -125,7 +146,16 @@ ROWS = [
     ({"value": torch.zeros(3, 2, 16).half()}, "value has dtype float16, but needs value_cache's float32"),
     ({"value": torch.zeros(2, 2, 16)}, r"value has shape \[2, 2, 16\]"),
 ]
+RESIDUALS = BY_PAGE | {"key_residuals": torch.zeros(2, 8, 2, 16).char(), "residual_pages": T([0, 1, 7, -1])}
 SLOTS = [
+    (RESIDUALS | {"residual_pages": None}, "residual_pages is missing"),
+    (RESIDUALS | {"key_residuals": None}, "key_residuals is missing"),
+    (RESIDUALS | SCALED, r"key_residuals is given, but needs a key_scale \[P, 1, Hkv, 2, D\]"),
+    (
+        RESIDUALS | {"residual_pages": T([0, 2, 0, -1])},
+        r"residual_pages\[1\] is 2, but needs to be one of the 2",
+    ),
+    (RESIDUALS | {"residual_pages": T([0, 1, 7, 0])}, r"residual_pages\[3\] is 0, but needs to differ"),
     ({"slots": T([0, 1, 32])}, r"slots\[2\] is 32, but needs to be below 32"),
     ({"slots": T([0, 1])}, r"slots has shape \[2\]"),
 ]
@@ -136,6 +166,10 @@ ROPE = [
     ({"query": torch.ones(3, 4, 16).half()}, "key has dtype float32, but needs the query's float16"),
 ]
 COMPRESS = [
+    (
+        FP8_CACHES | {"key": torch.zeros(3, 2, 16).to(torch.float8_e5m2), "merge_starts": T([[0, 0]])},
+        "key has dtype float8_e5m2, but merge_starts needs rows that are not yet codes",
+    ),
     ({"first_slots": T([[0, 30]])}, r"first_slots\[0, 1\] is 30, but needs to leave room for 3 tokens"),
     ({"windows": T([[2, -1]])}, r"windows\[0, 1\] is -1"),
     ({"merge_starts": T([[2, 0]])}, r"merge_starts\[0, 0\] is 2 with a window of 2"),

@@ -7,6 +7,10 @@ import random
 import torch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+# The least and the greatest code of each dtype of quantised cache. A uint8 holds two codes.
+CODE_RANGES = {torch.int8: (-128, 127), torch.uint8: (-8, 7)}
+CODE_RANGES |= {dtype: (torch.finfo(dtype).min, torch.finfo(dtype).max) for dtype in FP8}
 CACHE_LAYOUTS = ("dense", "dense", "head-major", "padded", "grouped", "channel-major")
 
 
@@ -23,9 +27,17 @@ def same_bits(a, b):
 def as_numpy(x):
     if not torch.is_tensor(x):
         return x
-    if x.dtype != torch.bfloat16:
+    if x.dtype not in (torch.bfloat16, *FP8):
         return x.numpy()
-    return x.view(torch.int16).numpy().view(importlib.import_module("ml_dtypes").bfloat16)
+    dtype = getattr(importlib.import_module("ml_dtypes"), str(x.dtype).removeprefix("torch."))
+    return x.view(torch.int16 if x.itemsize == 2 else torch.int8).numpy().view(dtype)
+
+
+def unpacked(rows):
+    """The codes or the values that these elements of a cache hold, in fp64."""
+    if rows.dtype == torch.uint8:
+        return torch.stack([rows & 15, rows >> 4], -1).flatten(-2).double() - 8
+    return rows.double()
 
 
 class Draw(random.Random):
@@ -53,9 +65,14 @@ class Draw(random.Random):
         """Gives a view of x in fp32, or at times in the activations' dtype."""
         return self.view(x.to(dtype if dtype in FLOATS and self.sometimes() else torch.float32))
 
+    def code_dtype(self, channels):
+        """The dtype of a quantised cache that can have this many channels."""
+        return self.choice((torch.int8, torch.int8, *FP8, *[torch.uint8] * (3 if channels % 2 == 0 else 0)))
+
     def cache(self, pages, slots, heads, channels, dtype):
         """A view [P, S, Hkv, ...] of junk."""
         layout = self.choice(CACHE_LAYOUTS)
+        channels //= 2 if dtype == torch.uint8 else 1
         if layout == "head-major":
             return junk((pages, heads, slots, channels), dtype).transpose(1, 2)
         if layout == "padded":

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 import torch
-from attention_cases import QUERY_AND_KEYS, draw_call, draw_sparse_call
+from attention_cases import QUERY_AND_KEYS, draw_call, draw_sparse_call, result_shape, with_shared_prefixes
 from dense_cases import DENSE_OPERANDS, draw_dense
 from drawing import FLOATS, junk
 from error_bounds import dense_bounds, floyd_bounds, half_ulp, merge_bounds, paged_bounds, sparse_bounds
@@ -43,8 +43,9 @@ def as_tuple(results):
 
 
 def with_out(draw, call):
-    shape = (*call["query"].shape[:2], math.prod(call["value_cache"].shape[3:]))
-    out = draw.view(junk(shape, call["query"].dtype if call["query"].itemsize > 1 else draw.choice(FLOATS)))
+    out = draw.view(
+        junk(result_shape(call), call["query"].dtype if call["query"].itemsize > 1 else draw.choice(FLOATS))
+    )
     return call | {"return_lse": draw.sometimes(0.5)} | ({"out": out} if draw.sometimes(0.5) else {})
 
 
@@ -54,7 +55,11 @@ def with_promised_length(draw, call):
 
 
 def draw_paged(draw):
-    call = with_promised_length(draw, draw_call(draw.getrandbits(32), integer_query=draw.sometimes(0.15)))
+    shares = draw.sometimes(0.2)
+    call = draw_call(
+        draw.getrandbits(32), integer_query=draw.sometimes(0.15), longest=300 if shares else None
+    )
+    call = with_promised_length(draw, with_shared_prefixes(draw, call) if shares else call)
     return dict.fromkeys(("scale", "window", "lookahead", "softcap", "out_dtype")) | with_out(draw, call)
 
 

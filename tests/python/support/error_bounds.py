@@ -18,6 +18,7 @@ import math
 import torch
 from attention_cases import additive, kv_heads_of, quantization_of, result_shape
 from dense_cases import batches_of, joined
+from drawing import CODE_RANGES, FP8
 
 DEVIATIONS = 4
 U = 2.0**-24  # fp32's unit roundoff
@@ -133,7 +134,7 @@ class Attention:
     sinks: torch.Tensor | float = -math.inf
     gains: torch.Tensor | float = 1.0  # dropout's
     key_count: int | None = None  # how many terms a row adds up, if not its visible keys
-    int8_dot_spread: torch.Tensor | float = 0.0  # what an int8 cache adds to a dot product's spread
+    code_dot_spread: torch.Tensor | float = 0.0  # what a quantised cache adds to a dot product's spread
 
     def __post_init__(self):
         self._score()
@@ -148,7 +149,7 @@ class Attention:
         dots, spread = self._dots(self.query, self.keys)
         scores = (dots + self.slot_bias) * self.scale
         # Up to four factors make the scale, and the sum with the slot's bias is rounded too.
-        spread = self.scale**2 * (spread + self.int8_dot_spread + 5 * U**2 * (dots**2 + self.slot_bias**2))
+        spread = self.scale**2 * (spread + self.code_dot_spread + 5 * U**2 * (dots**2 + self.slot_bias**2))
         self.slope, self.slope_spread = self.scale, 0.0
         if self.softcap:
             tanh = torch.tanh(scores / self.softcap)
@@ -182,8 +183,8 @@ class Attention:
         self.sum_relative = self.passed_to_sum + U**2 * self.count
 
     def lse_bound(self):
-        """An int8 cache's roundings can shift all of a row's scores alike, which only the lse shows."""
-        shift = row_sums((self.weights * self.slope**2 * self.int8_dot_spread).where(self.weights > 0, 0))
+        """A quantised cache's roundings can shift all of a row's scores alike, which only the lse shows."""
+        shift = row_sums((self.weights * self.slope**2 * self.code_dot_spread).where(self.weights > 0, 0))
         return bound_of((self.sum_relative + shift)[..., 0])
 
     def _weight_spread(self, rounded=True):
@@ -211,11 +212,11 @@ class Attention:
         out, spread = self._over_keys(self.weights * self.gains, self._weight_spread(rounded), self.values)
         return out, spread + U**2 * self.count * out**2  # the divisor is a sum too
 
-    def out_bound(self, int8_spread=0.0):
+    def out_bound(self, code_spread=0.0):
         out, spread = self._out()
         # Equal weights are all rounded the same way, so their errors add up. The same term covers a divisor
         # that sums the weights as they were rounded.
-        return bound_of(spread + int8_spread) + as_operand(out, self.dtype)
+        return bound_of(spread + code_spread) + as_operand(out, self.dtype)
 
     def _delta(self, grad_out, grad_lse, dp, out_is_rounded):
         """dO . O - dlse, and its spread."""
@@ -277,20 +278,21 @@ class Attention:
 ONE_HEAD = Axes("ig", ("j",))
 
 
-def int8_dot_spread(query, keys, scale, zero, dtype):
-    """What keys of int8 codes add to the dot products' spread, beside a query of `dtype`."""
+def code_dot_spread(query, keys, scale, zero, dtype, are_integers, per_page):
+    """What keys of codes add to the dot products' spread, beside a query of `dtype`."""
     # A GPU widens each key to the query's dtype. A CPU takes the codes' and the zero point's dots apart.
     apart = (keys + zero * scale) ** 2 + (zero * scale).expand_as(keys) ** 2
     spread = query**2 @ (as_operand(keys, dtype) ** 2 + sum_spread(keys.shape[1], apart, apart)).T
-    if dtype == torch.bfloat16:
+    if dtype == torch.bfloat16 and are_integers:
         # A CPU rounds the scale-folded query to 16-bit fixed point, or to 15 bits in the widest heads.
         half_step = 2.0**-15 * query.abs().amax(-1, keepdim=True) * scale.abs().amax(-1)
-        spread = spread + half_step**2 * ((keys / scale) ** 2).sum(-1)
+        # A page's zero points meet the query before it is rounded, and any others after.
+        spread = spread + half_step**2 * ((keys / scale + zero * per_page) ** 2).sum(-1)
     return spread
 
 
-def int8_out_bound(attention, scale, zero, levels):
-    """The output's bound over values of int8 codes, whose weights may be rounded to `levels` steps."""
+def code_out_bound(attention, scale, zero, levels):
+    """The output's bound over values of codes, whose weights may be rounded to `levels` steps."""
     p, (values,) = attention.weights, attention.values
     apart = (values + zero * scale) ** 2 + (zero * scale).expand_as(values) ** 2
     spread = p**2 @ as_operand(values, attention.dtype) ** 2 + sum_spread(attention.count, 0, p**2 @ apart)
@@ -311,16 +313,16 @@ def int8_out_bound(attention, scale, zero, levels):
 
 def paged_bounds(call, key_count=None):
     """Bounds paged_attention's out and lse. An int8 query has to be in online mode."""
-    query = call["query"]
+    query, key_dtype, value_dtype = call["query"], call["key_cache"].dtype, call["value_cache"].dtype
     dtype = query.dtype if query.is_floating_point() else torch.float32
     out = torch.zeros(result_shape(call), dtype=torch.float64)
     lse = torch.zeros(out.shape[:2], dtype=torch.float64)
     for head in kv_heads_of(call):
         extra = 0.0
-        if call["key_cache"].dtype == torch.int8:
-            extra = int8_dot_spread(
-                head.query, head.keys, *quantization_of(call, "key", *head.location), dtype
-            )
+        if key_dtype in CODE_RANGES:
+            scale, zero = quantization_of(call, "key", *head.location)
+            per_page = getattr(call.get("key_scale"), "ndim", 0) == 5
+            extra = code_dot_spread(head.query, head.keys, scale, zero, dtype, key_dtype not in FP8, per_page)
         attention = Attention(
             *(ONE_HEAD, dtype, head.query, [head.keys], [head.values]),
             scale=call.get("scale", query.shape[-1] ** -0.5) * head.sequence_scale,
@@ -329,12 +331,12 @@ def paged_bounds(call, key_count=None):
             biases=(head.alibi, head.mask),
             sinks=head.sinks,
             key_count=key_count,
-            int8_dot_spread=extra,
+            code_dot_spread=extra,
         )
         lse[head.index] = attention.lse_bound()
-        if call["value_cache"].dtype == torch.int8:
-            levels = {torch.int8: 127, torch.bfloat16: 2**15 - 1}.get(query.dtype)
-            out[head.index] = int8_out_bound(
+        if value_dtype in CODE_RANGES:
+            levels = None if value_dtype in FP8 else {torch.int8: 127, torch.bfloat16: 32639}.get(query.dtype)
+            out[head.index] = code_out_bound(
                 attention, *quantization_of(call, "value", *head.location), levels
             )
         else:

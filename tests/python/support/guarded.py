@@ -16,7 +16,7 @@ _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 def numpy_dtype(dtype):
     name = str(dtype).removeprefix("torch.")
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def tensor_copy(x):
@@ -24,8 +24,8 @@ def tensor_copy(x):
     if torch.is_tensor(x):
         return x.detach().clone()
     array = np.array(x, order="C")
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if hasattr(ml_dtypes, array.dtype.name):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)
 
 

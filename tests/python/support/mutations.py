@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 import torch
-from drawing import FLOATS
-from guarded import Guarded, numpy_dtype, tensor_copy
+from drawing import FLOATS, FP8, as_numpy
+from guarded import Guarded, tensor_copy
 
 DTYPES = (*FLOATS, torch.float64, torch.complex64, torch.bool, torch.uint8, torch.int8, torch.int16)
-DTYPES += (torch.int32, torch.int64)
+DTYPES += (torch.int32, torch.int64, *FP8)
 EXTREMES = (-1, -2, 2**31 - 1, -(2**31), 2**31, 2**32, 2**32 + 1, 2**62, 2**63 - 1, -(2**63))
 STRANGERS = (None, "1", [1], 1j)
 # No finite number is large, as the scores would be too far apart for any dtype to give fp64's answer.
@@ -87,7 +87,7 @@ class Mutant:
         if name is None:
             return None
         if not (dtype.is_floating_point or dtype == torch.bool) and x.is_floating_point():
-            x = x.nan_to_num(1, 1, 1).clamp(-9, 9)
+            x = x.double().nan_to_num(1, 1, 1).clamp(-9, 9)
         return self._set(name, x.to(dtype))
 
     def layout(self):
@@ -178,8 +178,7 @@ class Mutant:
             block = homes.get(place)  # a view of an earlier argument stays one, as MLA's values do
             if block is None or any(map(int.__gt__, x.shape, block.shape)):
                 block = homes[place] = Guarded(x.shape, strides, x.dtype, self.draw.sometimes(0.7), shift)
-                bits = x.view(torch.int16) if x.dtype == torch.bfloat16 else x
-                block.array()[...] = bits.numpy().view(numpy_dtype(x.dtype))
+                block.array()[...] = as_numpy(x)
             part = (*map(slice, x.shape), ...)
             arguments[name] = (block.array() if self.as_numpy else block.tensor())[part]
             values[name], blocks[name] = tensor_copy(block.array()[part]), block

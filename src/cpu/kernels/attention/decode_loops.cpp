@@ -73,7 +73,8 @@ template <class Loader, int Rows>
 }
 
 template <class Loader>
-void qk(Matrix queries, int rows, const TileRows& keys, float* scores, Prefetcher& prefetcher) {
+void qk(Matrix queries, int rows, const TileRows& keys, float* scores, float* /*scratch*/,
+        Prefetcher& prefetcher) {
   for_row_tiles<kDecodeTileRows>(rows, [&](int64_t row, auto length, int tiles) {
     for (; tiles > 0; --tiles, row += length) {
       qk_rows<Loader, length>(queries.at(row, 0), rows, keys, scores + row * kTileKeys, prefetcher);
@@ -110,7 +111,7 @@ template <class Loader, int Rows>
 
 template <class Loader>
 void pv(float* weights, const float* gains, int rows, const TileRows& values, Matrix outputs,
-        Prefetcher& prefetcher) {
+        float* /*scratch*/, Prefetcher& prefetcher) {
   for_row_tiles<kDecodeTileRows>(rows, [&](int64_t row, auto length, int tiles) {
     for (; tiles > 0; --tiles, row += length) {
       pv_rows<Loader, length>(weights + row * kTileKeys, gains + row, rows, values, outputs.at(row, 0),
@@ -125,6 +126,7 @@ constexpr DecodeLoops kLoops{qk<Loader>, pv<Loader>, Loader::kKeyOrder, Loader::
 }  // namespace
 
 const DecodeLoops& decode_loops_for(Operands operands, Encoding encoding) {
+  if (detail::values_per_element(encoding) == 2) return kNibbleLoops;
   return *with_operands_and_codec<const DecodeLoops*>(
       operands, encoding, []<Operands Kind, class AnyCodec>(Constant<Kind>, AnyCodec) {
         return &kLoops<BlockLoader<typename VectorKernelFor<Kind>::Dot, AnyCodec>>;

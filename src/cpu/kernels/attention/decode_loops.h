@@ -14,15 +14,25 @@ inline constexpr int kDecodeTileRows = 4;
 // `rows` rows, and rows of scores or weights lie kTileKeys words apart.
 struct DecodeLoops {
   // scores[row][key] = queries[row] . key
-  void (*qk)(Matrix queries, int rows, const TileRows& keys, float* scores, Prefetcher& prefetcher);
+  void (*qk)(Matrix queries, int rows, const TileRows& keys, float* scores, float* scratch,
+             Prefetcher& prefetcher);
   // outputs[row] += gains[row] * the sum of weights[row][key] * value
   void (*pv)(float* weights, const float* gains, int rows, const TileRows& values, Matrix outputs,
-             Prefetcher& prefetcher);
+             float* scratch, Prefetcher& prefetcher);
   // The orders of the channels of the queries and of the outputs.
   ChannelOrder key_order;
   ChannelOrder value_order;
+  int subtile_keys = kSubtileKeys;  // the most keys that a call takes
 };
 
 const DecodeLoops& decode_loops_for(Operands operands, Encoding encoding);
+
+// The loops for 4-bit codes, on 16-bit fixed-point queries and weights. Only they use `scratch`. They read a
+// key's channels in steps of kNibbleDepthStep, and ask the prefetcher for kNibblePace times the bytes that
+// they read.
+extern const DecodeLoops kNibbleLoops;
+inline constexpr int kNibbleDepthStep = 32;
+inline constexpr int kNibblePace = 2;
+int64_t nibble_scratch_floats(int channels);
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -2,7 +2,6 @@
 // the online softmax, and the PV product.
 
 #include "cpu/kernels/dense/forward.h"
-#include "cpu/kernels/attention/decode_loops.h"
 #include "cpu/kernels/attention/item_state.h"
 #include "cpu/kernels/attention/mask_skipper.h"
 #include "cpu/kernels/entry_points.h"
@@ -18,23 +17,38 @@ class DecodePath {
 
   explicit DecodePath(ItemState& state)
       : s_(state),
-        key_loops_(decode_loops_for(Gemm::kOperands, state.p.keys.format.encoding)),
-        value_loops_(decode_loops_for(Gemm::kOperands, state.p.values.format.encoding)) {}
+        key_loops_(decode_loops_for(Gemm::kOperands, state.reading.keys.encoding)),
+        value_loops_(decode_loops_for(Gemm::kOperands, state.reading.values.encoding)),
+        key_step_(key_loops_.subtile_keys),
+        folder_(state.p.keys, state.item, state.scratch.for_folder) {
+    // The keys that are multiplied together have to share their scales.
+    while (s_.reading.folds_key_pages && s_.p.keys.slots % key_step_ != 0) key_step_ /= 2;
+  }
 
-  const ChannelOrder& query_order() const { return key_loops_.key_order; }
   const ChannelOrder& output_order() const { return value_loops_.value_order; }
+
+  void load_rows() {
+    if (s_.reading.folds_key_pages) {
+      load_queries(s_.p, s_.item, QueryPacking::of<VectorKernelFor<Operands::kFloat32>>(key_loops_.key_order),
+                   {s_.all.rows, folder_.queries(), s_.all.outputs});
+    } else {
+      load_queries(s_.p, s_.item, QueryPacking::of<Gemm>(key_loops_.key_order), s_.all);
+    }
+  }
 
   void attend(const KvTile& tile, const KvTile& following) {
     const Matrix scores{s_.scratch.scores, kTileKeys};
     float* gains = s_.scratch.gains;
     Prefetcher& prefetcher = s_.planner.prefetcher();
-    for (int subtile = 0; subtile < tile.subtiles(); ++subtile) {
-      const int lane = tile.subtile_lane(subtile);
-      s_.planner.before_subtile(tile, subtile, following);
+    int step = 0;
+    for (int lane = tile.begin & -key_step_; lane < tile.end; lane += key_step_) {
+      s_.planner.before_subtile(tile, step++, following);
+      if (kMayFold && s_.reading.folds_key_pages) folder_.fold<Gemm>(tile.page_at(lane), s_.all.queries);
       for_heads(s_.keys.in_place(), [&](Range heads, int64_t row) {
-        key_loops_.qk(s_.all.queries.at(row, 0), s_.head_rows, s_.keys.rows(heads, lane, kSubtileKeys),
-                      scores.row(row) + lane, prefetcher);
+        key_loops_.qk(s_.all.queries.at(row, 0), s_.head_rows, s_.key_rows(heads, lane, key_step_),
+                      scores.row(row) + lane, s_.scratch.for_loops, prefetcher);
       });
+      if (kMayFold && s_.reading.folds_key_pages) folder_.unfold(scores.at(0, lane), key_step_);
     }
     // Every head has the same tokens, and so sees the same keys.
     const TileRule rule = s_.rule_for(tile, visibility_of(s_.all.rows, s_.head_rows, tile.keys()));
@@ -43,20 +57,23 @@ class DecodePath {
       OnlineSoftmax<Gemm>(s_.p, rule, s_.terms)
           .step(s_.all.rows + row, s_.head_rows, scores.at(row, 0), s_.all.outputs.at(row, 0), gains + row);
     });
-    for (int subtile = 0; subtile < tile.subtiles(); ++subtile) {
-      const int lane = tile.subtile_lane(subtile);
-      s_.planner.before_subtile(tile, tile.subtiles() + subtile, following);
+    const int value_step = value_loops_.subtile_keys;
+    for (int lane = tile.begin & -value_step; lane < tile.end; lane += value_step) {
+      s_.planner.before_subtile(tile, step++, following);
       for_heads(s_.values.in_place() && s_.fallback == nullptr, [&](Range heads, int64_t row) {
         const Matrix weights = scores.at(row, Gemm::a_words(lane));
         const Matrix outputs = s_.all.outputs.at(row, 0);
-        value_loops_.pv(weights.data, gains + row, s_.head_rows, s_.value_rows(heads, lane, kSubtileKeys),
-                        outputs, prefetcher);
+        value_loops_.pv(weights.data, gains + row, s_.head_rows, s_.value_rows(heads, lane, value_step),
+                        outputs, s_.scratch.for_loops, prefetcher);
         if (s_.fallback != nullptr) s_.fallback->add_back<Gemm>(weights, s_.head_rows, outputs);
       });
     }
   }
 
  private:
+  static constexpr bool kMayFold =
+      Gemm::kOperands == Operands::kFloat32 || Gemm::kOperands == Operands::kInt16;
+
   // Calls body(heads, their first row) for all the item's heads at once, or one by one.
   template <class Body>
   void for_heads(bool at_once, Body body) const {
@@ -69,6 +86,8 @@ class DecodePath {
   ItemState& s_;
   const DecodeLoops& key_loops_;
   const DecodeLoops& value_loops_;
+  int key_step_;
+  PageFolder folder_;
 };
 
 // For many rows a head, which share each tile of keys and values once it is packed.
@@ -79,11 +98,12 @@ class PrefillPath {
 
   explicit PrefillPath(ItemState& state)
       : s_(state),
-        key_packers_(packers_for(Gemm::kOperands, state.p.keys.format.encoding)),
-        value_packers_(packers_for(Gemm::kOperands, state.p.values.format.encoding)) {}
+        key_packers_(packers_for(Gemm::kOperands, state.reading.keys.encoding)),
+        value_packers_(packers_for(Gemm::kOperands, state.reading.values.encoding)) {}
 
-  const ChannelOrder& query_order() const { return key_packers_.depth_order; }
   const ChannelOrder& output_order() const { return value_packers_.column_order; }
+
+  void load_rows() { load_queries(s_.p, s_.item, QueryPacking::of<Gemm>(key_packers_.depth_order), s_.all); }
 
   void attend(const KvTile& tile, const KvTile& /*following*/) {
     for (int64_t head = s_.item.kv_heads.begin; head < s_.item.kv_heads.end; ++head) attend_head(tile, head);
@@ -95,7 +115,7 @@ class PrefillPath {
     Prefetcher& prefetcher = s_.planner.prefetcher();
     s_.terms.load(s_.p, tile, head);
     const PackedB keys =
-        key_packers_.b_columns(s_.keys.rows({head, head + 1}, 0, kTileKeys), s_.scratch.packed_keys);
+        key_packers_.b_columns(s_.key_rows({head, head + 1}, 0, kTileKeys), s_.scratch.packed_keys);
     PackedB values{};  // packed only once some row needs them
     MaskSkipper<Gemm> skipper(s_.p, keys);
     const int64_t end = s_.first_row(head + 1);
@@ -125,11 +145,11 @@ class PrefillPath {
 };
 
 template <class Path>
-void run_item(const AttentionProblem& p, const AttentionItem& item, const AttentionScratch& scratch,
-              float* states) {
+void run_item(const AttentionProblem& p, const AttentionItem& item, const Reading& reading,
+              const AttentionScratch& scratch, float* states) {
   using Gemm = typename Path::Gemm;
   [[maybe_unused]] const typename Gemm::ThreadSetup setup;
-  ItemState s(Gemm{}, p, item, scratch);
+  ItemState s(Gemm{}, p, item, reading, scratch);
   Path path(s);
   const int64_t rows = s.first_row(item.kv_heads.end);
   const int64_t output_floats = rows * s.all.outputs.stride;
@@ -148,10 +168,10 @@ void run_item(const AttentionProblem& p, const AttentionItem& item, const Attent
       path.attend(*tile, walk.following());
     }
   };
-  load_queries(p, item, QueryPacking::of<Gemm>(path.query_order()), s.all);
+  path.load_rows();
   sweep(nullptr);
   if (!all_finite(s.all.outputs.data, output_floats)) {
-    NonFiniteFallback fallback(p.values, path.output_order());
+    NonFiniteFallback fallback(reading.values.encoding, path.output_order());
     sweep(&fallback);
   }
   for (int64_t r = 0; divides_by_rounded_sum<Gemm>(p) && r < rows; ++r) {
@@ -161,8 +181,13 @@ void run_item(const AttentionProblem& p, const AttentionItem& item, const Attent
   finish_rows(p, item, path.output_order(), s.all, states);
 }
 
-Operands operands_of(const AttentionProblem& p) {
-  return operands_for(p.query.dtype, p.keys.format, p.values.format);
+void run_split(const AttentionProblem& p, const AttentionItem& item, const AttentionScratch& scratch,
+               float* states) {
+  const Reading reading = reading_for_attention(p, item.prefill);
+  detail::with_constant(reading.operands, [&]<Operands Kind>(Constant<Kind>) {
+    if (item.prefill) return run_item<PrefillPath<MicroKernelFor<Kind>>>(p, item, reading, scratch, states);
+    run_item<DecodePath<VectorKernelFor<Kind>>>(p, item, reading, scratch, states);
+  });
 }
 
 }  // namespace
@@ -171,10 +196,9 @@ template <>
 void reserve_workspace(const AttentionProblem& problem, AttentionSchedule& schedule) {
   Arena counter;
   take_panel_memory(problem, schedule, counter);
-  with_micro_kernel(operands_of(problem), [&](auto gemm) {
-    if (schedule.max_rows == 0) return;
-    [[maybe_unused]] const AttentionScratch counted(gemm, problem, schedule, counter);
-  });
+  if (schedule.max_rows > 0) {
+    [[maybe_unused]] const AttentionScratch counted(problem, schedule, counter);
+  }
   schedule.scratch_bytes = counter.used();
 }
 
@@ -187,11 +211,12 @@ void run_task(const AttentionProblem& problem, const AttentionSchedule& schedule
   if (item.in_panels) return attend_in_panels(problem, schedule, item, arena, states);
   // Each path keeps to its own memory, since the redzones of one would lie inside the other's arrays.
   take_panel_memory(problem, schedule, arena);
-  detail::with_constant(operands_of(problem), [&]<Operands Kind>(Constant<Kind>) {
-    const AttentionScratch scratch(MicroKernelFor<Kind>{}, problem, schedule, arena);
-    if (item.prefill) return run_item<PrefillPath<MicroKernelFor<Kind>>>(problem, item, scratch, states);
-    run_item<DecodePath<VectorKernelFor<Kind>>>(problem, item, scratch, states);
-  });
+  const AttentionScratch scratch(problem, schedule, arena);
+  if (!item.in_turn) return run_split(problem, item, scratch, states);
+  for (AttentionItem part = item; part.split < item.splits; ++part.split) {
+    part.keys = split_keys(item.kv.keys, item.splits, part.split).intersect(item.keys);
+    run_split(problem, part, scratch, scratch.running_states);
+  }
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

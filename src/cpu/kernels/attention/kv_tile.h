@@ -31,34 +31,15 @@ struct KvTile {
   int subtiles() const { return static_cast<int>(ceil_div(end, kSubtileKeys)) - begin / kSubtileKeys; }
   int subtile_lane(int subtile) const { return (begin / kSubtileKeys + subtile) * kSubtileKeys; }
 
+  // The page of the first key from this lane on.
+  int64_t page_at(int lane) const {
+    const Run* run = runs;
+    while (run->lane + run->count <= lane) ++run;
+    return run->page;
+  }
+
   // Loads each key's element of a [page, slot, head] tensor into its lane. Other lanes are left undefined.
   void load_per_slot(const View& values, int64_t head, float* target) const;
-};
-
-// Finds a tile's rows in one cache.
-class KvTileReader {
- public:
-  // `staging` has room for a tile of padded rows.
-  KvTileReader(const Cache& cache, std::byte* staging);
-
-  void locate(const KvTile& tile);
-
-  // Rows that are dense and whole blocks are used where they lie. Other layouts are first gathered in
-  // level 1, a head at a time, so the same loops, and the same bits, serve them.
-  bool in_place() const { return in_place_; }
-  TileRows rows(Range heads, int first_lane, int lanes);
-
- private:
-  void gather(const std::byte* const* rows, int64_t offset, int count);
-
-  const Cache& cache_;
-  bool in_place_;
-  std::byte* staging_;
-  int end_ = 0;
-  // The address of head 0 for each lane. A lane without a key repeats one that has a key, so no slot outside
-  // the KV sequence is ever read.
-  const std::byte* table_[kTileKeys];
-  const std::byte* staged_[kTileKeys];
 };
 
 // Steps through an item's tiles, and knows the one after the current one.

@@ -9,7 +9,8 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 // is added only to the rows that give it weight. The other rows get the bits they would get without it.
 class NonFiniteFallback {
  public:
-  NonFiniteFallback(const Cache& values, const ChannelOrder& order) : values_(values), order_(order) {}
+  // `encoding` is that of the values as the PV product loads them.
+  NonFiniteFallback(Encoding encoding, const ChannelOrder& order) : encoding_(encoding), order_(order) {}
 
   // Returns the values with zeros in place of each row that is not finite. They are one head's, of a tile or
   // a subtile that is `width` lanes wide.
@@ -50,8 +51,8 @@ class NonFiniteFallback {
   };
 
   float* convert(const std::byte* row) {
-    with_codec(values_.format.encoding, [&](auto codec) {
-      codec.decode(row, size_of(values_.rows.dtype), channels_, buffer_.values);
+    with_codec(encoding_, [&](auto codec) {
+      codec.decode(row, size_of(traits_of(encoding_).storage), channels_, buffer_.values);
     });
     return buffer_.values;
   }
@@ -61,7 +62,7 @@ class NonFiniteFallback {
   Held held_[kTileKeys];
   int count_ = 0;
   int channels_ = 0;
-  const Cache& values_;
+  Encoding encoding_;
   ChannelOrder order_;
 };
 

@@ -51,7 +51,7 @@ struct KeyTerms {
   float value_zero[kTileKeys + kLanes];
 
   void load(const AttentionProblem& p, const KvTile& tile, int64_t head) {
-    static_assert(detail::kScalesArePerChannelOrToken);
+    static_assert(detail::kScalesArePerChannelTokenOrPage);
     if (p.rule.slot_bias) tile.load_per_slot(p.rule.slot_bias, 0, slot_bias);
     if (p.keys.format.scale_per_token()) tile.load_per_slot(p.keys.scale, head, key_scale);
     if (p.keys.format.zero_per_token()) tile.load_per_slot(p.keys.zero, head, key_zero);
@@ -80,7 +80,7 @@ class OnlineSoftmax {
     const TileRule tile = tile_;
     const bool has_mask = static_cast<bool>(p_.rule.mask);
     const bool dequantizes_keys = p_.keys.format.dequantizes_each_key();
-    const bool edits_weights = Gemm::kIsInteger || p_.values.format.dequantizes_each_key();
+    const bool edits_weights = Gemm::kIsInteger || p_.int8_query || p_.values.format.dequantizes_each_key();
     const bool adds_rounded = divides_by_rounded_sum<Gemm>(p_);
     for (int r = 0; r < count; ++r) {
       Row& row = rows[r];
@@ -113,7 +113,8 @@ class OnlineSoftmax {
   // Applies what could not be folded into the query: the keys' zero points, and their per-token scales.
   void dequantize_dots(const Row& row, Lanes& x) const {
     switch (p_.keys.format.zeros) {
-      case Grouping::kNone: break;
+      case Grouping::kNone:
+      case Grouping::kPerPage: break;
       case Grouping::kPerChannel: each([&](int v) { x[v] -= row.key_offset; }); break;
       case Grouping::kPerToken:
         each([&](int v) { x[v] = fma(term(terms_.key_zero, v), splat(-row.key_offset), x[v]); });
@@ -164,8 +165,14 @@ class OnlineSoftmax {
       });
     }
     float gain = 1;
-    if constexpr (Gemm::kIsInteger) gain = quantize(row, x, top_scale);
-    if (p_.values.zero) {
+    if constexpr (Gemm::kIsInteger) {
+      gain = quantize(row, x, top_scale);
+    } else if (Gemm::kOperands == Operands::kFloat32 && p_.int8_query) {
+      // Its weights are rounded as defined, even where a page's scales need a GEMM on floats.
+      const float step = quantize(row, x, top_scale);
+      each([&](int v) { x[v] = round_even(x[v]) * step; });
+    }
+    if (p_.values.format.zero_per_channel() || p_.values.format.zero_per_token()) {
       Vec sum{};
       each([&](int v) {
         const Vec weight = Gemm::rounded(x[v]);

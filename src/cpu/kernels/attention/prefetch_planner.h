@@ -3,13 +3,15 @@
 // Decides what an attention item's GEMMs prefetch while they run.
 
 #include "cpu/kernels/attention/kv_tile.h"
+#include "cpu/kernels/attention/reading.h"
 #include "cpu/kernels/gemm/micro_kernel.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 class PrefetchPlanner {
  public:
-  PrefetchPlanner(const AttentionProblem& problem, const AttentionItem& item, TileShape gemm_tile);
+  PrefetchPlanner(const AttentionProblem& problem, const AttentionItem& item, const Reading& reading,
+                  TileShape gemm_tile);
 
   Prefetcher& prefetcher() { return prefetcher_; }
 
@@ -27,13 +29,14 @@ class PrefetchPlanner {
   // True where the values are the keys' leading channels, as in MLA.
   bool values_lie_in_keys_;
   // The decode path uses memory as fast as it comes, so it looks just one subtile ahead, which still fits the
-  // cache with any number of heads. Otherwise the whole of the following tile is fetched.
+  // cache with any number of heads. Otherwise, and for 4-bit codes, the whole of the following tile is
+  // fetched.
   bool by_subtile_;
   int rate_;
   Footprint keys_;
   Footprint values_;
   int term_count_ = 0;
-  Footprint terms_[kMaxTerms];  // what each slot has besides its key and value
+  Footprint terms_[kMaxTerms];  // what each slot or page has besides its keys and values
   Bundle bundles_[kMaxBundles];
   FetchList list_{bundles_, kMaxBundles};
   Prefetcher prefetcher_;

@@ -9,25 +9,34 @@ struct RowPlace {
   int64_t index;  // within the item
   int64_t token;
   int64_t head;
-  int64_t sequence;
-  int64_t first_state;
+  const KvSequence& kv;
+  int64_t first_state;  // of the row's splits
+  int64_t state;        // of the item's split
 
-  std::byte* in(const View& view) const { return view.at(sequence, token, head); }
+  std::byte* in(const View& view) const { return view.at(kv.sequence, token, head); }
 };
 
 template <class Visit>
 void for_each_row(const AttentionProblem& p, const AttentionItem& item, int64_t kv_head, Visit visit) {
-  const KvSequence& kv = item.kv;
-  const int64_t rows_before = (kv_head - kv.kv_heads.begin) * kv.tokens.size() * p.group;
+  const Sharer alone{item.kv, 0, item.first_state, 0, item.splits};
   int64_t index = (kv_head - item.kv_heads.begin) * item.rows.size();
-  int64_t token = kv.tokens.begin + item.rows.begin / p.group;
-  int64_t member = item.rows.begin % p.group;
-  for (int64_t row = item.rows.begin; row < item.rows.end; ++row) {
-    visit(RowPlace{index++, token, kv_head * p.group + member, kv.sequence,
-                   item.first_state + (rows_before + row) * item.splits});
-    if (++member == p.group) {
-      member = 0;
-      ++token;
+  int64_t next = item.rows.begin;
+  for (const Sharer* sharer = item.sharers != nullptr ? item.sharers : &alone; next < item.rows.end;
+       ++sharer) {
+    const KvSequence& kv = sharer->kv;
+    const int64_t head_rows = kv.tokens.size() * p.group;
+    const int64_t rows_before = (kv_head - kv.kv_heads.begin) * head_rows;
+    int64_t row = next - sharer->first_row;
+    int64_t token = kv.tokens.begin + row / p.group;
+    int64_t member = row % p.group;
+    for (; row < head_rows && next < item.rows.end; ++row, ++next) {
+      const int64_t first_state = sharer->first_state + (rows_before + row) * sharer->splits;
+      visit(RowPlace{index++, token, kv_head * p.group + member, kv, first_state,
+                     first_state + sharer->first_split + item.split});
+      if (++member == p.group) {
+        member = 0;
+        ++token;
+      }
     }
   }
 }
@@ -36,7 +45,7 @@ void for_each_row(const AttentionProblem& p, const AttentionItem& item, int64_t 
 void prefetch_later_row(const AttentionProblem& p, const RowPlace& place, const View& view, int channels) {
   const int64_t token = place.token + ceil_div(kRowsAhead, p.group);
   if (token < p.layout.tokens)
-    prefetch_bytes(view.at(place.sequence, token, place.head), channels * size_of(view.dtype));
+    prefetch_bytes(view.at(place.kv.sequence, token, place.head), channels * size_of(view.dtype));
 }
 
 void multiply_channels(float* row, const float* factors, int channels) {
@@ -53,7 +62,7 @@ float norm_of(const float* row, int channels) {
 // Scales a row for rounding to whole numbers as large as the integer GEMM can take. Returns what 1 stands
 // for.
 float to_fixed_point(float* row, int channels) {
-  const float levels = channels <= 512 ? kLargestFixedPoint : (kLargestFixedPoint - 1) / 2;
+  const float levels = query_levels(channels);
   const float top = largest_magnitude(row, channels);
   const float factor = fixed_point_factor(levels, top);
   for (int c = 0; c < channels; c += kLanes) store(row + c, load(row + c) * factor);
@@ -62,8 +71,8 @@ float to_fixed_point(float* row, int channels) {
 
 Row describe_row(const AttentionProblem& p, const AttentionItem& item, const RowPlace& place) {
   Row row;
-  row.rule = rule_for_row(p.rule, place.sequence, p.layout.mask_row(place.token, item.kv.tokens), place.head,
-                          p.position(item.kv, place.token), item.kv.length);
+  row.rule = rule_for_row(p.rule, place.kv.sequence, p.layout.mask_row(place.token, place.kv.tokens),
+                          place.head, p.position(place.kv, place.token), place.kv.length);
   row.rule.keys = row.rule.keys.intersect(item.keys);
   if (p.int8_query) row.rule.dot_scale *= p.int8_query.scale.number(place.token, place.head);
   row.probability_scale =
@@ -76,6 +85,16 @@ float* state_at(float* states, int64_t index, int channels) {
   return states + index * partial_state_floats(channels);
 }
 
+SoftmaxState stored_state(float* floats, int channels) {
+  return {floats, floats[channels], floats[channels + 1]};
+}
+
+void store_state(const SoftmaxState& state, int channels, float* floats) {
+  for (int c = 0; c < channels; c += kLanes) store(floats + c, load(state.output + c));
+  floats[channels] = state.max;
+  floats[channels + 1] = state.sum;
+}
+
 void write_result(const AttentionProblem& p, const RowPlace& place, SoftmaxState state) {
   const int channels = p.values.channels;
   if (p.rule.sinks) state.add_sink(p.rule.sinks.number(place.head), channels);
@@ -86,13 +105,24 @@ void write_result(const AttentionProblem& p, const RowPlace& place, SoftmaxState
   if (p.softmax_sum) store(place.in(p.softmax_sum), state.sum);
 }
 
+// Takes a split's state into that of the splits before it, by the same steps as merge_splits.
+void merge_in_turn(const AttentionProblem& p, const AttentionItem& item, const RowPlace& place,
+                   const SoftmaxState& split, float* running) {
+  const int channels = p.values.channels;
+  if (item.split == 0) return store_state(split, channels, running);
+  SoftmaxState state = stored_state(running, channels);
+  state.merge(split, channels);
+  if (item.split + 1 == item.splits) return write_result(p, place, state);
+  store_state(state, channels, running);
+}
+
 }  // namespace
 
 // q . ((code - zero) * scale) = (q * scale) . code - (q * scale) . zero, so the GEMMs see
 // nothing but codes.
 void load_queries(const AttentionProblem& p, const AttentionItem& item, const QueryPacking& packing,
                   const ItemRows& rows) {
-  static_assert(detail::kScalesArePerChannelOrToken);
+  static_assert(detail::kScalesArePerChannelTokenOrPage);
   const Cache& keys = p.keys;
   const int channels = keys.channels;
   const bool scale_per_head = keys.format.scale_per_channel() && keys.scale.strides[1] == 0;
@@ -114,7 +144,7 @@ void load_queries(const AttentionProblem& p, const AttentionItem& item, const Qu
       if (scale_per_head) row.rule.dot_scale *= keys.scale.number(kv_head);
       if (scales != nullptr) multiply_channels(query, scales, channels);
       if (packing.is_integer && !p.int8_query) row.rule.dot_scale *= to_fixed_point(query, channels);
-      if (keys.zero) {
+      if (keys.format.zero_per_channel() || keys.format.zero_per_token()) {
         Vec offset{};
         for (int c = 0; c < channels; c += kLanes) {
           offset =
@@ -131,7 +161,7 @@ void load_queries(const AttentionProblem& p, const AttentionItem& item, const Qu
 
 void finish_rows(const AttentionProblem& p, const AttentionItem& item, const ChannelOrder& order,
                  const ItemRows& rows, float* states) {
-  static_assert(detail::kScalesArePerChannelOrToken);
+  static_assert(detail::kScalesArePerChannelTokenOrPage);
   const Cache& values = p.values;
   const int channels = values.channels;
   FloatRow buffer;
@@ -141,7 +171,7 @@ void finish_rows(const AttentionProblem& p, const AttentionItem& item, const Cha
       float* output = rows.outputs.row(place.index);
       if (item.prefill) prefetch_later_row(p, place, p.out, channels);
       order.undo(output, channels);
-      if (values.zero) {
+      if (values.format.zero_per_channel() || values.format.zero_per_token()) {
         const Vec share = splat(-reduce_sum(row.zero_sum));
         const float* zeros = values.format.zero_per_channel()
                                  ? channel_values(values.zero, kv_head, channels, buffer)
@@ -155,14 +185,13 @@ void finish_rows(const AttentionProblem& p, const AttentionItem& item, const Cha
         multiply_channels(output, channel_values(values.scale, head, channels, buffer), channels);
       }
       const SoftmaxState state{output, row.max, reduce_sum(row.sum)};
-      if (item.splits == 1) return write_result(p, place, state);
-      float* split = state_at(states, place.first_state + item.split, channels);
+      if (item.in_turn) return merge_in_turn(p, item, place, state, state_at(states, place.index, channels));
+      if (item.splits == 1 && item.sharers == nullptr) return write_result(p, place, state);
+      float* split = state_at(states, place.state, channels);
       const float* later_split = state_at(split, kRowsAhead * item.splits, channels);
       prefetch_bytes(reinterpret_cast<const std::byte*>(later_split),
                      (channels + 2) * size_of(DType::kFloat32));
-      for (int c = 0; c < channels; c += kLanes) store(split + c, load(output + c));
-      split[channels] = state.max;
-      split[channels + 1] = state.sum;
+      store_state(state, channels, split);
     });
   }
 }
@@ -171,8 +200,7 @@ void merge_splits(const AttentionProblem& p, const AttentionItem& item, float* s
   const int channels = p.values.channels;
   for_each_row(p, item, item.kv_heads.begin, [&](const RowPlace& place) {
     const auto split = [&](int64_t index) {
-      float* floats = state_at(states, place.first_state + index, channels);
-      return SoftmaxState{floats, floats[channels], floats[channels + 1]};
+      return stored_state(state_at(states, place.first_state + index, channels), channels);
     };
     SoftmaxState state = split(0);
     for (int64_t index = 1; index < item.splits; ++index) state.merge(split(index), channels);

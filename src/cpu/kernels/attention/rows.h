@@ -36,7 +36,8 @@ struct QueryPacking {
 void load_queries(const AttentionProblem& problem, const AttentionItem& item, const QueryPacking& packing,
                   const ItemRows& rows);
 
-// Writes the results, or if the KV sequence has several splits, this split's `states`.
+// Writes the results, or if the KV sequence has several splits, this split's `states`. An item that takes its
+// splits in turn has one of those for each of its rows.
 void finish_rows(const AttentionProblem& problem, const AttentionItem& item, const ChannelOrder& order,
                  const ItemRows& rows, float* states);
 

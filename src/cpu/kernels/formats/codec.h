@@ -4,7 +4,7 @@
 // a block of channels as the operands of a GEMM, in registers. Codes stay codes: scales and zero points are
 // applied elsewhere.
 
-#include "cpu/kernels/formats/rows.h"
+#include "cpu/kernels/formats/narrow_codes.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -30,7 +30,7 @@ constexpr OperandTraits traits_of(Operands operands) {
   return {};
 }
 
-// Each encoding specialises it, with the members that ElementCodec has. Every codec loads fp32 operands, and
+// Each encoding specialises it, as an ElementCodec or a NarrowCodec. An ElementCodec loads fp32 operands, and
 // it has one more overload of `load_block` for each narrower kind that holds its values exactly.
 template <Encoding>
 struct Codec;
@@ -90,6 +90,44 @@ struct Codec<Encoding::kInt8> : ElementCodec<DType::kInt8> {
   }
 };
 
+// For an encoding that the GEMMs read once it is widened, in level 1. It thus needs no GEMM loops of its own.
+template <class NarrowCodes>
+struct NarrowCodec {
+  using Codes = NarrowCodes;
+
+  [[gnu::noinline]] static void decode(const std::byte* source, int64_t stride, int channels, float* target) {
+    std::byte dense[detail::kMaxHeadSize];
+    std::byte wide[detail::kMaxHeadSize * size_of(Codes::kWideType)];
+    if (stride != 1 || channels < kWidenChannels) {
+      store(dense, Bytes{});
+      copy_elements(source, stride, dense, 1, 1, channels * Codes::kBits / 8);
+      source = dense;
+    }
+    widen_row<Codes>(source, std::max(+channels, +kWidenChannels), wide);
+    load_row(wide, Codes::kWideType, size_of(Codes::kWideType), channels, target);
+  }
+
+  [[gnu::noinline]] static void encode(const float* source, int channels, std::byte* target, int64_t stride) {
+    std::byte dense[detail::kMaxHeadSize];
+    for (int c = 0; c < channels; c += kBlock) Codes::narrow(source + c, dense + c * Codes::kBits / 8);
+    copy_elements(dense, 1, target, stride, 1, channels * Codes::kBits / 8);
+  }
+};
+
+template <>
+struct Codec<Encoding::kFloat8E4M3> : NarrowCodec<Float8Codes<3, 1>> {};
+
+template <>
+struct Codec<Encoding::kFloat8E5M2> : NarrowCodec<Float8Codes<2, 4>> {};
+
+template <>
+struct Codec<Encoding::kInt4> : NarrowCodec<Int4Codes> {};
+
+template <class AnyCodec>
+concept IsNarrow = requires {
+  typename AnyCodec::Codes;
+};
+
 template <class AnyCodec, Operands Kind>
 inline constexpr bool kLoads = requires(const std::byte* source, Vec* vectors) {
   AnyCodec::load_block(Constant<Kind>{}, source, vectors);
@@ -102,10 +140,21 @@ template <class Body>
                                [&](auto constant) -> decltype(auto) { return body(Codec<constant>{}); });
 }
 
-// Whether a GEMM on these operands can read a cache of this format.
+// What a narrow encoding widens to. Any other stays as it is.
+inline Encoding widened(Encoding encoding) {
+  return with_codec(encoding, [&]<class AnyCodec>(AnyCodec) {
+    if constexpr (IsNarrow<AnyCodec>) {
+      return Constant<*detail::encoding_of(AnyCodec::Codes::kWideType)>::value;
+    } else {
+      return encoding;
+    }
+  });
+}
+
+// Whether a GEMM on these operands can read this encoding.
 template <Operands Kind>
-bool loads_as(const KvFormat& format) {
-  return with_codec(format.encoding, []<class AnyCodec>(AnyCodec) { return kLoads<AnyCodec, Kind>; });
+bool loads_as(Encoding encoding) {
+  return with_codec(encoding, []<class AnyCodec>(AnyCodec) { return kLoads<AnyCodec, Kind>; });
 }
 
 // These two convert the row of a cache that starts at `row`, in any layout.
@@ -118,6 +167,7 @@ inline void decode_row(const Cache& cache, const std::byte* row, float* target) 
   });
 }
 
+// `source` has to be readable up to a block past its channels.
 inline void encode_row(const Cache& cache, const float* source, std::byte* row) {
   with_codec(cache.format.encoding, [&](auto codec) {
     for (int c = 0; c < cache.channels; c += cache.group, row += cache.group_stride) {
@@ -125,5 +175,30 @@ inline void encode_row(const Cache& cache, const float* source, std::byte* row) 
     }
   });
 }
+
+// The scales and the zero points of one head of one page, with zeros up to whole blocks.
+struct PageScales {
+  static constexpr int64_t floats_for(int channels) { return 2 * int64_t{padded(channels)}; }
+
+  // They are used in place where they can be, and are otherwise copied to `buffer`.
+  static PageScales of(const Cache& cache, int64_t page, int64_t head, float* buffer) {
+    if (cache.scale.strides[2] != sizeof(float) || cache.channels % kBlock != 0)
+      return copy(cache, page, head, buffer);
+    return {reinterpret_cast<const float*>(cache.scale.at(page, head)),
+            reinterpret_cast<const float*>(cache.zero.at(page, head))};
+  }
+
+  static PageScales copy(const Cache& cache, int64_t page, int64_t head, float* buffer) {
+    const auto load_one = [&](const View& view, float* target) {
+      store(target + padded(cache.channels) - kLanes, Vec{});
+      load_row(view.at(page, head), view.dtype, view.strides[2], cache.channels, target);
+      return target;
+    };
+    return {load_one(cache.scale, buffer), load_one(cache.zero, buffer + padded(cache.channels))};
+  }
+
+  const float* scales;
+  const float* zeros;
+};
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

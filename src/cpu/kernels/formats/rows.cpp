@@ -11,7 +11,11 @@ void load_row(const std::byte* source, DType dtype, int64_t stride, int count, f
     case DType::kInt8: return load_row<DType::kInt8>(source, stride, count, target);
     case DType::kInt32: return load_row<DType::kInt32>(source, stride, count, target);
     case DType::kInt64: return load_row<DType::kInt64>(source, stride, count, target);
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2:
+    case DType::kUInt8: break;
   }
+  __builtin_trap();  // only caches have those dtypes, and their codecs read them
 }
 
 void store_row(const float* source, int count, std::byte* target, DType dtype, int64_t stride) {
@@ -22,9 +26,12 @@ void store_row(const float* source, int count, std::byte* target, DType dtype, i
     case DType::kInt8: return store_row<DType::kInt8>(source, count, target, stride);
     case DType::kInt32:
     case DType::kInt64:
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2:
+    case DType::kUInt8:
     case DType::kBool: break;
   }
-  __builtin_trap();  // no operator stores floats in those dtypes
+  __builtin_trap();  // no operator stores floats in those dtypes, except through a codec
 }
 
 void copy_strided(const std::byte* source, int64_t source_stride, std::byte* target, int64_t target_stride,

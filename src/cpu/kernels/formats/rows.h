@@ -19,6 +19,9 @@ template <class Body>
     case DType::kInt8:
     case DType::kInt32:
     case DType::kInt64:
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2:
+    case DType::kUInt8:
     case DType::kBool: break;
   }
   __builtin_trap();

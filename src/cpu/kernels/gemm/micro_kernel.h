@@ -65,11 +65,18 @@ struct TileShape {
 template <class Gemm>
 inline constexpr int kBlockRows = 8 * Gemm::kTile.rows;
 
-// The largest magnitude of a 16-bit fixed-point operand.
-inline constexpr float kLargestFixedPoint = 32767;
+// The largest magnitude of a 16-bit fixed-point operand. It is 127 * 256 + 127, so that an operand is also
+// two int8 terms.
+inline constexpr float kLargestFixedPoint = 32639;
+
+// The same for a query, whose products with int8 codes have to sum without overflow.
+constexpr float query_levels(int channels) { return channels <= 512 ? kLargestFixedPoint : 16383; }
 
 // Returns the factor that takes `top` to `levels`, or 0 if `top` is too small for that.
-inline float fixed_point_factor(float levels, float top) { return top > 0x1p-110F ? levels / top : 0; }
+inline constexpr float kLeastFixedPointTop = 0x1p-110F;
+inline float fixed_point_factor(float levels, float top) {
+  return top > kLeastFixedPointTop ? levels / top : 0;
+}
 
 // clang-format off
 template <class Gemm, class AnyCodec>

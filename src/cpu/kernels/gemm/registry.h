@@ -6,10 +6,9 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-// The narrowest operands that caches of both these formats load, and that are exact enough for a query of
+// The narrowest operands that both these encodings load, and that are exact enough for a query of
 // this dtype.
-inline Operands operands_for(DType query, const KvFormat& keys, const KvFormat& values,
-                             bool may_round_query = false) {
+inline Operands operands_for(DType query, Encoding keys, Encoding values, bool may_round_query = false) {
   if (query == DType::kInt8) return Operands::kInt8;
   const bool is_bf16 = query == DType::kBFloat16;
   // In 16-bit fixed point codes need no conversion to float, and an instruction does twice the products. That
@@ -23,8 +22,8 @@ inline Operands operands_for(DType query, const KvFormat& keys, const KvFormat& 
 
 // The same where the query, the keys and the values have one dtype.
 inline Operands operands_for(DType dtype) {
-  const KvFormat format{detail::encoding_of(dtype).value_or(Encoding::kFloat32)};
-  return operands_for(dtype, format, format);
+  const Encoding encoding = detail::encoding_of(dtype).value_or(Encoding::kFloat32);
+  return operands_for(dtype, encoding, encoding);
 }
 
 // Where the instruction set lacks a narrow instruction, a wider one that holds the same values takes its

@@ -84,7 +84,7 @@ detail::Place ExactScores::place_of(int64_t position) const {
 }
 
 void ExactScores::load_key(int64_t position, double* target) const {
-  static_assert(detail::kScalesArePerChannelOrToken);
+  static_assert(detail::kScalesArePerChannelTokenOrPage);
   const Cache& keys = p_.keys;
   const auto [page, slot] = place_of(position);
   FloatRow row;
@@ -92,8 +92,13 @@ void ExactScores::load_key(int64_t position, double* target) const {
   double scale = 1;
   if (keys.format.scale_per_token()) scale = keys.scale.number(page, slot, item_.kv_heads.begin);
   using HalfVec = float __attribute__((vector_size(kVectorBytes / 2)));
+  const auto doubles = [](const float* x) { return __builtin_convertvector(load<HalfVec>(x), Doubles); };
+  for (int c = 0; c < keys.channels; c += kLanes / 2) store(target + c, doubles(row.values + c) * scale);
+  if (!keys.format.scale_per_page()) return;
+  alignas(kCacheLine) float buffer[PageScales::floats_for(detail::kMaxHeadSize)];
+  const auto [scales, zeros] = PageScales::of(keys, page, item_.kv_heads.begin, buffer);
   for (int c = 0; c < keys.channels; c += kLanes / 2) {
-    store(target + c, __builtin_convertvector(load<HalfVec>(row.values + c), Doubles) * scale);
+    store(target + c, (load<Doubles>(target + c) - doubles(zeros + c)) * doubles(scales + c));
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "cpu/kernels/attention/prefetch_planner.h"
 #include "cpu/kernels/attention/rows.h"
+#include "cpu/kernels/attention/tile_reader.h"
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/gemm/registry.h"
 #include "cpu/kernels/indexer/exact_scores.h"
@@ -32,7 +33,7 @@ struct Scratch {
     weights = arena.take<float>(max_rows);
     dots = arena.take<float>(int64_t{kBlockRows<Gemm>} * kTileKeys);
     packed_keys = arena.take<float>(Gemm::b_words(channels, kTileKeys));
-    staging = arena.take<std::byte>(kTileKeys * p.keys.format.bytes(channels));
+    staging = arena.take<std::byte>(KvTileReader::staging_bytes(p.keys, reading_for_indexer(p).keys));
     bounds = arena.take<ErrorBound>(schedule.max_tokens);
     shortlists = arena.take<Shortlist>(schedule.max_tokens);
     lists = arena.take<std::byte>(schedule.max_tokens * schedule.list_bytes());
@@ -64,7 +65,8 @@ class IndexerRun {
       : p_(problem),
         item_(item),
         scratch_(scratch),
-        packers_(packers_for(Gemm::kOperands, problem.keys.format.encoding)),
+        reading_(reading_for_indexer(problem)),
+        packers_(packers_for(Gemm::kOperands, reading_.keys.encoding)),
         queries_{scratch.queries, Gemm::a_words(padded(problem.keys.channels))},
         first_token_(first_token(problem, item)),
         exact_(problem, item, scratch.exact) {}
@@ -80,14 +82,14 @@ class IndexerRun {
       new (scratch_.shortlists + t) Shortlist(list, scratch_.spare, schedule.list_capacity, p_.top_k);
       load_weights_and_bound(t);
     }
-    KvTileReader keys(p_.keys, scratch_.staging);
-    PrefetchPlanner planner(p_, item_, Gemm::kTile);
+    KvTileReader keys(p_.keys, reading_.keys, scratch_.staging);
+    PrefetchPlanner planner(p_, item_, reading_, Gemm::kTile);
     KvTileWalk walk(p_, item_);
     while (const KvTile* tile = walk.next()) {
       keys.locate(*tile);
       planner.before_tile(walk.following());
-      score_tile(*tile, packers_.b_columns(keys.rows(item_.kv_heads, 0, kTileKeys), scratch_.packed_keys),
-                 planner.prefetcher());
+      const TileRows rows = keys.rows(item_.kv_heads, 0, kTileKeys, planner.prefetcher());
+      score_tile(*tile, packers_.b_columns(rows, scratch_.packed_keys), planner.prefetcher());
     }
     for (int64_t t = 0; item_.splits == 1 && t < tokens; ++t) {
       const int64_t token = first_token_ + t;
@@ -126,7 +128,7 @@ class IndexerRun {
   }
 
   [[gnu::flatten]] void score_tile(const KvTile& tile, const PackedB& keys, Prefetcher& prefetcher) {
-    static_assert(detail::kScalesArePerChannelOrToken);
+    static_assert(detail::kScalesArePerChannelTokenOrPage);
     const bool scaled = p_.keys.format.scale_per_token();
     float key_norm = Gemm::largest_column_norm(keys);
     if (scaled) {
@@ -183,6 +185,7 @@ class IndexerRun {
   const IndexerProblem& p_;
   const AttentionItem& item_;
   const Scratch& scratch_;
+  Reading reading_;
   const Packers& packers_;
   Matrix queries_;
   int64_t first_token_;
@@ -201,17 +204,12 @@ void merge_lists(const IndexerProblem& p, const IndexerSchedule& schedule, const
   shortlist.finish(p, first_token(p, item), item.kv_heads.begin, rescorer);
 }
 
-// The error bound covers any rounding of the query, so codes take fixed point with every dtype of query.
-Operands operands_of(const IndexerProblem& p) {
-  return operands_for(p.query.dtype, p.keys.format, p.keys.format, true);
-}
-
 }  // namespace
 
 template <>
 void reserve_workspace(const IndexerProblem& problem, IndexerSchedule& schedule) {
   Arena counter;
-  with_micro_kernel(operands_of(problem), [&](auto gemm) {
+  with_micro_kernel(reading_for_indexer(problem).operands, [&](auto gemm) {
     [[maybe_unused]] const Scratch counted(gemm, problem, schedule, counter);
   });
   schedule.scratch_bytes = counter.used();
@@ -219,7 +217,7 @@ void reserve_workspace(const IndexerProblem& problem, IndexerSchedule& schedule)
 
 template <>
 void run_task(const IndexerProblem& problem, const IndexerSchedule& schedule, const Task& task) {
-  with_micro_kernel(operands_of(problem), [&]<class Gemm>(Gemm gemm) {
+  with_micro_kernel(reading_for_indexer(problem).operands, [&]<class Gemm>(Gemm gemm) {
     Arena arena(task.scratch);
     const Scratch scratch(gemm, problem, schedule, arena);
     if (task.phase == 1)

@@ -1,7 +1,9 @@
 // compress_kv_cache, a few tokens at a time through a block of heads, which follows the order of the input's
-// memory.
+// memory. For a cache with scales for each page that only takes the means, and the pages are written
+// afterwards.
 
 #include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/kv_cache/page_writer.h"
 #include "cpu/kernels/kv_cache/slot_writer.h"
 #include "cpu/kernels/prefetch.h"
 
@@ -68,15 +70,15 @@ class RunningMean {
   int channels_;
 };
 
-void compress_step(const detail::CacheWrite& write, const CompressItem& item, Range tokens,
-                   RunningMean mean) {
+void compress_step(const detail::CacheWrite& write, const CompressItem& item, Range tokens, RunningMean mean,
+                   std::byte* kept_mean) {
   const View& rows = write.rows;
   const Range merged = item.merged;
   const auto writer = [&](int64_t token) {
     const int64_t saved = !merged.empty() && token > merged.begin ? merged.size() - 1 : 0;
     return SlotWriter(write.cache, item.first_slot + token - item.tokens.begin - saved);
   };
-  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+  for (int64_t token = tokens.begin; token < tokens.end && !write.by_pages(); ++token) {
     prefetch_bytes(rows.at(token + kStepTokens, item.head), write.cache.channels * size_of(rows.dtype));
     if (token >= merged.begin && token < merged.end) continue;
     writer(token).write(item.head, rows.at(token, item.head), rows.dtype, rows.strides[2]);
@@ -86,7 +88,9 @@ void compress_step(const detail::CacheWrite& write, const CompressItem& item, Ra
   if (part.begin == merged.begin) mean.clear();
   mean.add(rows, part, item.head);
   if (part.end < merged.end) return;
-  writer(merged.begin).write(item.head, mean.finish(merged.size()), DType::kFloat32, sizeof(float));
+  const std::byte* row = mean.finish(merged.size());
+  if (write.by_pages()) return copy_bytes(row, kept_mean, write.cache.channels * int64_t{sizeof(float)});
+  writer(merged.begin).write(item.head, row, DType::kFloat32, sizeof(float));
 }
 
 int64_t floats_a_head(const detail::CompressProblem& p) {
@@ -97,22 +101,55 @@ float* take_means(const detail::CompressProblem& p, Arena& arena) {
   return arena.take<float>(CompressSchedule::kMostHeads * floats_a_head(p));
 }
 
+int64_t kept_mean_bytes(const detail::CompressProblem& p) {
+  return floats_a_head(p) * int64_t{sizeof(float)};
+}
+
+// Where the means wait for their pages, as [item, channel].
+View kept_means(const detail::CompressProblem& p, bool of_values, std::byte* shared) {
+  if (!p.by_pages()) return {};
+  const int64_t item_bytes = kept_mean_bytes(p);
+  return {shared + (of_values ? item_bytes / 2 : 0), {item_bytes, sizeof(float)}, DType::kFloat32, true};
+}
+
+void write_pages(const detail::CompressProblem& p, const PageRows& pages, Range share, std::byte* shared,
+                 float* memory) {
+  for (int64_t page = share.begin; page < share.end; ++page) {
+    const Range rows = pages.pages[page];
+    for (const bool of_values : {false, true}) {
+      const detail::CacheWrite& write = of_values ? p.values : p.keys;
+      if (write.by_pages())
+        write_page({write, &pages.rows[rows.begin], rows.size(), 0, kept_means(p, of_values, shared)},
+                   memory);
+    }
+  }
+}
+
 }  // namespace
 
 template <>
 void reserve_workspace(const detail::CompressProblem& p, CompressSchedule& schedule) {
   Arena counter;
   take_means(p, counter);
+  if (p.by_pages()) {
+    take_page_writer_memory(p, counter);
+    schedule.shared_bytes = round_up(p.sequences * p.heads * kept_mean_bytes(p), kCacheLine);
+  }
   schedule.scratch_bytes = counter.used();
 }
 
 template <>
 void run_task(const detail::CompressProblem& p, const CompressSchedule& schedule, const Task& task) {
+  Arena arena(task.scratch);
+  float* means = take_means(p, arena);
+  if (task.phase == 1) {
+    const Range share = even_share(schedule.by_page.count, schedule.phases[1].items, task.item);
+    return write_pages(p, schedule.by_page, share, task.shared, take_page_writer_memory(p, arena));
+  }
   const auto [heads, of_values] = schedule.blocks[task.item];
   const detail::CacheWrite& write = of_values ? p.values : p.keys;
   const CompressItem* items = &schedule.items[heads.begin];
-  Arena arena(task.scratch);
-  float* means = take_means(p, arena);
+  const View kept = kept_means(p, of_values, task.shared);
   Range tokens{INT64_MAX, 0};
   for (const CompressItem* item = items; item != items + heads.size(); ++item) {
     if (!of_values && p.context_lens)
@@ -122,7 +159,7 @@ void run_task(const detail::CompressProblem& p, const CompressSchedule& schedule
   for (int64_t token = tokens.begin; token < tokens.end; token += kStepTokens) {
     for (int64_t i = 0; i < heads.size(); ++i) {
       compress_step(write, items[i], items[i].tokens.intersect({token, token + kStepTokens}),
-                    {means + i * floats_a_head(p), write.cache.channels});
+                    {means + i * floats_a_head(p), write.cache.channels}, kept.at(heads.begin + i));
     }
   }
 }

@@ -1,8 +1,10 @@
 #include "cpu/kernels/kv_cache/slot_writer.h"
 
+#include "cpu/kernels/kv_cache/value_range.h"
+
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-// Both divide, as the definition does: a reciprocal would move some ties to the other side.
+// They all divide, as the definition does: a reciprocal would move some ties to the other side.
 void SlotWriter::quantize_per_token(int64_t head, float* row) const {
   const int channels = cache_.channels;
   std::byte* place = cache_.scale.at(page_, offset_, head);
@@ -11,6 +13,20 @@ void SlotWriter::quantize_per_token(int64_t head, float* row) const {
   store_row(scale, 1, place, cache_.scale.dtype, 0);
   load_row(place, cache_.scale.dtype, 0, 1, scale);
   for (int c = 0; c < channels; c += kLanes) store(row + c, scale[0] != 0 ? load(row + c) / scale[0] : Vec{});
+}
+
+void SlotWriter::quantize_per_token_with_zero(int64_t head, float* row) const {
+  const int channels = cache_.channels;
+  const CodeRange codes(cache_.format.encoding);
+  store(row + channels, splat(row[0]));  // the padding must not widen the range
+  ValueRange range;
+  for (int c = 0; c < channels; c += kLanes) range.add(load(row + c));
+  range = {-reduce_max(-range.low), reduce_max(range.high), splat(reduce_sum(range.spoiled))};
+  const Vec scale = range.scale(codes);
+  const Vec zero = codes.least - range.low / scale;
+  store(cache_.scale.at(page_, offset_, head), scale[0]);
+  store(cache_.zero.at(page_, offset_, head), zero[0]);
+  for (int c = 0; c < channels; c += kLanes) store(row + c, load(row + c) / scale + zero);
 }
 
 void SlotWriter::quantize_per_channel(int64_t head, float* row) const {
@@ -24,11 +40,12 @@ void SlotWriter::quantize_per_channel(int64_t head, float* row) const {
 }
 
 void SlotWriter::write(int64_t head, const std::byte* row, DType dtype, int64_t stride) const {
-  static_assert(detail::kElementsHoldOneValue);
   std::byte* target = cache_.rows.at(page_, offset_, head);
   if (dtype == cache_.rows.dtype) {
-    for (int c = 0; c < cache_.channels; c += cache_.group, target += cache_.group_stride) {
-      copy_elements(row + c * stride, stride, target, cache_.channel_stride, size_of(dtype), cache_.group);
+    const int elements = cache_.group_elements();
+    for (int c = 0; c < cache_.channels;
+         c += cache_.group, row += elements * stride, target += cache_.group_stride) {
+      copy_elements(row, stride, target, cache_.channel_stride, size_of(dtype), elements);
     }
     return;
   }
@@ -37,13 +54,17 @@ void SlotWriter::write(int64_t head, const std::byte* row, DType dtype, int64_t 
   switch (cache_.format.scales) {
     case Grouping::kNone: break;
     case Grouping::kPerChannel: quantize_per_channel(head, floats.values); break;
-    case Grouping::kPerToken: quantize_per_token(head, floats.values); break;
+    case Grouping::kPerToken:
+      cache_.zero ? quantize_per_token_with_zero(head, floats.values)
+                  : quantize_per_token(head, floats.values);
+      break;
+    case Grouping::kPerPage: __builtin_trap();  // write_page does those
   }
   encode_row(cache_, floats.values, target);
 }
 
 void SlotWriter::write_heads(const View& rows, int64_t token, int64_t heads) const {
-  const int64_t row_bytes = int64_t{cache_.channels} * size_of(rows.dtype);
+  const int64_t row_bytes = cache_.format.bytes(cache_.channels);
   if (rows.dtype == cache_.rows.dtype && cache_.rows_are_dense() && rows.strides[2] == size_of(rows.dtype) &&
       rows.strides[1] == row_bytes && cache_.rows.strides[2] == row_bytes) {
     return copy_bytes(rows.at(token), cache_.rows.at(page_, offset_), heads * row_bytes);

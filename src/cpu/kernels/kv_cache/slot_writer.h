@@ -17,6 +17,7 @@ class SlotWriter {
  private:
   // Each replaces a row of floats with its codes, which are not yet rounded.
   void quantize_per_token(int64_t head, float* row) const;
+  void quantize_per_token_with_zero(int64_t head, float* row) const;
   void quantize_per_channel(int64_t head, float* row) const;
 
   const Cache& cache_;

@@ -1,7 +1,9 @@
 // write_kv_cache and rope_quant_kvcache, token by token. A rotated key is written from the output that
-// was just stored, which is still in level 1 and already rounded to its dtype.
+// was just stored, which is still in level 1 and already rounded to its dtype. A cache with scales for each
+// page is written afterwards, page by page.
 
 #include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/kv_cache/page_writer.h"
 #include "cpu/kernels/kv_cache/slot_writer.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
@@ -82,14 +84,12 @@ class Rotor {
   bool interleaved_;
 };
 
-}  // namespace
+// The keys that are stored, which a rotation has written.
+detail::CacheWrite stored_keys(const detail::WriteProblem& p) {
+  return {p.rotation ? p.rotation->key_out : p.keys.rows, p.keys.cache};
+}
 
-template <>
-void reserve_workspace(const detail::WriteProblem& /*problem*/, WriteSchedule& /*schedule*/) {}
-
-template <>
-void run_task(const detail::WriteProblem& p, const WriteSchedule& schedule, const Task& task) {
-  const Range tokens = even_share(p.tokens, schedule.phases[0].items, task.item);
+void write_tokens(const detail::WriteProblem& p, const WriteSchedule& schedule, Range tokens) {
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
     if (p.rotation) {
       const Rotor rotor(*p.rotation, token, p.keys.cache.channels);
@@ -98,10 +98,47 @@ void run_task(const detail::WriteProblem& p, const WriteSchedule& schedule, cons
     }
     const int64_t slot = schedule.slots[token];
     if (slot < 0) continue;
-    SlotWriter(p.keys.cache, slot)
-        .write_heads(p.rotation ? p.rotation->key_out : p.keys.rows, token, p.heads);
-    if (p.values.rows) SlotWriter(p.values.cache, slot).write_heads(p.values.rows, token, p.heads);
+    if (!p.keys.by_pages()) {
+      SlotWriter(p.keys.cache, slot)
+          .write_heads(p.rotation ? p.rotation->key_out : p.keys.rows, token, p.heads);
+    }
+    if (p.values.rows && !p.values.by_pages())
+      SlotWriter(p.values.cache, slot).write_heads(p.values.rows, token, p.heads);
   }
+}
+
+// `share` counts the heads of each page in turn.
+void write_pages(const detail::WriteProblem& p, const PageRows& pages, Range share, float* memory) {
+  const detail::CacheWrite keys = stored_keys(p);
+  for (int64_t index = share.begin; index < share.end; ++index) {
+    const Range rows = pages.pages[index / p.heads];
+    const PageRow* first = &pages.rows[rows.begin];
+    const int64_t head = index % p.heads;
+    if (keys.by_pages()) {
+      const int64_t own = p.residuals_of(first->slot / keys.cache.slots);
+      const View residuals = own < 0 ? View{} : p.key_residuals.unsqueezed().below(0, own);
+      write_page({keys, first, rows.size(), head, {}, residuals}, memory);
+    }
+    if (p.values.by_pages()) write_page({p.values, first, rows.size(), head}, memory);
+  }
+}
+
+}  // namespace
+
+template <>
+void reserve_workspace(const detail::WriteProblem& p, WriteSchedule& schedule) {
+  Arena counter;
+  if (p.by_pages()) take_page_writer_memory(p, counter);
+  schedule.scratch_bytes = counter.used();
+}
+
+template <>
+void run_task(const detail::WriteProblem& p, const WriteSchedule& schedule, const Task& task) {
+  const int64_t items = schedule.phases[task.phase].items;
+  if (task.phase == 0) return write_tokens(p, schedule, even_share(p.tokens, items, task.item));
+  Arena arena(task.scratch);
+  const Range share = even_share(schedule.by_page.count * p.heads, items, task.item);
+  write_pages(p, schedule.by_page, share, take_page_writer_memory(p, arena));
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA
