@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attnkit
 from attnkit import reference
+from attnkit._arrays import values_per_element
 from attnkit._tools.bench import baselines
 from attnkit._tools.bench.paged import (
     Call,
@@ -37,8 +38,10 @@ def _sampled_error(call: Call) -> float:
 
 def _trial(s: Shape, call: Call, baseline: Callable[[], object]) -> Trial:
     query, keys, values = call["query"], call["key_cache"], call["value_cache"]
-    channels = s.head_size + values.shape[3:].numel()
-    stored = s.head_size if values.data_ptr() == keys.data_ptr() else channels
+    channels = s.head_size + values.shape[3:].numel() * values_per_element(values)
+    stored = [keys] if values.data_ptr() == keys.data_ptr() else [keys, values]
+    stored += [x for name, x in call.items() if name.endswith(("_scale", "_zero")) and x.ndim > 2]
+    token_bytes = sum(x[0].nbytes for x in stored) / s.page_size
     sequences = zip(call["context_lens"].tolist(), query_lens(call).tolist(), strict=True)
     pairs = sum(
         dataclasses.replace(s, length=length, queries=count).visible_pairs for length, count in sequences
@@ -49,7 +52,7 @@ def _trial(s: Shape, call: Call, baseline: Callable[[], object]) -> Trial:
         error=functools.partial(_sampled_error, call),
         tolerance=rounding_tolerance(query.dtype) if query.is_floating_point() else 0.05,
         operand=query,
-        bytes_read=int(call["context_lens"].sum()) * s.kv_heads * stored * keys.itemsize,
+        bytes_read=round(int(call["context_lens"].sum()) * token_bytes),
         operations=2 * s.heads * pairs * channels,
     )
 
@@ -111,6 +114,63 @@ def int8_cache_per_token(s: Shape, call: Call) -> Call:
 def all_int8(s: Shape, call: Call) -> Call:
     scale = torch.tensor(1 / 50)
     return int8_cache(s, call) | {"query": _codes(call["query"]), "query_scale": scale, "key_scale": scale}
+
+
+def _written(call: Call, arrays: Call) -> Call:
+    """Fills a quantised cache and its scales with the call's keys and values."""
+    key, value = (call[name].flatten(0, 1) for name in ("key_cache", "value_cache"))
+    attnkit.write_kv_cache(key, value, slots=torch.arange(len(key)), **arrays)
+    return arrays
+
+
+def fp8_cache(s: Shape, call: Call) -> Call:
+    """As vLLM stores it, with one scale for the keys and one for the values."""
+    caches = {
+        name: torch.empty_like(call[name], dtype=torch.float8_e4m3fn) for name in ("key_cache", "value_cache")
+    }
+    return _written(call, caches | {"key_scale": torch.tensor(0.5), "value_scale": torch.tensor(2.0)})
+
+
+def _cache_with_page_scales(s: Shape, call: Call, dtype: torch.dtype, width: int) -> Call:
+    pages = len(call["key_cache"])
+    keys, values = (torch.empty(pages, s.page_size, s.kv_heads, width, dtype=dtype) for _ in range(2))
+    return {
+        "key_cache": keys,
+        "value_cache": values,
+        "key_scale": torch.zeros(pages, 1, s.kv_heads, 2, s.head_size),
+    }
+
+
+def int8_cache_per_page(s: Shape, call: Call) -> Call:
+    """As PagedKVCache stores it."""
+    arrays = _cache_with_page_scales(s, call, torch.int8, s.head_size)
+    return _written(call, arrays | {"value_scale": torch.empty(*arrays["value_cache"].shape[:3], 1)})
+
+
+def int4_cache(s: Shape, call: Call) -> Call:
+    """As PagedKVCache stores it."""
+    if s.head_size % 2:
+        raise ValueError(f"--head-size is {s.head_size}, but needs to be even for a 4-bit cache")
+    arrays = _cache_with_page_scales(s, call, torch.uint8, s.head_size // 2)
+    for name in "value_scale", "value_zero":
+        arrays[name] = torch.empty(len(call["key_cache"]), s.kv_heads, s.page_size, 1).transpose(1, 2)
+    return _written(call, arrays)
+
+
+def shared_prefix(s: Shape) -> Trial:
+    """Forks of one sequence, each with its last 128 tokens in pages of its own, beside the plain call."""
+    width = -(-s.length // s.page_size)
+    shared = max(s.length - 128, 0) // s.page_size
+    pages = shared + s.batch * (width - shared)
+    call = paged_call(dataclasses.replace(s, length=s.page_size))
+    call |= {
+        name: s.random(pages, s.page_size, s.kv_heads, s.head_size) for name in ("key_cache", "value_cache")
+    }
+    prefix, own = torch.randperm(pages, dtype=torch.int32).tensor_split([shared])
+    call["block_tables"] = torch.cat([prefix.expand(s.batch, -1), own.view(s.batch, -1)], 1)
+    call["context_lens"].fill_(s.length)
+    trial = _trial(s, call | {"share_prefixes": True}, functools.partial(attnkit.paged_attention, **call))
+    return dataclasses.replace(trial, bytes_read=2 * call["key_cache"].nbytes)
 
 
 def alibi(s: Shape, call: Call) -> Call:

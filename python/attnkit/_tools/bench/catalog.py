@@ -10,6 +10,7 @@ from attnkit._tools.bench.attention import against_plain, against_sdpa
 from attnkit._tools.bench.workload import Shape, Trial, Workload
 
 _GQA = Shape(batch=16)
+_GQA_64 = replace(_GQA, page_size=64)
 _MLA = Shape(batch=4, heads=128, kv_heads=1, head_size=576, page_size=64)
 _ONE_TOKEN = Shape(heads=9, kv_heads=3, head_size=64, length=16)
 _PREFILL = Shape(length=2048, queries=2048)
@@ -42,6 +43,21 @@ _NEAR_DECODE = (
     *_each("page_size", 1, 4, 64, 256),
     *_each("queries", 2, 4, 5, 16),
     *({"batch": batch, "length": length} for batch, length in ((512, 128), (61, 1031), (3, 20000))),
+)
+_NEAR_QUANTIZED = (
+    *_DTYPES,
+    *_HEAD_SIZES,
+    *_each("heads", 8, 24, 64, 128),
+    *_each("kv_heads", 1, 4),
+    *_each("page_size", 16, 64, 256),
+    *_each("queries", 2, 5),
+    *({"batch": batch, "length": length} for batch, length in ((512, 128), (3, 20000))),
+)
+_NEAR_SHARED = (
+    *_DTYPES,
+    *_each("batch", 2, 5, 128),
+    *_each("length", 512, 16500),
+    *({"heads": 8}, {"head_size": 64}, {"page_size": 256}, {"queries": 4}),
 )
 _NEAR_PREFILL = (
     *_DTYPES,
@@ -95,6 +111,19 @@ WORKLOADS = (
     Workload("decode-int8", _GQA, against_plain(attention.int8_cache), _OWN, 1.4),
     Workload("decode-int8-token", _GQA, against_plain(attention.int8_cache_per_token), _OWN),
     Workload("decode-all-int8", _GQA, against_plain(attention.all_int8), _OWN),
+    Workload("decode-int8-page", _GQA_64, against_plain(attention.int8_cache_per_page), _OWN),
+    Workload("decode-fp8", _GQA, against_plain(attention.fp8_cache), _OWN, 1.2, neighbours=_NEAR_QUANTIZED),
+    Workload(
+        "decode-int4", _GQA_64, against_plain(attention.int4_cache), _OWN, 1.8, neighbours=_NEAR_QUANTIZED
+    ),
+    Workload(
+        "shared-prefix",
+        Shape(batch=32, length=4096 + 128),
+        attention.shared_prefix,
+        "our plain call",
+        1.7,
+        neighbours=_NEAR_SHARED,
+    ),
     Workload("decode-alibi", _GQA, against_plain(attention.alibi), _OWN, 0.8),
     Workload("decode-softcap", _GQA, against_plain(attention.softcap), _OWN, 0.8),
     Workload("decode-mask", _GQA, against_plain(attention.mask), _OWN, 0.8),
