@@ -39,8 +39,8 @@ def main() -> None:
     attnkit.hf.enable(model)
     for name, kv_dtype in (arguments.dtype, None), ("int8", torch.int8):
         value = perplexity(attnkit.hf.PagedCache(model.config, kv_dtype) for _ in windows)
-        model(windows[0][:, :1], cache=(page := attnkit.hf.PagedCache(model.config, kv_dtype)))
-        print(f"{name:>8}: perplexity {value:.4f}, {page.nbytes // 16} cache bytes a token")
+        model(windows[0], cache=(cache := attnkit.hf.PagedCache(model.config, kv_dtype)), logits_to_keep=1)
+        print(f"{name:>8}: perplexity {value:.4f}, {cache.nbytes // windows[0].shape[1]} cache bytes a token")
 
 
 if __name__ == "__main__":

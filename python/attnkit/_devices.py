@@ -26,11 +26,15 @@ Device: TypeAlias = Any  # a torch.device, or None for NumPy's arrays
 
 _TABLE_ALIGNMENT = 16
 # The options whose values a plan depends on. Of any other it may only matter that it is given.
-_PLANNED_OPTIONS = ("causal", "window", "lookahead", "max_context_len", "top_k")
+_PLANNED_OPTIONS = ("causal", "window", "lookahead", "max_context_len", "top_k", "share_prefixes")
 
 
 def is_gpu(device: Device) -> bool:
     return device is not None and device.type != "cpu"
+
+
+def library_on(device: Device) -> Any:
+    return np if device is None else torch
 
 
 def checked_device(subject: str, device: Any) -> Device:
@@ -56,6 +60,14 @@ def lasting_empty(shape: Sequence[int], dtype: DType, device: Device) -> AnyArra
     except RuntimeError as error:
         raise_if_out_of_memory(error)
         raise
+
+
+def lasting_view(array: Any, device: Device) -> AnyArray:
+    """A NumPy array's memory, as ``lasting_empty`` would give it on the host."""
+    if device is None:
+        return array
+    with torch.inference_mode(False):
+        return torch.from_numpy(array)
 
 
 def upload(tables: Sequence[Any], device: Device) -> list[AnyArray]:

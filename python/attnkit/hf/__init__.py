@@ -23,7 +23,7 @@ from attnkit.hf import _paths
 from attnkit.hf._attention import UNSERVED_ARGUMENTS, attend
 from attnkit.hf._batching import init_continuous_batching, with_cache_read_in_place
 from attnkit.hf._cache.paged_cache import PagedCache
-from attnkit.hf._cache.store import QUANTIZED, check_kv_dtype
+from attnkit.hf._cache.store import KvDtype, check_kv_dtype, is_quantized
 from attnkit.hf._latent import AbsorbedLatents
 from attnkit.hf._masks import make_mask
 from attnkit.hf._paths import IMPLEMENTATION, Path
@@ -41,15 +41,17 @@ AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
 class _Changes:
     """What `enable` changed in a model, so that `disable` can undo it."""
 
-    kv_dtype: torch.dtype | None
+    kv_dtype: KvDtype
     implementations: list[tuple[PreTrainedConfig, str | None]]
     hooks: list[RemovableHandle]
 
 
-def enable(model: Any, kv_dtype: torch.dtype | None = None) -> Any:
+def enable(model: Any, kv_dtype: KvDtype = None) -> Any:
     """Makes the model attend with attnkit's operators, and ``generate`` keep its cache in pages.
 
-    ``kv_dtype`` is ``torch.int8`` for a quantised cache, and otherwise the model's. Returns the model.
+    ``kv_dtype`` is the model's dtype by default. For a quantised cache it is ``torch.int8``, ``"int4"``,
+    ``torch.float8_e4m3fn`` or ``torch.float8_e5m2``. A pair is one for the keys and one for the values.
+    Returns the model.
     """
     inner = _unwrapped(model, "enable")
     _check_supported(inner, kv_dtype)
@@ -131,7 +133,7 @@ def _follows_its_config(module: Any) -> bool:
     )
 
 
-def _check_supported(model: Any, kv_dtype: torch.dtype | None) -> None:
+def _check_supported(model: Any, kv_dtype: KvDtype) -> None:
     kind = model.config.model_type or type(model).__name__
     kinds = {type(module): module for module in model.modules()}
     if not any(map(_uses_interface, kinds.values())):
@@ -151,7 +153,7 @@ def _check_supported(model: Any, kv_dtype: torch.dtype | None) -> None:
             )
     checked_device("hf.enable: the model's device is", model.device)
     check_kv_dtype(kv_dtype, model.dtype)
-    if kv_dtype in QUANTIZED:
+    if is_quantized(kv_dtype):
         if hasattr(model, "_supports_default_dynamic_cache") and not model._supports_default_dynamic_cache():
             raise ValueError(f"hf.enable: kv_dtype is {kv_dtype}, but a {kind} needs a cache of its own kind")
         try:
@@ -183,7 +185,7 @@ def _paged_cache_among(arguments: dict[str, Any]) -> PagedCache | None:
     return cache if isinstance(cache, PagedCache) else None
 
 
-def _before_forward(kv_dtype: torch.dtype | None, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _before_forward(kv_dtype: KvDtype, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (cache := _paged_cache_among(kwargs)) is not None:
         cache._begin_pass(kv_dtype)
     elif model.config._attn_implementation == IMPLEMENTATION:
@@ -211,12 +213,12 @@ def _prepare_cache(model: Any, generation_config: Any, model_kwargs: Any, *args:
     if changes is None or chosen or outer is None:
         return result
     has_other_attention = model.config.get_text_config(decoder=True)._attn_implementation != IMPLEMENTATION
-    if has_other_attention and changes.kv_dtype not in QUANTIZED:
+    if has_other_attention and not is_quantized(changes.kv_dtype):
         return result
     stock = outer.self_attention_cache if isinstance(outer, EncoderDecoderCache) else outer
     cache = PagedCache(model.config, changes.kv_dtype)
     if type(stock) is not DynamicCache or len(stock) != len(cache):
-        if changes.kv_dtype in QUANTIZED:
+        if is_quantized(changes.kv_dtype):
             warnings.warn(
                 f"hf: the model makes a cache of its own, so kv_dtype={changes.kv_dtype} does not apply",
                 stacklevel=1,

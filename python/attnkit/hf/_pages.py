@@ -1,14 +1,14 @@
 """What a cache's lazy keys and values stand for, and attention over it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 import attnkit
 from attnkit import _core
-from attnkit._arrays import with_values_in_keys
+from attnkit._arrays import values_per_element, with_values_in_keys
 from attnkit._devices import StepPlans
 from attnkit._ops.torch_library import without_gradient
 from attnkit.hf._lazy import LazyTensor
@@ -49,6 +49,7 @@ class Pages:
     # In a decode step that may do without the dispatcher: the arrays, as the binding has read them.
     direct: object = None
     plans: StepPlans | None = None  # on a GPU
+    residuals: dict[str, Any] = field(default_factory=dict)  # what a write of 4-bit keys takes too
     written: tuple[Any, ...] = ()  # the step's keys and values, as [T, Hkv, D] unless it is direct
     is_latent: bool = False  # whether the two parts of MLA's rows were written
     _copies: tuple[torch.Tensor, ...] | None = None
@@ -80,11 +81,11 @@ class Pages:
             self.written = keys, values
             return _core.decode_write(self.direct, self.table.held, keys, values)
         if self.arrays["value_cache"] is not None:
-            self.written = token_rows(keys), token_rows(values)
-            attnkit.write_kv_cache(*self.written, slots=self.slots, **self.arrays)
+            keys, values = self.written = token_rows(keys), token_rows(values)
+            attnkit.write_kv_cache(keys, values, slots=self.slots, **self.arrays, **self.residuals)
             return
         self.written = (token_rows(torch.cat([keys, values], -1)),)
-        attnkit.write_kv_cache(self.written[0], None, slots=self.slots, **self.arrays)
+        attnkit.write_kv_cache(self.written[0], None, slots=self.slots, **self.arrays, **self.residuals)
         self.arrays, self.is_latent = with_values_in_keys(self.arrays, keys.shape[3]), True
 
     def rotate_and_write(
@@ -104,7 +105,14 @@ class Pages:
         cos, sin = (x.expand(batch, tokens, -1).flatten(0, 1) for x in (cos, sin))
         rows = token_rows(value)
         query, key = attnkit.rope_quant_kvcache(
-            token_rows(query), token_rows(key), rows, cos, sin, slots=self.slots, **self.arrays
+            token_rows(query),
+            token_rows(key),
+            rows,
+            cos,
+            sin,
+            slots=self.slots,
+            **self.arrays,
+            **self.residuals,
         )
         self.written = key, rows
         return query.view(batch, tokens, *query.shape[1:]).transpose(1, 2)
@@ -128,7 +136,8 @@ class Pages:
         hides_stale = not self.stale or (window is not None and window + tokens - 1 <= (self.length or 0))
         needs_no_mask = starts is not None or (visibility.mask is None and hides_stale)
         if self.direct is not None and needs_no_mask and tokens == 1 and type(query) is torch.Tensor:
-            out = query.new_empty(batch, 1, heads, self.arrays["value_cache"].shape[3])
+            values = self.arrays["value_cache"]
+            out = query.new_empty(batch, 1, heads, values.shape[3] * values_per_element(values))
             _core.decode_attend(
                 self.direct, self.table.held, query, out, scale, softcap, sinks, window, starts
             )

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import pathlib
@@ -15,13 +16,23 @@ STORED = pathlib.Path(__file__).parent / "stored"
 
 
 @pytest.mark.parametrize(
-    "model_type", ["llama", "gpt_oss", "deepseek_v3", "glm_moe_dsa", "lfm2", "falcon_h1"]
+    ("model_type", "form"),
+    [
+        *itertools.product(
+            ["llama", "gpt_oss", "deepseek_v3", "glm_moe_dsa", "lfm2", "falcon_h1"],
+            [None, torch.bfloat16, "int4"],
+        ),
+        *itertools.product(["gpt_oss", "deepseek_v3"], [torch.int8, torch.float8_e4m3fn]),
+        ("llama", (torch.float32, torch.float8_e5m2)),
+        ("llama", (torch.int8, "int4")),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize("form", ["float32", "bfloat16", "int8"])
 def test_a_loaded_cache_goes_on_with_the_same_bits(model_type, form, tmp_path):
-    ours = tiny_pair(model_type, torch.int8 if form == "int8" else None)[1]
-    ours = ours.bfloat16() if form == "bfloat16" else ours
-    inputs = left_padded(21, 6)
+    """It is saved with 62 tokens, so it goes on in an unfinished page and fills that."""
+    ours = tiny_pair(model_type, None if form == torch.bfloat16 else form)[1]
+    ours = ours.bfloat16() if form == torch.bfloat16 else ours
+    inputs = left_padded(60, 6)
     first = generate(ours, inputs, max_new_tokens=3)
     first.cache.save(tmp_path / "a b.safetensors")
     with torch.inference_mode():
@@ -33,7 +44,9 @@ def test_a_loaded_cache_goes_on_with_the_same_bits(model_type, form, tmp_path):
     got, wanted = (generate(ours, longer, cache=cache, max_new_tokens=4) for cache in (loaded, first.cache))
     if model_type != "gpt_oss":
         torch.testing.assert_close(got.logits, wanted.logits, atol=0, rtol=0)
-    elif form != "bfloat16":  # a window's tokens start at another slot, which changes the order of the sums
+    elif (
+        form != torch.bfloat16
+    ):  # a window's tokens start at another slot, which changes the order of the sums
         assert_same_logits(got.logits, wanted.logits)
     assert os.listdir(tmp_path) == ["a b.safetensors"]
 
@@ -46,7 +59,7 @@ def test_an_empty_cache(tmp_path):
 
 
 def filled(model_type, kv_dtype):
-    """A cache of 11 tokens whose numbers are whole, with 127 in each row, so that int8 holds them exactly."""
+    """A cache of 11 tokens whose numbers are whole, with 127 in each row, so that int8 rows are exact."""
     cache = PagedCache(tiny_config(model_type), kv_dtype)
 
     def numbers(*shape):
@@ -83,6 +96,26 @@ def test_files_of_version_1_open_whole(model_type, kv_dtype):
         ):
             torch.testing.assert_close(*(getattr(layer, attribute, None) for layer in layers))
     assert got.nbytes <= wanted.nbytes
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kv_dtype", "name"),
+    [
+        ("gemma2", (torch.int8, torch.float8_e4m3fn), "gemma2-int8-fp8"),
+        ("gemma2", "int4", "gemma2-int4"),
+        ("deepseek_v32", "int4", "deepseek_v32-int4"),
+    ],
+)
+def test_files_with_scales_for_each_page_open_whole(model_type, kv_dtype, name, tmp_path):
+    path = STORED / f"version1-{name}.safetensors"
+    got, exact = PagedCache.load(path, tiny_config(model_type)), filled(model_type, None)
+    for ours, wanted in zip(got.layers, exact.layers, strict=True):
+        # The numbers span at most 177, and a code is within half of a fifteenth of that.
+        torch.testing.assert_close((ours.keys, ours.values), (wanted.keys, wanted.values), atol=5.9, rtol=0)
+    assert got.nbytes == filled(model_type, kv_dtype).nbytes
+    got.save(tmp_path / "again")
+    saved, stored = (safetensors.torch.load_file(x) for x in (tmp_path / "again", path))
+    assert {name: x.tolist() for name, x in saved.items()} == {name: x.tolist() for name, x in stored.items()}
 
 
 def test_any_damage_is_named(tmp_path, seeds):

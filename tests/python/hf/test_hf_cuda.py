@@ -66,8 +66,9 @@ def on_gpu(inputs):
     return {name: x.cuda() for name, x in inputs.items()}
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.int8, 0.05)])
-def test_a_paged_kv_cache_forks_grows_and_decodes_without_waiting(gpu, dtype, tolerance):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.int8, 0.05), ("int4", 0.4)])
+def test_a_paged_kv_cache_forks_grows_and_decodes_without_waiting(gpu, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr("attnkit.cache._block_tables.SMALL_TABLES", 2)  # so the second step's are large
     cache = PagedKVCache(2, kv_heads=2, head_size=32, layers=3, dtype=dtype, device="cuda")
     rows = torch.randn(3, 3, 22, 2, 32)  # layers; keys, values and queries
     there = rows.cuda()
@@ -123,6 +124,20 @@ def test_a_decode_step_does_not_wait_and_plans_once(gpu, model_type, path, plans
     assert {taken.name for taken in attnkit.hf.paths(ours).values()} == {path}
 
 
+@pytest.mark.parametrize("kv_dtype", [torch.int8, "int4", torch.float8_e4m3fn], ids=str)
+@torch.no_grad()
+def test_a_quantised_cache_finishes_a_page_and_starts_one_without_waiting(gpu, kv_dtype):
+    stock, ours = pair_with_ours_on_gpu("llama", kv_dtype)
+    ids, cache = torch.randint(2, VOCABULARY, (1, 65)), PagedCache(ours.config)
+    prompt, *tokens = ids.cuda().split([63, 1, 1], 1)
+    ours(prompt, cache=cache)
+    with never_waiting(gpu):
+        fork = cache.fork()
+        got = torch.cat([ours(token, cache=fork).logits for token in tokens], 1)
+    wanted = stock(ids).logits[:, 63:]
+    assert (got.cpu() - wanted).norm() < (0.05 if kv_dtype == torch.int8 else 0.4) * wanted.norm()
+
+
 @pytest.mark.parametrize("model_type", ["gemma2", "deepseek_v32"])
 @pytest.mark.parametrize(
     "options",
@@ -137,7 +152,8 @@ def test_generate_gives_eager_attentions_logits(gpu, model_type, options):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "kv_dtype"), [("gemma2", None), ("gemma2", torch.int8), ("deepseek_v32", None)]
+    ("model_type", "kv_dtype"),
+    [("gemma2", None), ("gemma2", torch.int8), ("gemma2", "int4"), ("deepseek_v32", None)],
 )
 @torch.no_grad()
 def test_a_cache_is_forked_copied_saved_and_loaded(gpu, model_type, kv_dtype, tmp_path):

@@ -122,6 +122,15 @@ def test_the_example_generates_stock_tokens(run_example):
     assert "Paris" in output
 
 
+def test_quantised_caches_meet_their_targets_beside_an_outlier(run_example):
+    output = run_example(
+        "cache_quality.py", "--formats", "int8", "int4", "--chunks", "200", "--outliers", "20"
+    )
+    (int8_bits, int8_kl), (int4_bits, int4_kl) = (map(float, x.split()[-2:]) for x in output.splitlines()[1:])
+    assert (int8_bits, int4_bits) == (8.75, 5)
+    assert 0 < int8_kl < 0.0005 < int4_kl < 0.03
+
+
 def test_perplexity_survives_an_int8_cache(run_example):
     lines = run_example("perplexity.py", "--windows", "1").splitlines()
     stock, paged, int8 = (float(line.split()[2].rstrip(",")) for line in lines)

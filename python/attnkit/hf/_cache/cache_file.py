@@ -16,8 +16,9 @@ import torch
 from transformers.cache_utils import DummyLayer, LinearAttentionLayer
 
 from attnkit._arrays import name_of_dtype
+from attnkit._kv_formats import format_name
 from attnkit.hf._cache.layer import PagedLayer
-from attnkit.hf._cache.store import RowShape
+from attnkit.hf._cache.store import QUANTIZED, KvDtype, RowShape
 
 FORMAT = "attnkit.PagedCache"
 VERSION = 1
@@ -78,7 +79,21 @@ def _checksum(description: str, tensors: Mapping[str, torch.Tensor]) -> str:
     return f"{checksum:08x}"
 
 
-def save(path: Any, model: dict[str, Any], kv_dtype: Any, layers: Sequence[Any]) -> None:
+def _names_of(kv_dtype: KvDtype) -> Any:
+    return (
+        [_names_of(x) for x in kv_dtype]
+        if isinstance(kv_dtype, tuple)
+        else kv_dtype and format_name(kv_dtype)
+    )
+
+
+def _kv_dtype_named(names: Any) -> Any:
+    if isinstance(names, list):
+        return tuple(map(_kv_dtype_named, names))
+    return names and (QUANTIZED[names] if names in QUANTIZED else getattr(torch, names))
+
+
+def save(path: Any, model: dict[str, Any], kv_dtype: KvDtype, layers: Sequence[Any]) -> None:
     tensors, entries = {}, []
     for index, layer in enumerate(layers):
         if not isinstance(layer, PagedLayer) and type(layer) not in (LinearAttentionLayer, DummyLayer):
@@ -105,9 +120,7 @@ def save(path: Any, model: dict[str, Any], kv_dtype: Any, layers: Sequence[Any])
             tensors[f"layers.{index}.{name}"] = x.detach().to(
                 "cpu", memory_format=torch.contiguous_format, copy=True
             )
-    description = json.dumps(
-        {"model": model, "kv_dtype": kv_dtype and name_of_dtype(kv_dtype), "layers": entries}
-    )
+    description = json.dumps({"model": model, "kv_dtype": _names_of(kv_dtype), "layers": entries})
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
@@ -160,7 +173,7 @@ class CacheFile:
             description = json.loads(metadata["cache"])
             found = _differences(description["model"], json.loads(json.dumps(model)))
             self._entries: list[dict[str, Any]] = list(description["layers"])
-            self.kv_dtype = description["kv_dtype"] and getattr(torch, description["kv_dtype"])
+            self.kv_dtype = _kv_dtype_named(description["kv_dtype"])
         if found:
             only_the_name = len(found) == 1 and found[0].startswith("its name ")
             advice = (

@@ -13,14 +13,15 @@ from attnkit.hf._cache.lockstep import Lockstep
 from attnkit.hf._cache.store import (
     KERNEL_DTYPES,
     MAX_HEAD_SIZE,
-    QUANTIZED,
+    KvDtype,
     RowShape,
     Store,
     check_kv_dtype,
     fits_pages,
+    is_quantized,
     placeholders,
 )
-from attnkit.hf._cache.tables import Table
+from attnkit.hf._cache.tables import Pool, Table
 from attnkit.hf._cache.tensors import NOTHING, Tensors
 from attnkit.hf._lazy import dispatcher_is_idle
 from attnkit.hf._pages import NO_GRADIENT, LongPrompt, Pages, rows_as_pages
@@ -36,7 +37,7 @@ _NEEDS_GRADIENT = (torch.zeros((), requires_grad=True),)
 class Shared:
     """What the layers of one cache have in common."""
 
-    kv_dtype: Any
+    kv_dtype: KvDtype
     may_be_latent: bool
     lockstep: Lockstep = field(default_factory=Lockstep)
 
@@ -51,8 +52,9 @@ class PagedLayer(DynamicLayer):
     supports_early_init = False
 
     def __init__(
-        self, *, index: int, shared: Shared, empty: Table, sliding_window: int | None = None
+        self, *, index: int, shared: Shared, empty: dict[str, Table], sliding_window: int | None = None
     ) -> None:
+        """Layers with the same window share ``empty``, which has a first table for each format of keys."""
         self.index, self._shared, self._empty, self._window = index, shared, empty, sliding_window
         self.is_sliding = sliding_window is not None
         if sliding_window is not None:
@@ -107,7 +109,7 @@ class PagedLayer(DynamicLayer):
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            if self._shared.kv_dtype in QUANTIZED:
+            if is_quantized(self._shared.kv_dtype):
                 return self._update_outside_graph(key_states, value_states)
         elif self._stays_small(key_states):
             self._shared.lockstep.check(self.index, self._tokens.length, key_states.shape[-2])
@@ -164,7 +166,7 @@ class PagedLayer(DynamicLayer):
     def kv_bytes(self) -> int:
         tokens = self._tokens
         if isinstance(tokens, Table):
-            return len(tokens.used_pages()) * int(self._store.page_bytes)
+            return int(self._store.bytes_of(tokens))
         return sum(int(x.nbytes) for x in (tokens.keys, tokens.values) if x is not None)
 
     def can_crop(self, tokens_to_remove: int) -> bool:
@@ -178,14 +180,16 @@ class PagedLayer(DynamicLayer):
     def contents(self) -> tuple[dict[str, torch.Tensor], RowShape | None]:
         """For a file: "keys" and "values", or else a quantised layer's arrays and what they stand for."""
         tokens = self._current()
-        if isinstance(tokens, Table) and self._store.format.quantized:
+        if isinstance(tokens, Table) and self._store.is_quantized:
             return self._store.rows_of(tokens, self._first_kept(tokens)), self._store.shape
         keys, values, length = self._as_tensors()
         return {"keys": keys, "values": values} if length else {}, None
 
     def restore(self, tensors: dict[str, torch.Tensor], shape: RowShape | None, length: int) -> None:
         """Takes what ``contents`` gave, into an empty layer."""
-        counts = {x.shape[1 if shape else -2] for x in tensors.values()}
+        if shape is not None and self._shared.kv_dtype == torch.int8 and tensors["key_scale"].ndim == 4:
+            tensors, shape = _floats_of_token_scales(tensors, shape), None
+        counts = {tensors["key_cache"].shape[1]} if shape else {x.shape[-2] for x in tensors.values()}
         if len(counts) != 1 or max(counts) > length or (max(counts) < length and not self.is_sliding):
             raise ValueError(
                 f"layer {self.index} has a length of {length}, and tensors of {sorted(counts)} tokens"
@@ -196,8 +200,7 @@ class PagedLayer(DynamicLayer):
             return
         (batch, count), device = tensors["key_cache"].shape[:2], tensors["key_cache"].device
         self._store = Store(shape, self._shared.kv_dtype, "value_cache" not in tensors, device)
-        step = self._tokens = self._empty.append(self._store, batch, count, 0, length - count)
-        self._store.make_room(step)
+        step = self._tokens = self._empty_table().append(self._store, batch, count, 0, length - count)
         self._store.write_rows(step, tensors)
         self.lazy_initialization(*[torch.empty(0, dtype=shape.dtype, device=device)] * 2)
 
@@ -227,7 +230,7 @@ class PagedLayer(DynamicLayer):
         if isinstance(table, Tensors):
             if not self._move_to_pages(keys, values):
                 return None
-            table = self._tokens if isinstance(self._tokens, Table) else self._empty
+            table = self._tokens if isinstance(self._tokens, Table) else self._empty_table()
         store, (batch, heads, count, size), dtype, past = self._store, keys.shape, values.dtype, table.length
         if (heads, size, values.shape[3], dtype) != store.shape or (past and batch != table.rows):
             self._check_fits(RowShape(heads, size, values.shape[3], dtype), batch)
@@ -246,10 +249,12 @@ class PagedLayer(DynamicLayer):
             elif not past and not store.is_latent:
                 kept = min(self._first_needed(count), count - 1)
         step = table.append(store, batch, count, kept, past)
-        slots, arguments, _, plans = store.make_room(step)
+        slots, arguments, _, _, plans = store.make_room(step)
         if step.start > first:
             tables = rows_as_pages(batch, count, store.device)
-            return LongPrompt(store.arrays, tables, slots, dtype, count, table=step)
+            return LongPrompt(
+                store.arrays, tables, slots, dtype, count, table=step, residuals=store.residuals
+            )
         direct = store.direct if count == 1 and dispatcher_is_idle() else None
         sizes = step.length - first, first - step.start
         return Pages(
@@ -263,6 +268,7 @@ class PagedLayer(DynamicLayer):
             self._earlier,
             direct,
             plans,
+            store.residuals,
         )
 
     def end_step(self, pages: Pages) -> None:
@@ -274,9 +280,13 @@ class PagedLayer(DynamicLayer):
         if self._tokens.length and batch != self.rows:
             raise ValueError(f"PagedCache: the batch has {batch} rows, but needs the cache's {self.rows}")
         stored = self._store.shape
-        if shape[:3] != stored[:3] or not self._store.format.quantized:
+        if shape[:3] != stored[:3] or self._store.holds_floats:
             raise ValueError(f"PagedCache: layer {self.index} gets a {shape}, but needs its {stored}")
         self._store.shape = shape  # codes serve any dtype
+
+    def _empty_table(self) -> Table:
+        key_format = self._store.layout.key
+        return self._empty.setdefault(key_format.name, Table(Pool(key_format)))
 
     def _first_needed(self, length: int) -> int:
         """The first position that the token after ``length`` others sees."""
@@ -302,7 +312,7 @@ class PagedLayer(DynamicLayer):
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
         if self._is_read_by_model or not fits_pages(keys, values, self._shared.may_be_latent):
-            if kv_dtype in QUANTIZED:
+            if is_quantized(kv_dtype):
                 raise ValueError(
                     f"PagedCache: kv_dtype is {kv_dtype}, but that needs [B, H, L, D] on the CPU or an "
                     f"NVIDIA GPU, with D up to {MAX_HEAD_SIZE}. Layer {self.index} gets {list(keys.shape)} "
@@ -323,9 +333,12 @@ class PagedLayer(DynamicLayer):
         )
         self._store = store
         if old.length:
-            step = self._empty.append(store, batch, count, 0, old.start)
+            step = self._empty_table().append(store, batch, count, 0, old.start)
             tables = store.make_room(step)
-            Pages(store.arrays, tables.arguments, tables.slots, values.dtype).write(keys, values)
+            pages = Pages(
+                store.arrays, tables.arguments, tables.slots, values.dtype, residuals=store.residuals
+            )
+            pages.write(keys, values)
             self._tokens = step
         return True
 
@@ -403,13 +416,15 @@ class PagedLayer(DynamicLayer):
 
     def __copy__(self) -> "PagedLayer":
         other = object.__new__(type(self))
-        self._current()
+        if isinstance(tokens := self._current(), Table):
+            tokens.share()
         vars(other).update(vars(self), _shown=None)
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedLayer":
         other = memo[id(self)] = object.__new__(type(self))
-        if SHARE_PAGES in memo and isinstance(self._current(), Table):
+        if SHARE_PAGES in memo and isinstance(tokens := self._current(), Table):
+            tokens.share()
             state, kept = (
                 self.without_spare_room(vars(self) | {"_shown": None}),
                 ["_store", "_earlier", "_tokens", "_empty"],
@@ -418,6 +433,17 @@ class PagedLayer(DynamicLayer):
             state, kept = self.__getstate__(), ["_store", "_earlier"]
         vars(other).update({name: x if name in kept else copy.deepcopy(x, memo) for name, x in state.items()})
         return other
+
+
+def _floats_of_token_scales(stored: dict[str, torch.Tensor], shape: RowShape) -> dict[str, torch.Tensor]:
+    """A file may have int8 keys with a scale for each token. They are quantised anew."""
+    parts = [
+        (stored[f"{part}_cache"] * stored[f"{part}_scale"]).to(shape.dtype).transpose(1, 2)
+        for part in ("key", "value")
+        if f"{part}_cache" in stored
+    ]
+    keys, values = parts if len(parts) == 2 else parts[0].split([shape.key_size, shape.value_size], -1)
+    return {"keys": keys, "values": values}
 
 
 def chosen_rows(rows: int, indices: Any) -> torch.Tensor:

@@ -10,34 +10,34 @@ from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
 from attnkit._devices import checked_device
+from attnkit._kv_formats import for_keys_and_values
 from attnkit.hf._cache import cache_file
 from attnkit.hf._cache.layer import SHARE_PAGES, PagedLayer, Shared, check_crop, chosen_rows
 from attnkit.hf._cache.layer_kinds import PAGED_KINDS
 from attnkit.hf._cache.lockstep import cut_short, reordering_cut_short
-from attnkit.hf._cache.store import QUANTIZED
-from attnkit.hf._cache.tables import Pool, Table
+from attnkit.hf._cache.store import KvDtype, is_quantized
+from attnkit.hf._cache.tables import Table
 
 
 class PagedCache(DynamicCache):
     """A ``DynamicCache`` whose keys and values lie in pages, which attnkit's attention reads in place.
 
     It grows as needed, beams and forks share their common pages, and a layer with a window gives back the
-    pages behind it. ``kv_dtype`` is ``torch.int8`` for a quantised cache, or the model's dtype. By default it
-    is what the model was enabled with.
+    pages behind it. ``kv_dtype`` is as in :func:`enable`, and by default what the model was enabled with.
     """
 
     layers: list[Any]
 
-    def __init__(self, config: Any, kv_dtype: torch.dtype | None = None) -> None:
+    def __init__(self, config: Any, kv_dtype: KvDtype = None) -> None:
         super().__init__(config=config)
         self._model = cache_file.describe_model(config)
         self._shared = Shared(kv_dtype, "kv_lora_rank" in vars(config.get_text_config(decoder=True)))
-        empty_tables: dict[int | None, Table] = {}
+        empty_tables: dict[int | None, dict[str, Table]] = {}
         for index, layer in enumerate(self.layers):
             if kind := PAGED_KINDS.get(type(layer)):
                 names = ("sliding_window", "number_of_states")
                 sizes = {name: getattr(layer, name) for name in names if hasattr(layer, name)}
-                empty = empty_tables.setdefault(sizes.get("sliding_window"), Table(Pool()))
+                empty = empty_tables.setdefault(sizes.get("sliding_window"), {})
                 self.layers[index] = kind(index=index, shared=self._shared, empty=empty, **sizes)
         self._check_format(kv_dtype)
         # The layers check for themselves that no step was cut short, unless they hold more than pages.
@@ -47,7 +47,7 @@ class PagedCache(DynamicCache):
 
     @property
     def nbytes(self) -> int:
-        """The bytes that it holds for its tokens: the pages in use, and any other tensors of its layers."""
+        """The bytes that it holds for its tokens: the pages in use, their scales, and any other tensors."""
         return sum(cache_file.bytes_of(layer) for layer in self.layers)
 
     @property
@@ -172,10 +172,15 @@ class PagedCache(DynamicCache):
                     return later
         return index
 
-    def _check_format(self, kv_dtype: Any) -> None:
+    def _check_format(self, kv_dtype: KvDtype) -> None:
+        for_keys, for_values = for_keys_and_values(kv_dtype)
+        if self._shared.may_be_latent and for_keys != for_values:
+            raise ValueError(
+                f"hf: kv_dtype is {kv_dtype}, but MLA's keys and values are one row, and need one"
+            )
         for index, layer in enumerate(self.layers):
             if (
-                kv_dtype in QUANTIZED
+                is_quantized(kv_dtype)
                 and isinstance(layer, CacheLayerMixin)
                 and not isinstance(layer, PagedLayer)
             ):
@@ -200,8 +205,8 @@ class PagedCache(DynamicCache):
 
     # An enabled model calls these two around each forward pass.
 
-    def _begin_pass(self, kv_dtype: Any) -> None:
-        if kv_dtype in QUANTIZED and self._shared.kv_dtype is None:
+    def _begin_pass(self, kv_dtype: KvDtype) -> None:
+        if self._shared.kv_dtype is None and is_quantized(kv_dtype):
             if self.is_initialized:
                 warnings.warn(
                     f"PagedCache: it already holds floats, so kv_dtype={kv_dtype} does not apply",

@@ -2,29 +2,52 @@
 
 import copy
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from attnkit import _core
-from attnkit._arrays import name_of_dtype
-from attnkit._devices import is_gpu, lasting_empty, upload
-from attnkit._kv_formats import KV_FORMATS, one_of
-from attnkit.hf._cache.tables import PAGE_SIZE, Pool, Step, StepTables, Table
+from attnkit._devices import is_gpu, upload
+from attnkit._kv_formats import KV_FORMATS, for_keys_and_values, format_name, one_of
+from attnkit._page_layout import PageLayout, PicklableArrays, bytes_of_a_page
+from attnkit.hf._cache.tables import Numbers, Pool, Step, StepTables, Table, page_size_for
 from attnkit.hf._lazy import placeholder
+
+KvDtype: TypeAlias = torch.dtype | str | tuple[torch.dtype | str, torch.dtype | str] | None
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_HEAD_SIZE = 1024
-# The values of ``kv_dtype`` that do not depend on the model.
-QUANTIZED = [getattr(torch, name, name) for name, kv_format in KV_FORMATS.items() if kv_format.quantized]
+# The values of ``kv_dtype`` that do not depend on the model, by their formats' names.
+QUANTIZED = {
+    name: name if kv_format.is_packed else getattr(torch, name)
+    for name, kv_format in KV_FORMATS.items()
+    if kv_format.quantized
+}
+_QUANTIZED_DTYPES = tuple(QUANTIZED.values())
+# In the order in which the binding takes them.
+_HELD = (
+    "key_cache",
+    "value_cache",
+    "key_scale",
+    "value_scale",
+    "value_zero",
+    "key_residuals",
+    "residual_pages",
+)
 
 
-def check_kv_dtype(kv_dtype: torch.dtype | None, model_dtype: torch.dtype) -> None:
+def is_quantized(kv_dtype: KvDtype) -> bool:
+    """Whether the keys or the values are."""
+    for_keys, for_values = for_keys_and_values(kv_dtype)
+    return for_keys in _QUANTIZED_DTYPES or for_values in _QUANTIZED_DTYPES
+
+
+def check_kv_dtype(kv_dtype: KvDtype, model_dtype: torch.dtype) -> None:
     if model_dtype not in KERNEL_DTYPES:
         raise ValueError(f"hf: model has dtype {model_dtype}, but needs float32, float16 or bfloat16")
-    if kv_dtype not in (None, model_dtype, *QUANTIZED):
-        choices = one_of([*map(repr, QUANTIZED), f"the model's {model_dtype}"])
-        raise ValueError(f"hf: kv_dtype is {kv_dtype!r}, but needs {choices}")
+    if any(x not in (None, model_dtype, *_QUANTIZED_DTYPES) for x in for_keys_and_values(kv_dtype)):
+        choices = one_of([*map(repr, _QUANTIZED_DTYPES), f"the model's {model_dtype}"])
+        raise ValueError(f"hf: kv_dtype is {kv_dtype!r}, but needs {choices}, or a tuple of two of those")
 
 
 class RowShape(NamedTuple):
@@ -56,58 +79,57 @@ class Store:
     the two side by side, as one key.
     """
 
-    def __init__(self, shape: RowShape, kv_dtype: Any, is_latent: bool, device: torch.device) -> None:
+    def __init__(self, shape: RowShape, kv_dtype: KvDtype, is_latent: bool, device: torch.device) -> None:
         self.shape, self.is_latent, self.device = shape, is_latent, device
-        self.format = KV_FORMATS[name_of_dtype(kv_dtype or shape.dtype)]
+        keys, values = (KV_FORMATS[format_name(x or shape.dtype)] for x in for_keys_and_values(kv_dtype))
+        heads, key_size, value_size, _ = shape
+        sizes = (key_size + value_size, key_size) if is_latent else (key_size, value_size)
+        self.layout = PageLayout(
+            keys, None if is_latent else values, page_size_for(keys), heads, *sizes, device
+        )
+        self.layout.check("PagedCache")
+        self.is_quantized = keys.quantized or values.quantized
+        self.holds_floats = not (keys.quantized and values.quantized)  # in the model's dtype
         self.is_read_by_model = False  # whether the model's code has made a lazy tensor copy it
-        sizes = {"key": shape.key_size, "value": shape.value_size}
-        # By the operators' names.
-        self.arrays: dict[str, Any] = {"value_cache": None}
-        for part, size in ({"key": sum(sizes.values())} if is_latent else sizes).items():
-            self.arrays |= self.format.empty_arrays(torch, part, (0, PAGE_SIZE, shape.heads), size, device)
-        self._pages = 0
+        # By the operators' names. Only the writes take the residuals.
+        self.arrays: dict[str, Any] = {"value_cache": None} | self.layout.empty_pages(0)
+        self.residuals = self._empty_residuals(0, 0)
+        self.direct: object = None  # on the CPU: the arrays as the binding holds them, unless they are latent
+        self._pages = self._residual_rows = 0
+        self._residual_pages: bytes | None = None  # of the step that the residuals were last arranged for
         self._is_copy = False  # if so, the arrays may be inference tensors, and move before they are written
-        self.direct: object = None  # the arrays as the binding holds them, if they are plain
 
-    @property
-    def page_bytes(self) -> int:
-        return sum(x.itemsize * x.shape[1:].numel() for x in self._tensors().values())
+    def bytes_of(self, table: Table) -> int:
+        in_pages = len(table.used_pages()) * bytes_of_a_page(self._tensors().values())
+        if not self.residuals:
+            return in_pages
+        counts = {"key_residuals": len(table.used_residuals()), "residual_pages": len(table.used_pages())}
+        return in_pages + sum(counts[name] * bytes_of_a_page([x]) for name, x in self.residuals.items())
 
     def make_room(self, step: Step) -> StepTables:
         """Readies the step's pages for its tokens."""
-        if self._pages < step.pool.reach or self._is_copy:
-            self._grow(step.pool)
+        pool = step.pool
+        if self._pages < pool.pages.reach or self._residual_rows < pool.residuals.reach or self._is_copy:
+            self._grow(pool)
         tables = step.on(self.device)
-        if tables.copies:
-            sources, targets = tables.copies
-            for x in self._tensors().values():
-                x.index_copy_(0, targets, x.index_select(0, sources))
+        if tables.changes is not None:
+            tables.changes.apply(self._tensors(), self.residuals)
+        if tables.residual_pages is not None and step.residual_pages != self._residual_pages:
+            self._residual_pages, (pages, rows) = None, tables.residual_pages
+            self.residuals["residual_pages"].fill_(-1)[pages] = rows
+            self._residual_pages = step.residual_pages
         return tables
-
-    def _grow(self, pool: Pool) -> None:
-        pages = len(pool.taken)
-        if is_gpu(self.device):  # where a spare page takes memory before it is written
-            pages = min(pages, pool.reach + pool.reach // 4)
-        larger = {
-            name: lasting_empty((pages, *x.shape[1:]), x.dtype, self.device)
-            for name, x in self._tensors().items()
-        }
-        for name, x in larger.items():
-            x[: self._pages] = self.arrays[name][: self._pages]
-        is_plain = larger.keys() == {"key_cache", "value_cache"} and not is_gpu(self.device)
-        direct = _core.hold_pages(larger["key_cache"], larger["value_cache"]) if is_plain else None
-        self.arrays, self.direct = self.arrays | larger, direct
-        self._pages, self._is_copy = pages, False
 
     def read(self, table: Table, first: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Copies of the keys and the values [B, Hkv, L, D] from position ``first`` on."""
-        pages = table.block_tables(self.device)
+        pages, tokens = (
+            table.block_tables(self.device),
+            slice(first - table.start, table.length - table.start),
+        )
 
         def part(name: str) -> torch.Tensor:
-            rows: torch.Tensor = self.format.read(self.arrays, name, pages).flatten(1, 2)
-            return (
-                rows[:, first - table.start : table.length - table.start].to(self.shape.dtype).transpose(1, 2)
-            )
+            rows: torch.Tensor = getattr(self.layout, name).read(self.arrays, name, pages).flatten(1, 2)
+            return rows[:, tokens].to(self.shape.dtype).transpose(1, 2)
 
         if not self.is_latent:
             return part("key"), part("value")
@@ -115,28 +137,98 @@ class Store:
         return keys, values
 
     def read_step(self, pages: Any, by_model: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        self.is_read_by_model |= by_model and not self.format.quantized
+        self.is_read_by_model |= by_model and not self.is_quantized
         return self.read(pages.table, pages.table.length - pages.length)
 
     def rows_of(self, table: Table, first: int) -> dict[str, torch.Tensor]:
-        """Copies of the arrays as they are stored, [B, L, Hkv, D], from position ``first`` on."""
-        tokens = slice(first - table.start, table.length - table.start)
-        pages = table.block_tables(self.device)
-        return {name: x[pages].flatten(1, 2)[:, tokens] for name, x in self._tensors().items()}
+        """Copies as the cache file has them, from position ``first`` on, or from the start of its page."""
+        skipped, offset = divmod(first - table.start, self.layout.page_size)
+        pages = table.block_tables(self.device)[:, skipped:]
+        stored = table.length - first + offset
+        tokens = slice(0 if self.layout.key.scales_key_pages else offset, stored)
+        rows = {
+            name: x[pages, 0] if self._is_per_page(name) else x[pages].flatten(1, 2)[:, tokens]
+            for name, x in self._tensors().items()
+        }
+        if table.residuals is not None and table.unfinished:
+            (numbers,) = upload([table.residuals], self.device)
+            rows["key_residuals"] = self.residuals["key_residuals"][numbers, : table.unfinished]
+        return rows
 
     def write_rows(self, step: Step, rows: dict[str, torch.Tensor]) -> None:
+        """Takes what ``rows_of`` gave, for a step that has all the tokens."""
+        tables, size = self.make_room(step), self.layout.page_size
+        slots, rows = tables.slots.view(step.queries), dict(rows)
         for name, x in self._tensors().items():
-            x.flatten(0, 1)[step.on(self.device).slots] = rows[name].flatten(0, 1)
+            index = (
+                (step.block_tables(self.device), 0)
+                if self._is_per_page(name)
+                else (slots // size, slots % size)
+            )
+            x[index] = _checked(name, rows.pop(name), (*index[0].shape, *x.shape[2:]), x.dtype)
+        if step.residuals is not None:
+            x, (numbers,) = self.residuals["key_residuals"], upload([step.residuals], self.device)
+            shape = step.rows, step.unfinished, *x.shape[2:]
+            given = rows.pop("key_residuals") if "key_residuals" in rows else x.new_zeros(shape)
+            x[numbers, : step.unfinished] = _checked("key_residuals", given, shape, x.dtype)
+        if rows:
+            raise ValueError(f"the format has no {one_of(rows)}")
 
     def compacted(self, table: Table) -> "Store":
-        """A copy with just this table's pages, numbered as in a copy of the table."""
-        other, used = copy.copy(self), upload([table.used_pages()], self.device)[0]
-        other.arrays = self.arrays | {name: x[used] for name, x in self._tensors().items()}
-        other._pages, other.direct, other._is_copy = len(used), None, True
+        """A copy with just this table's pages and residuals, numbered as in a copy of the table."""
+        other = copy.copy(self)
+        pages, rows = upload([table.used_pages(), table.used_residuals()], self.device)
+        other.arrays = PicklableArrays(self.arrays | {name: x[pages] for name, x in self._tensors().items()})
+        other.residuals = self._empty_residuals(len(pages), 0)
+        if self.residuals:
+            other.residuals["key_residuals"] = self.residuals["key_residuals"][rows]
+        other._pages, other._residual_rows, other.direct, other._is_copy = len(pages), len(rows), None, True
         return other
+
+    def _grow(self, pool: Pool) -> None:
+        pages, rows = (
+            self._room_for(pool.pages, self._pages),
+            self._room_for(pool.residuals, self._residual_rows),
+        )
+        arrays, residuals = self.arrays, self._empty_residuals(pages, rows)
+        if pages > self._pages or self._is_copy:
+            arrays = arrays | self.layout.empty_pages(pages)
+            for name, x in self._tensors().items():
+                arrays[name][: self._pages] = x[: self._pages]
+        if residuals:
+            kept = slice(self._residual_rows)
+            residuals["key_residuals"][kept] = self.residuals["key_residuals"][kept]
+        is_direct = not (self.is_latent or is_gpu(self.device))
+        direct = _core.hold_pages(*map((arrays | residuals).get, _HELD)) if is_direct else None
+        self.arrays, self.residuals, self.direct, self._residual_pages = arrays, residuals, direct, None
+        self._pages, self._residual_rows, self._is_copy = pages, rows, False
+
+    def _room_for(self, numbers: Numbers, present: int) -> int:
+        if numbers.reach <= present:
+            return present
+        # On a GPU a spare page takes memory before it is written.
+        return (
+            min(numbers.count, numbers.reach + numbers.reach // 4) if is_gpu(self.device) else numbers.count
+        )
+
+    def _empty_residuals(self, pages: int, rows: int) -> dict[str, torch.Tensor]:
+        layout = self.layout
+        return layout.empty_residuals(rows) | layout.no_residual_pages(pages) if layout.key.is_packed else {}
+
+    def _is_per_page(self, name: str) -> bool:
+        return name == "key_scale" and self.layout.key.scales_key_pages
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         return {name: x for name, x in self.arrays.items() if x is not None}
+
+
+def _checked(name: str, given: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """An assignment would broadcast it."""
+    if (given.shape, given.dtype) != (shape, dtype):
+        raise ValueError(
+            f"{name} is {given.dtype} {list(given.shape)}, but needs to be {dtype} {list(shape)}"
+        )
+    return given
 
 
 @functools.lru_cache(maxsize=8)

@@ -6,7 +6,7 @@ just one more reference.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,62 +14,96 @@ import torch
 
 from attnkit import _core
 from attnkit._devices import StepPlans, is_gpu, upload
+from attnkit._kv_formats import KvFormat
+from attnkit._page_layout import PageChanges
 
-PAGE_SIZE = 16
+
+def page_size_for(key_format: KvFormat) -> int:
+    """Scales for each page would take 4 bits a key in pages of 16."""
+    return 64 if key_format.scales_key_pages else 16
+
+
+class Numbers:
+    """Hands out numbers, of pages or of rows of residuals, and takes back those that nothing lists."""
+
+    def __init__(self, count: int = 0) -> None:
+        self.count = count
+        self.reach = count  # no number from this one on has ever been taken
+        self._free: list[int] = []  # a stack: the last number is used first
+
+    def take(self, count: int, listed: Iterable[Any]) -> list[int]:
+        if len(self._free) < count:
+            self._collect(count, listed)
+        numbers = self._free[len(self._free) - count :]
+        del self._free[len(self._free) - count :]
+        self.reach = max(self.reach, max(numbers) + 1)
+        return numbers[::-1]
+
+    def _collect(self, count: int, listed: Iterable[Any]) -> None:
+        is_free = np.ones(self.count, bool)
+        for numbers in listed:
+            is_free[numbers] = False
+        free = is_free.nonzero()[0].tolist()
+        used = self.count - len(free)
+        # Doubling keeps the copying in proportion, and a host's pages take no memory until written.
+        if len(free) < count + used // 4:
+            free += range(self.count, 2 * (used + count))
+            self.count = 2 * (used + count)
+        self._free = free[::-1]
 
 
 class Pool:
-    """The numbers of the pages. Each layer has its own arrays for them."""
+    """The numbers of the pages, and of their residuals. Each layer has its own arrays for them."""
 
-    def __init__(self, pages: int = 0) -> None:
+    def __init__(self, key_format: KvFormat, pages: int = 0, residuals: int = 0) -> None:
+        self.key_format, self.page_size = key_format, page_size_for(key_format)
+        self.pages, self.residuals = Numbers(pages), Numbers(residuals)
         # How many of each page's slots some table has taken. Only a table that ends there may take more.
-        self.taken = bytearray([PAGE_SIZE]) * pages
+        self.taken = bytearray([self.page_size]) * pages
         self.tables: weakref.WeakSet[Table] = weakref.WeakSet()
-        self.reach = pages  # no page from this one on has ever been taken
-        self._free: list[int] = []  # a stack: the last page is used first
 
-    def take(self, count: int) -> list[int]:
-        if len(self._free) < count:
-            self._collect(count)
-        pages = self._free[len(self._free) - count :]
-        del self._free[len(self._free) - count :]
-        self.reach = max(self.reach, max(pages) + 1)
-        return pages[::-1]
+    def take_pages(self, count: int) -> list[int]:
+        pages = self.pages.take(count, (table.pages for table in self.tables))
+        self.taken += bytes(self.pages.count - len(self.taken))
+        return pages
 
-    def _collect(self, count: int) -> None:
-        is_free = np.ones(len(self.taken), bool)
-        for table in self.tables:
-            is_free[table.pages] = False
-        free = is_free.nonzero()[0].tolist()
-        used = len(is_free) - len(free)
-        # Doubling keeps the copying in proportion, and pages take no memory until they are written.
-        if len(free) < count + used // 4:
-            free += range(len(is_free), 2 * (used + count))
-            self.taken += bytes(2 * (used + count) - len(is_free))
-        self._free = free[::-1]
+    def take_residuals(self, count: int) -> list[int]:
+        return self.residuals.take(count, (table.used_residuals() for table in self.tables))
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
 
 
 class Table:
     """The pages [B, W] of the tokens from position ``start`` up to ``length``, in each row of a batch.
 
     All rows have one length, as padding is stored like any token. Layers that make the same change to a
-    table get the same new one, so a step's bookkeeping is done once.
+    table get the same new one, so a step's bookkeeping is done once. ``residuals`` [B] are those of the rows'
+    last pages, if these are unfinished and have some.
     """
 
-    def __init__(self, pool: Pool, pages: Any = None, start: int = 0, length: int = 0) -> None:
-        self.pool, self.start, self.length = pool, start, length
+    def __init__(
+        self, pool: Pool, pages: Any = None, start: int = 0, length: int = 0, residuals: Any = None
+    ) -> None:
+        self.pool, self.start, self.length, self.residuals = pool, start, length, residuals
         self.pages: Any = np.empty((0, 0), np.int32) if pages is None else pages
         self._latest: tuple[Any, weakref.ref[Any]] | None = None
         pool.tables.add(self)
 
     def __reduce__(self) -> Any:
-        """A copy has a pool of its own, with just ``used_pages``."""
+        """A copy has a pool of its own, with just ``used_pages`` and ``used_residuals``."""
         pages = np.searchsorted(self.used_pages(), self.pages).astype(np.int32)
-        return _in_new_pool, (pages, self.start, self.length)
+        residuals = None if self.residuals is None else np.searchsorted(self.used_residuals(), self.residuals)
+        return _in_new_pool, (self.pool.key_format, pages, self.start, self.length, residuals)
 
     @property
     def rows(self) -> int:
         return len(self.pages)
+
+    @property
+    def unfinished(self) -> int:
+        """The tokens in a last page that is not full."""
+        return (self.length - self.start) % self.pool.page_size
 
     def block_tables(self, device: torch.device) -> torch.Tensor:
         tables: torch.Tensor = upload([self.pages], device)[0]
@@ -78,19 +112,34 @@ class Table:
     def used_pages(self) -> Any:
         return np.unique(self.pages)
 
+    def used_residuals(self) -> Any:
+        return np.empty(0, np.int64) if self.residuals is None else np.unique(self.residuals)
+
+    def share(self) -> None:
+        """Call it before two caches go on from this table."""
+        self._close(self.pages[:, -1:].ravel())
+
     def select(self, rows: Sequence[int]) -> "Table":
         """Rows that are chosen several times share their pages."""
-        return self._changed(
-            ("select", rows), lambda: Table(self.pool, self.pages[rows], self.start, self.length)
-        )
+
+        def make() -> Table:
+            pages, residuals = self.pages[rows], None if self.residuals is None else self.residuals[rows]
+            last_pages, owners = np.unique(pages[:, -1:], return_counts=True)
+            self._close(last_pages[owners > 1])
+            return Table(self.pool, pages, self.start, self.length, residuals)
+
+        return self._changed(("select", rows), make)
 
     def between(self, first: int, length: int) -> "Table":
         """Keeps the pages of the tokens from position ``first`` up to ``length``."""
 
         def make() -> Table:
-            skipped = max(first - self.start, 0) // PAGE_SIZE
-            pages = self.pages[:, skipped : _pages_for(length - self.start)].copy()
-            return Table(self.pool, pages, self.start + skipped * PAGE_SIZE, length)
+            size = self.pool.page_size
+            skipped, end = max(first - self.start, 0) // size, self.pool.pages_for(length - self.start)
+            residuals = self.residuals if end == self.pages.shape[1] else None
+            return Table(
+                self.pool, self.pages[:, skipped:end].copy(), self.start + skipped * size, length, residuals
+            )
 
         return self._changed(("between", first, length), make)
 
@@ -108,6 +157,12 @@ class Table:
         step.writers.add(id(writer))
         return step
 
+    def _close(self, shared_pages: Any) -> None:
+        """Where a write would change a page's earlier keys, all who share the page have to copy it."""
+        if self.pool.key_format.scales_key_pages:
+            for page in shared_pages.tolist():
+                self.pool.taken[page] = self.pool.page_size
+
     def _known(self, change: Any) -> Any:
         latest = self._latest
         return latest[1]() if latest is not None and latest[0] == change else None
@@ -124,7 +179,8 @@ class StepTables(NamedTuple):
 
     slots: torch.Tensor
     arguments: dict[str, Any]  # for attention, by the operator's names
-    copies: list[torch.Tensor]  # the source and the target pages, if any page has to be copied first
+    changes: PageChanges | None
+    residual_pages: torch.Tensor | None  # [2, N]: the pages that it writes with residuals, and their rows
     plans: StepPlans | None
 
 
@@ -132,56 +188,91 @@ class Step(Table):
     """A table that has just grown, with what a layer needs to write its new tokens and attend."""
 
     def __init__(self, before: Table, batch: int, tokens: int, first: int, position: int) -> None:
-        pool, length = before.pool, position + tokens
+        pool, size, length = before.pool, before.pool.page_size, position + tokens
         if before.length:
-            skipped = max(first - before.start, 0) // PAGE_SIZE
-            start, kept = before.start + skipped * PAGE_SIZE, before.pages[:, skipped:]
+            skipped = max(first - before.start, 0) // size
+            start, kept = before.start + skipped * size, before.pages[:, skipped:]
         else:
             start, kept = max(first, position), np.empty((batch, 0), np.int32)
         stored, width = length - start, kept.shape[1]
-        pages = np.empty((batch, _pages_for(stored)), np.int32)
+        pages = np.empty((batch, pool.pages_for(stored)), np.int32)
         pages[:, :width] = kept
         # A last page that is partly full is copied, unless this row is the first to go on in it.
         moving = []
-        if offset := max(position - start, 0) % PAGE_SIZE:
+        if offset := max(position - start, 0) % size:
             for row, page in enumerate(kept[:, -1].tolist()):
                 if pool.taken[page] == offset:
-                    pool.taken[page] = min(offset + tokens, PAGE_SIZE)
+                    pool.taken[page] = min(offset + tokens, size)
                 else:
                     moving.append(row)
-        copies = []
+        changes = PageChanges()
         if count := len(moving) + batch * (pages.shape[1] - width):
-            fresh = pool.take(count)
-            pages[:, width:] = np.reshape(fresh[len(moving) :], (batch, -1))
+            fresh = pool.take_pages(count)
+            copies, added = fresh[: len(moving)], fresh[len(moving) :]
+            pages[:, width:] = np.reshape(added, (batch, -1))
             if moving:
-                pages[moving, width - 1] = fresh[: len(moving)]
-                copies = [kept[moving, -1].astype(np.int64), np.array(fresh[: len(moving)])]
+                pages[moving, width - 1] = copies
+                changes = PageChanges(kept[moving, -1], copies)
+            if pool.key_format.scales_key_pages:
+                changes = changes._replace(emptied=added)
             for page in fresh:
-                pool.taken[page] = PAGE_SIZE
+                pool.taken[page] = size
             for page in pages[:, -1].tolist():
-                pool.taken[page] = (stored - 1) % PAGE_SIZE + 1
+                pool.taken[page] = (stored - 1) % size + 1
         super().__init__(pool, pages, start, length)
 
         places = np.arange(position - start, stored)
-        slots = pages[:, np.maximum(places, 0) // PAGE_SIZE] * np.int64(PAGE_SIZE) + places % PAGE_SIZE
+        slots = pages[:, np.maximum(places, 0) // size] * np.int64(size) + places % size
         if position < start:
             slots[:, : start - position] = -1
+        self._tables = [slots.ravel(), pages, np.full(batch, stored), np.full(batch, tokens)]
+        self.residual_pages: bytes | None = (
+            None  # equal in steps that write the same pages with the same rows
+        )
+        if pool.key_format.is_packed:
+            changes = self._give_residuals(before, width - 1 if offset else None, moving, changes)
+        self._changes = changes.as_tables()
         self.queries = batch, tokens
         self.writers: set[int] = set()
         self.held: object = None  # the CPU's tables, as the binding has read them
-        self._tables = [slots.ravel(), pages, np.full(batch, stored), np.full(batch, tokens), *copies]
         self._on_devices: dict[torch.device, StepTables] = {}
+
+    def _give_residuals(
+        self, before: Table, begun: int | None, moving: list[int], changes: PageChanges
+    ) -> PageChanges:
+        """The pages in the column ``begun`` have earlier tokens. Those and unfinished ones need residuals."""
+        batch, last = self.rows, self.pages.shape[1] - 1
+        # The rows of the batch whose begun page cannot keep the residuals that it has.
+        lacking = [] if begun is None else list(range(batch)) if before.residuals is None else moving
+        count = len(lacking) + (batch if self.unfinished and begun != last else 0)
+        fresh = np.array(self.pool.take_residuals(count) if count else [], np.int64)
+        given, added = fresh[: len(lacking)], fresh[len(lacking) :]
+        columns = {last: added} if len(added) else {}
+        if begun is not None and before.residuals is None:
+            columns[begun], changes = given, changes._replace(cleared_residuals=given)
+        elif begun is not None:
+            columns[begun] = before.residuals.copy()
+            columns[begun][moving] = given
+            changes = changes._replace(residual_sources=before.residuals[moving], residual_targets=given)
+        self.residuals = columns[last] if self.unfinished else None
+        pairs = np.array([self.pages[:, list(columns)].T.ravel(), np.ravel([*columns.values()])], np.int32)
+        self.residual_pages = pairs.tobytes()
+        self._tables.append(pairs)
+        return changes
 
     def on(self, device: torch.device) -> StepTables:
         if (known := self._on_devices.get(device)) is not None:
             return known
-        slots, pages, context_lens, query_lens, *copies = upload(self._tables, device)
+        there, count = upload(self._tables + self._changes, device), len(self._tables)
+        slots, pages, context_lens, query_lens, *pairs = there[:count]
         arguments = {"block_tables": pages, "context_lens": context_lens, "query_lens": query_lens}
         if is_gpu(device):
             arguments["max_context_len"] = self.length - self.start
         else:
             self.held = _core.hold_tables(slots, pages, context_lens)
-        tables = StepTables(slots, arguments, copies, StepPlans() if is_gpu(device) else None)
+        changes = PageChanges(*there[count:]) if self._changes else None
+        plans = StepPlans() if is_gpu(device) else None
+        tables = StepTables(slots, arguments, changes, pairs[0] if pairs else None, plans)
         return self._on_devices.setdefault(device, tables)
 
     def block_tables(self, device: torch.device) -> torch.Tensor:
@@ -189,9 +280,6 @@ class Step(Table):
         return tables
 
 
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
-
-
-def _in_new_pool(pages: Any, start: int, length: int) -> Table:
-    return Table(Pool(int(pages.max(initial=-1)) + 1), pages, start, length)
+def _in_new_pool(key_format: KvFormat, pages: Any, start: int, length: int, residuals: Any) -> Table:
+    counts = [0 if x is None else int(x.max(initial=-1)) + 1 for x in (pages, residuals)]
+    return Table(Pool(key_format, *counts), pages, start, length, residuals)
