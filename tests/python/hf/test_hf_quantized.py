@@ -93,7 +93,7 @@ def test_each_path_attends_over_what_the_cache_holds(model_type, path, kv_dtype)
     ("kv_dtype", "key_bytes", "value_bytes"),
     [
         (torch.int8, 18, 20),
-        ("int4", 10, 16),
+        ("int4", 12, 16),
         (E4M3, 20, 20),
         ((torch.int8, "int4"), 18, 16),
         ((None, E5M2), 64, 20),
@@ -102,7 +102,7 @@ def test_each_path_attends_over_what_the_cache_holds(model_type, path, kv_dtype)
 )
 def test_nbytes_counts_all_that_is_held(kv_dtype, key_bytes, value_bytes):
     cache = generate(tiny_pair(kv_dtype=kv_dtype)[1], left_padded(127, 9), max_new_tokens=1).cache
-    residuals = 64 * 2 * 16 + 2 * 4 if kv_dtype == "int4" else 0  # for the unfinished page, and their table
+    residuals = 32 * 2 * 16 + 4 * 4 if kv_dtype == "int4" else 0  # for the unfinished page, and their table
     assert cache.nbytes == 2 * 2 * (128 * 2 * (key_bytes + value_bytes) + residuals)  # layers, rows
     assert cache.nbytes < len(pickled := pickle.dumps(cache)) < cache.nbytes + 15000
     assert torch.equal(pickle.loads(pickled).layers[1].values, cache.layers[1].values)

@@ -127,7 +127,7 @@ def test_quantised_caches_meet_their_targets_beside_an_outlier(run_example):
         "cache_quality.py", "--formats", "int8", "int4", "--chunks", "200", "--outliers", "20"
     )
     (int8_bits, int8_kl), (int4_bits, int4_kl) = (map(float, x.split()[-2:]) for x in output.splitlines()[1:])
-    assert (int8_bits, int4_bits) == (8.75, 5)
+    assert (int8_bits, int4_bits) == (8.75, 5.5)
     assert 0 < int8_kl < 0.0005 < int4_kl < 0.03
 
 

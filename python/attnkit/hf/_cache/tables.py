@@ -19,8 +19,8 @@ from attnkit._page_layout import PageChanges
 
 
 def page_size_for(key_format: KvFormat) -> int:
-    """Scales for each page would take 4 bits a key in pages of 16."""
-    return 64 if key_format.scales_key_pages else 16
+    """Scales for each page cost a key 64 bits over this size. 4-bit codes need the narrower ranges of 32."""
+    return 32 if key_format.is_packed else 64 if key_format.scales_key_pages else 16
 
 
 class Numbers:
