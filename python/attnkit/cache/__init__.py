@@ -137,7 +137,7 @@ class PagedKVCache:
         The pages outlive their sequences until others are needed. Those that were given back first go first.
         """
         self._table.remember(sequence, token_ids(tokens))
-        self._trim_residuals(self._table[sequence])
+        self._end_steps(self._table[sequence])
 
     def forget_prefixes(self) -> None:
         """Undoes every :meth:`remember`, as is needed when the model's weights change."""
@@ -146,6 +146,7 @@ class PagedKVCache:
     def fork(self, sequence: int) -> int:
         """Starts a sequence that shares all of this one's pages. A page is copied only if it is written."""
         child = self._table.fork(sequence)
+        self._end_steps(self._table[sequence])
         if self._residuals is not None:
             self._residuals.fork(self._table[sequence], self._table[child])
         return child
@@ -153,7 +154,7 @@ class PagedKVCache:
     def truncate(self, sequence: int, length: int) -> None:
         """Keeps the first ``length`` tokens, as after a rejected draft."""
         self._table.truncate(sequence, length)
-        self._trim_residuals(self._table[sequence])
+        self._end_steps(self._table[sequence])
 
     def discard(self, sequence: int, count: int) -> int:
         """Gives back the whole pages among the first ``count`` tokens, as behind a sliding window.
@@ -161,7 +162,7 @@ class PagedKVCache:
         Returns how many tokens went. Those that stay move forward by that many positions.
         """
         if gone := self._table.discard(sequence, count):
-            self._trim_residuals(self._table[sequence])
+            self._end_steps(self._table[sequence])
         return gone
 
     def free(self, sequence: int) -> None:
@@ -232,9 +233,12 @@ class PagedKVCache:
         arrays = self._layers[whole_number("layer", layer, 0, len(self._layers) - 1)].arrays
         return arrays | {"value_cache": arrays.get("value_cache")}
 
-    def _trim_residuals(self, entry: KvSequence) -> None:
+    def _end_steps(self, entry: KvSequence) -> None:
+        """Lets go of what only the sequence's steps needed, which are outdated now."""
         if self._residuals is not None:
             self._residuals.trim(entry)
+        if self._large_tables is not None and entry in self._large_tables:
+            self._large_tables = None
 
     def _apply(self, changes: PageChanges) -> None:
         if tables := changes.as_tables():
@@ -271,7 +275,7 @@ class PagedKVCache:
         if len(entries) * width <= _block_tables.SMALL_TABLES:
             *small, tables = upload([slots, lengths, counts, small_tables(entries, width)], self._device)
         else:
-            # Until they are whole again, the cache does not keep them.
+            # The cache takes them back only once they are up to date, in case this is interrupted.
             large, self._large_tables = self._large_tables, None
             if large is None or not large.serves(entries, width):
                 large = LargeTables(entries, width, self._device)

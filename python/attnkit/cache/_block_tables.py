@@ -41,7 +41,7 @@ class LargeTables:
     """
 
     def __init__(self, entries: Sequence[KvSequence], width: int, device: Device) -> None:
-        self._revisions = [(entry, entry.revision) for entry in entries]
+        self._revisions = {entry: entry.revision for entry in entries}
         self._widths = np.zeros(len(entries), np.int64)  # how many of each row's pages are listed
         self._is_padded = is_gpu(device)
         shape = len(entries), width + width // 4 + 1
@@ -50,8 +50,12 @@ class LargeTables:
         else:
             self.array = lasting_view(_untouched(shape), device)
 
+    def __contains__(self, entry: KvSequence) -> bool:
+        return entry in self._revisions
+
     def serves(self, entries: Sequence[KvSequence], width: int) -> bool:
-        return width <= self.array.shape[1] and self._revisions == [(e, e.revision) for e in entries]
+        revisions = [(entry, entry.revision) for entry in entries]
+        return width <= self.array.shape[1] and [*self._revisions.items()] == revisions
 
     def news(self, entries: Sequence[KvSequence]) -> list[Any]:
         """The places in the flat array that have changed, and their pages, for ``update``."""

@@ -46,7 +46,6 @@ class Residuals:
             self._count = count
 
     def fork(self, parent: KvSequence, child: KvSequence) -> None:
-        self.trim(parent)
         self._hold(child, self._held.get(parent, set()))
 
     def trim(self, entry: KvSequence) -> None:

@@ -137,20 +137,22 @@ def test_large_tables_are_kept_right_from_step_to_step(seeds, monkeypatch):
 
 
 def test_one_long_sequence_costs_the_short_ones_nothing():
-    """Their tables, of 1024 x 62,500 entries, would take 244 MiB."""
-    cache = PagedKVCache(64000, kv_heads=1, head_size=1, dtype=np.float32)
-    batch = [cache.allocate() for _ in range(1024)]
-    cache.write(0, cache.append(batch[500:501], 10**6), *np.ones((2, 10**6, 1, 1), np.float32))
-    before, rows = fresh_process.mapped_and_resident_bytes()[1], np.zeros((1024, 1, 1), np.float32)
-    for _ in range(2):
+    """With a million tokens, the tables of 1024 x 62,500 entries would take 244 MiB."""
+    rows, taken = np.zeros((1024, 1, 1), np.float32), []
+    for length in 10**4, 10**6:
+        cache = PagedKVCache(64000, kv_heads=1, head_size=1, dtype=np.float32)
+        batch = [cache.allocate() for _ in range(1024)]
+        cache.write(0, cache.append(batch[500:501], length), *np.ones((2, length, 1, 1), np.float32))
+        before = fresh_process.mapped_and_resident_bytes()[1]
+        cache.write(0, cache.append(batch), rows, rows)
         tracemalloc.start()
         step = cache.append(batch)
-        taken = tracemalloc.get_traced_memory()[1]
+        taken.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         cache.write(0, step, rows, rows)
-    assert taken < 400 * len(batch)  # the second step does not even copy the long one's pages
-    assert cache.attend(0, step, rows).ravel().round(3).tolist() == [b == 500 for b in range(1024)]
-    assert fresh_process.mapped_and_resident_bytes()[1] - before < 64 << 20
+        assert cache.attend(0, step, rows).ravel().round(3).tolist() == [b == 500 for b in range(1024)]
+        assert fresh_process.mapped_and_resident_bytes()[1] - before < 64 << 20
+    assert taken[1] - taken[0] < 4 * 62500 // 2  # a later step does not even copy the long one's pages
 
 
 @pytest.mark.parametrize("dtype", [np.float32, "int4"])

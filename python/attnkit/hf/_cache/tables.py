@@ -226,9 +226,8 @@ class Step(Table):
         if position < start:
             slots[:, : start - position] = -1
         self._tables = [slots.ravel(), pages, np.full(batch, stored), np.full(batch, tokens)]
-        self.residual_pages: bytes | None = (
-            None  # equal in steps that write the same pages with the same rows
-        )
+        # This is equal in steps that write the same pages with the same residuals.
+        self.residual_pages: bytes | None = None
         if pool.key_format.is_packed:
             changes = self._give_residuals(before, width - 1 if offset else None, moving, changes)
         self._changes = changes.as_tables()
