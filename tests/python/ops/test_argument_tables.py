@@ -48,7 +48,7 @@ def reached():
     calls = [
         (entry_name, entry.function, entry.draw_within(Draw(seed), 30_000))
         for entry_name, entry in ENTRY_POINTS.items()
-        for seed in range(120 if entry_name == "paged_attention" else 20)
+        for seed in range({"paged_attention": 120, "rope_quant_kvcache": 40}.get(entry_name, 20))
     ]
     calls.append(("floydnet.pivotal_attention", train_with_floydnets_options, {}))
     ascend.set_profile("any")
@@ -149,7 +149,7 @@ def test_a_signature_that_differs_from_its_table_is_refused():
     ): ...
 
     with pytest.raises(
-        TypeError, match="write_kv_cache: its signature and its forms differ in extra, value_zero"
+        TypeError, match=r"write_kv_cache: its signature and its forms differ in extra, .*, value_zero"
     ):
         implemented_by(serving_operators.WRITE_KV_CACHE)(write_kv_cache)
 

@@ -64,8 +64,8 @@ def assert_close_pages(part, arguments, values):
     result, _ = page_values({name: tensor_copy(arguments[name]) for name in names}, part)
     exact, step = page_values(values, part)
     steps = 3 if values[names[0]].dtype == torch.uint8 else 1.5
-    assert not ((result - exact).abs() > steps * step.abs()).any(), part
-    assert torch.equal(result.isnan(), exact.isnan()), part
+    assert not ((result - exact).abs() > steps * step.abs()).any(), names[0]
+    assert torch.equal(result.isnan(), exact.isnan()), names[0]
 
 
 def assert_within_derived_bounds(entry, values, results):
