@@ -61,18 +61,6 @@ def in_huge_pages(array: AnyArray) -> AnyArray:
     return array
 
 
-def lasting_empty(shape: Sequence[int], dtype: DType) -> AnyArray:
-    """An array that stays writable after any inference mode that it was made in has ended."""
-    if library_of_dtype(dtype) is np:
-        return np.empty(shape, dtype)
-    try:
-        with torch.inference_mode(False):
-            return in_huge_pages(torch.empty(shape, dtype=dtype))
-    except RuntimeError as error:
-        raise_if_out_of_memory(error)
-        raise
-
-
 def empty(like: AnyArray, shape: Sequence[int], dtype: DType = None) -> AnyArray:
     """A new dense array of the same kind as ``like``, and by default of its dtype."""
     if isinstance(like, np.ndarray):

@@ -278,7 +278,7 @@ def compress_kv_cache(
         (key, key_cache, key_scale, key_zero),
         (value, value_cache, value_scale, value_zero),
     ):
-        placed = {}
+        placed: dict[tuple[int, int], Any] = {}
         for b, head in np.ndindex(stored.shape):
             if rows is None or first_slots[b, head] < 0:
                 continue

@@ -28,11 +28,9 @@ struct DecodeLoops {
 const DecodeLoops& decode_loops_for(Operands operands, Encoding encoding);
 
 // The loops for 4-bit codes, on 16-bit fixed-point queries and weights. Only they use `scratch`. They read a
-// key's channels in steps of kNibbleDepthStep, and ask the prefetcher for kNibblePace times the bytes that
-// they read.
+// key's channels, and the values, in steps of kNibbleDepthStep.
 extern const DecodeLoops kNibbleLoops;
+extern const int64_t kNibbleScratchFloats;
 inline constexpr int kNibbleDepthStep = 32;
-inline constexpr int kNibblePace = 2;
-int64_t nibble_scratch_floats(int channels);
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

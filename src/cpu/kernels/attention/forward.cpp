@@ -43,19 +43,22 @@ class DecodePath {
     int step = 0;
     for (int lane = tile.begin & -key_step_; lane < tile.end; lane += key_step_) {
       s_.planner.before_subtile(tile, step++, following);
-      if (kMayFold && s_.reading.folds_key_pages) folder_.fold<Gemm>(tile.page_at(lane), s_.all.queries);
+      if (kMayFold && s_.reading.folds_key_pages)
+        folder_.fold<Gemm>(tile.page_at(lane), s_.all.queries, prefetcher);
       for_heads(s_.keys.in_place(), [&](Range heads, int64_t row) {
         key_loops_.qk(s_.all.queries.at(row, 0), s_.head_rows, s_.key_rows(heads, lane, key_step_),
                       scores.row(row) + lane, s_.scratch.for_loops, prefetcher);
       });
       if (kMayFold && s_.reading.folds_key_pages) folder_.unfold(scores.at(0, lane), key_step_);
     }
+    s_.planner.before_softmax(following);
     // Every head has the same tokens, and so sees the same keys.
     const TileRule rule = s_.rule_for(tile, visibility_of(s_.all.rows, s_.head_rows, tile.keys()));
     for_heads(false, [&](Range heads, int64_t row) {
       s_.terms.load(s_.p, tile, heads.begin);
       OnlineSoftmax<Gemm>(s_.p, rule, s_.terms)
-          .step(s_.all.rows + row, s_.head_rows, scores.at(row, 0), s_.all.outputs.at(row, 0), gains + row);
+          .step(s_.all.rows + row, s_.head_rows, scores.at(row, 0), s_.all.outputs.at(row, 0), gains + row,
+                &prefetcher);
     });
     const int value_step = value_loops_.subtile_keys;
     for (int lane = tile.begin & -value_step; lane < tile.end; lane += value_step) {
@@ -169,6 +172,7 @@ void run_item(const AttentionProblem& p, const AttentionItem& item, const Readin
     }
   };
   path.load_rows();
+  for (int64_t r = 0; r < rows; ++r) s.all.rows[r].rule.dot_scale *= reading.keys.unit;
   sweep(nullptr);
   if (!all_finite(s.all.outputs.data, output_floats)) {
     NonFiniteFallback fallback(reading.values.encoding, path.output_order());
@@ -177,6 +181,9 @@ void run_item(const AttentionProblem& p, const AttentionItem& item, const Readin
   for (int64_t r = 0; divides_by_rounded_sum<Gemm>(p) && r < rows; ++r) {
     const SoftmaxState state{s.all.outputs.row(r), s.all.rows[r].max, reduce_sum(s.all.rows[r].sum)};
     state.adjust_to(reduce_sum(s.all.rows[r].zero_sum), static_cast<int>(s.all.outputs.stride));
+  }
+  for (int64_t i = 0; reading.values.unit != 1 && i < output_floats; i += kLanes) {
+    store(s.all.outputs.data + i, load(s.all.outputs.data + i) * reading.values.unit);
   }
   finish_rows(p, item, path.output_order(), s.all, states);
 }

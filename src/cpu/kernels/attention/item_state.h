@@ -33,8 +33,7 @@ struct AttentionScratch {
     staged_keys = take_staging(p.keys, decode.keys, prefill.keys);
     staged_values = take_staging(p.values, decode.values, prefill.values);
     const bool loads_nibbles = decode.keys.loads_nibbles() || decode.values.loads_nibbles();
-    for_loops =
-        arena.take<float>(loads_nibbles ? nibble_scratch_floats(std::max(key_channels, value_channels)) : 0);
+    for_loops = arena.take<float>(loads_nibbles ? kNibbleScratchFloats : 0);
     for_folder = arena.take<float>(
         decode.folds_key_pages ? PageFolder::floats_for(schedule.max_rows, p.keys.channels) : 0);
     running_states = arena.take<float>(

@@ -1,9 +1,9 @@
 // The decode path's GEMMs over 4-bit codes, on the byte dot product.
 //
-// B stays in nibbles, and is only transposed: each lane of a word of B has 8 codes along the depth, the even
-// ones in the low halves of its bytes. A is 16-bit fixed point, split into two int8 *terms*, 256 * high +
-// low, which have a sum each. The codes are multiplied as they are stored, with their offset, which is taken
-// out at the end. All of that is exact.
+// B is read where it lies. Shuffles put a *quad* of codes, four along the depth, in each lane; they take
+// other ports than the products. A is 16-bit fixed point, split into two int8 *terms*, 256 * high + low,
+// which have a sum each. The codes are multiplied as they are stored, with their offset, which is taken out
+// at the end. All of that is exact.
 
 #include "cpu/kernels/attention/decode_loops.h"
 #include "cpu/schedule/attention.h"
@@ -11,181 +11,194 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
 
-constexpr int kWordDepth = 8;
-// Short sums hold a step's products: 16 of at most 15 * 128.
-constexpr int kStepWords = kNibbleDepthStep / kWordDepth;
+// Of each 8 along the depth, one quad has the even ones and the next has the odd ones, as a key's bytes do.
+constexpr int kOctet = 8;
+// Short sums hold a step's products, which are 16 of at most 15 * 128.
+constexpr int kStepOctets = kNibbleDepthStep / kOctet;
 constexpr int kTerms = 2;
-// For each word of B, a row of A has the even depths' terms and then the odd ones'.
-constexpr int kTermWords = 2 * kTerms;
-constexpr int64_t kTermsStride = detail::kMaxHeadSize / kWordDepth * kTermWords + kCacheLine / 4;
-// 4 rows x 2 terms x 2 vectors are 16 sums.
-constexpr int kTileVectors = kRegisters / 16;
-constexpr uint32_t kLowHalves = 0x0f0f0f0f;
+constexpr int kOctetWords = 2 * kTerms;  // of a row of A
+constexpr int64_t kTermsStride = detail::kMaxHeadSize / kOctet * kOctetWords + kCacheLine / 4;
 
 Vec pairs_of(uint32_t value) { return as<Vec>(Bits{} + value * 0x10001); }
 
-// Both operands of a GEMM, in scratch memory.
-struct NibbleGemm {
-  NibbleGemm(float* scratch, int rows, int depth)
-      : terms(scratch),
-        b(scratch + kMaxDecodeRows * kTermsStride),
-        rows(rows),
-        words(static_cast<int>(round_up(depth, kNibbleDepthStep)) / kWordDepth) {}
+// The codes in the low or the high halves of the bytes.
+template <int Half>
+Bits codes_in(Bits bytes) {
+  return in_register(bytes >> 4 * Half & 0x0f0f0f0f);
+}
 
-  float* b_at(int64_t vector, int64_t word) const { return b + (vector * words + word) * kLanes; }
+// The A of a GEMM.
+struct Terms {
+  // `depth` is whole blocks, and is padded with zeros to whole steps.
+  [[gnu::flatten]] Terms(Matrix fixed_point, int rows, int depth, float* scratch) : words(scratch) {
+    constexpr auto kByteOfTerm = [](int i) {
+      return i / 16 * 16 + i % 4 * 4 + i / 8 % 2 * 2 + 1 - i / 4 % 2;
+    };
+    for (int row = 0; row < rows; ++row) {
+      float* terms = words + row * kTermsStride;
+      Ints offset{};
+      int64_t word = 0;
+      for (; 2 * word < depth; word += kLanes) {
+        const Vec operands = load(fixed_point.row(row) + word);
+        offset = dot_i16(operands, pairs_of(Int4Codes::kOffset), offset);
+        // The low byte is read as signed, so the high one takes a carry where that is negative.
+        const auto bytes = as<Bytes>((as<BytePairs>(operands) + 0x80) ^ 0x80);
+        store(terms + word, shuffle_bytes(bytes, bytes, kByteOfTerm));
+      }
+      for (; 2 * word % kNibbleDepthStep != 0; word += kLanes) store(terms + word, Vec{});
+      const auto add = [](Vec x, Vec y) { return as<Vec>(as<Ints>(x) + as<Ints>(y)); };
+      offsets[row] = as<Ints>(reduce(as<Vec>(offset), add))[0];
+    }
+  }
 
-  float* terms;
-  float* b;  // [vector][word]
-  int rows;
-  int words;
+  float* words;
   int32_t offsets[kMaxDecodeRows];  // what the codes' offset adds to each row's products
 };
 
-// `depth` is whole blocks, and is padded with zeros to whole steps.
-[[gnu::flatten]] void split_into_terms(Matrix a, int depth, NibbleGemm& gemm) {
-  using Pairs = uint16_t __attribute__((vector_size(kVectorBytes)));
-  constexpr auto kByteOfTerm = [](int i) { return i / 16 * 16 + i % 4 * 4 + i / 8 % 2 * 2 + 1 - i / 4 % 2; };
-  const int64_t floats = int64_t{gemm.words} * kTermWords;
-  for (int row = 0; row < gemm.rows; ++row) {
-    float* terms = gemm.terms + row * kTermsStride;
-    Ints offset{};
-    int64_t done = 0;
-    for (; 2 * done < depth; done += kLanes) {
-      const Vec operands = load(a.row(row) + done);
-      offset = dot_i16(operands, pairs_of(Int4Codes::kOffset), offset);
-      // The low byte is read as signed, so the high one takes a carry where that is negative.
-      const auto bytes = as<Bytes>((as<Pairs>(operands) + 0x80) ^ 0x80);
-      store(terms + done, shuffle_bytes(bytes, bytes, kByteOfTerm));
-    }
-    for (; done < floats; done += kLanes) store(terms + done, Vec{});
-    gemm.offsets[row] =
-        as<Ints>(reduce(as<Vec>(offset), [](Vec x, Vec y) { return as<Vec>(as<Ints>(x) + as<Ints>(y)); }))[0];
-  }
-}
+// A source of B calls multiply(the index of a quad within the step, its codes for each vector of columns).
 
-// Each key becomes a column. A chunk of a key is a step's words.
-[[gnu::flatten]] void pack_keys(const std::byte* const* rows, int64_t offset, int vectors,
-                                const NibbleGemm& packed) {
-  const int64_t words = packed.words;
-  float* target = packed.b;
-  for (int vector = 0; vector < vectors; ++vector, rows += kLanes) {
-    for (int64_t word = 0; word < words; word += kStepWords, target += kStepWords * kLanes) {
-      Vec square[kStepWords];
-      unroll<kStepWords>([&](auto key) { square[key] = load_chunks(rows + key, offset + 4 * word); });
-      const auto [even01, odd01] = unzip<0>(square[0], square[1]);
-      const auto [even23, odd23] = unzip<0>(square[2], square[3]);
-      const auto [first, third] = unzip<1>(even01, even23);
-      const auto [second, fourth] = unzip<1>(odd01, odd23);
-      store(target, VecPair{first, second});
-      store(target + kBlock, VecPair{third, fourth});
-    }
-  }
-}
+// Each key is a column, and a chunk of it is a step.
+template <int Vectors>
+struct KeyColumns {
+  static constexpr int kVectors = Vectors;
 
-// Each channel becomes a column, a block's even channels in one vector and its odd ones in the next.
-[[gnu::flatten]] void pack_values(const TileRows& values, int64_t offset, const NibbleGemm& packed) {
-  const int64_t vector_floats = int64_t{packed.words} * kLanes;
-  const int64_t end = offset + int64_t{values.blocks} * kLanes;
-  const int64_t words = ceil_div(values.count, kWordDepth);  // any others have weights of 0
-  for (int64_t word = 0; word < words; ++word) {
-    const std::byte* keys[kWordDepth];
-    unroll<kWordDepth>([&](auto key) { keys[key] = values.rows[word * kWordDepth + key]; });
-    float* target = packed.b_at(0, word);
-    for (int64_t at = offset; at < end; at += kLanes, target += 2 * vector_floats) {
-      const Bits even = load_quads(keys[0] + at, keys[2] + at, keys[4] + at, keys[6] + at);
-      const Bits odd = load_quads(keys[1] + at, keys[3] + at, keys[5] + at, keys[7] + at);
-      store(target, (even & kLowHalves) | (odd << 4 & ~kLowHalves));
-      store(target + vector_floats, (even >> 4 & kLowHalves) | (odd & ~kLowHalves));
-    }
-  }
-}
+  KeyColumns at(int64_t vector) const { return {rows + vector * kLanes, offset}; }
 
-// Multiplies `Rows` rows by the columns of `vectors`, `Vectors` at a time.
-template <int Rows, int Vectors>
-[[gnu::flatten, gnu::noinline]] void multiply_nibbles(const NibbleGemm& gemm, int64_t first_row,
-                                                      Range vectors, const Target& whole,
-                                                      Prefetcher& prefetcher) {
+  template <class Multiply>
+  [[gnu::always_inline]] void step(int64_t octet, Multiply multiply) const {
+    Vec octets[Vectors][kStepOctets];
+    unroll<Vectors>([&](auto v) {
+      Vec keys[4];
+      unroll<4>(
+          [&](auto key) { keys[key] = load_chunks(rows + v * kLanes + key, offset + octet * kOctet / 2); });
+      const VecPair first = unzip<0>(keys[0], keys[1]);
+      const VecPair second = unzip<0>(keys[2], keys[3]);
+      const VecPair even = unzip<1>(first.first, second.first);
+      const VecPair odd = unzip<1>(first.second, second.second);
+      octets[v][0] = even.first;
+      octets[v][1] = odd.first;
+      octets[v][2] = even.second;
+      octets[v][3] = odd.second;
+    });
+    unroll<2 * kStepOctets>([&](auto quad) __attribute__((always_inline)) {
+      Bits codes[Vectors];
+      unroll<Vectors>([&](auto v) { codes[v] = codes_in<quad % 2>(as<Bits>(octets[v][quad / 2])); });
+      multiply(quad, codes);
+    });
+  }
+
+  const std::byte* const* rows;
+  int64_t offset;
+};
+
+// Each channel is a column, a block's even channels in one vector and its odd ones in the next.
+struct ValueColumns {
+  static constexpr int kVectors = 2;
+
+  ValueColumns at(int64_t vector) const { return {rows, offset + vector / 2 * kLanes}; }
+
+  template <class Multiply>
+  [[gnu::always_inline]] void step(int64_t octet, Multiply multiply) const {
+    const std::byte* const* keys = rows + octet * kOctet;
+    unroll<2 * kStepOctets>([&](auto quad) __attribute__((always_inline)) {
+      const auto of_key = [&](int key) { return keys[quad / 2 * kOctet + quad % 2 + 2 * key] + offset; };
+      const Bits bytes = load_quads(of_key(0), of_key(1), of_key(2), of_key(3));
+      const Bits codes[] = {codes_in<0>(bytes), codes_in<1>(bytes)};
+      multiply(quad, codes);
+    });
+  }
+
+  const std::byte* const* rows;
+  int64_t offset;
+};
+
+// Multiplies `Rows` rows of A, from `first_row` on, by the columns of `vectors`.
+template <int Rows, class Columns>
+[[gnu::flatten, gnu::noinline]] void multiply_rows(const Terms& a, int64_t first_row, Columns all,
+                                                   int64_t octets, Range vectors, const Target& whole,
+                                                   Prefetcher& prefetcher) {
+  constexpr int kVectors = Columns::kVectors;
   const Target target = whole.at(first_row, 0);
-  const int64_t vector_floats = int64_t{gemm.words} * kLanes;
   Prefetcher ahead = prefetcher;
-  for (int64_t vector = vectors.begin; vector < vectors.end; vector += Vectors) {
-    Ints totals[Rows][Vectors];
-    unroll<Rows * Vectors>(
-        [&](auto i) { totals[i / Vectors][i % Vectors] = Ints{} - gemm.offsets[first_row + i / Vectors]; });
-    Ints sums[Rows][Vectors][kTerms] = {};
+  for (int64_t vector = vectors.begin; vector < vectors.end; vector += kVectors) {
+    const Columns columns = all.at(vector);
+    Ints sums[Rows * kVectors][kTerms];
+    Ints totals[Rows * kVectors];
+    unroll<Rows * kVectors>([&](auto i) { totals[i] = sums[i][0] = sums[i][1] = Ints{}; });
     const auto add_up_sums = [&] {
-      unroll<Rows * Vectors>([&](auto i) {
-        Ints& total = totals[i / Vectors][i % Vectors];
-        auto& [high, low] = sums[i / Vectors][i % Vectors];
-        if constexpr (kByteSumsAreShort) {
-          total = dot_i16(as<Vec>(high), pairs_of(256), dot_i16(as<Vec>(low), pairs_of(1), total));
-        } else {
-          total += high * 256 + low;
-        }
+      unroll<Rows * kVectors>([&](auto i) {
+        Ints& high = sums[i][0];
+        Ints& low = sums[i][1];
+        totals[i] = kByteSumsAreShort
+                        ? dot_i16(as<Vec>(high), pairs_of(256), dot_i16(as<Vec>(low), pairs_of(1), totals[i]))
+                        : high * 256 + low;
         high = low = Ints{};
       });
     };
-    const float* a = gemm.terms + first_row * kTermsStride;
-    const float* b = gemm.b_at(vector, 0);
-    for (const float* end = b + vector_floats; b != end;) {
-      ahead.step<kNibblePace * kStepWords * Vectors * kVectorBytes>();
-#pragma GCC unroll 1
-      for (int word = 0; word < kStepWords; ++word, a += kTermWords, b += kLanes) {
-        unroll<2>([&](auto half) {
-          Bits codes[Vectors];
-          unroll<Vectors>([&](auto v) {
-            codes[v] = in_register(load<Bits>(b + v * vector_floats) >> 4 * half & kLowHalves);
-          });
-          unroll<Rows * kTerms>([&](auto i) {
-            const auto factor = load_factor(a + i / kTerms * kTermsStride + half * kTerms + i % kTerms);
-            unroll<Vectors>([&](auto v) {
-              Ints& sum = sums[i / kTerms][v][i % kTerms];
-              sum = in_register(dot_bytes(factor, codes[v], sum));
+    const float* terms = a.words + first_row * kTermsStride;
+    for (int64_t octet = 0; octet < octets; octet += kStepOctets, terms += kStepOctets * kOctetWords) {
+      columns.step(
+          octet, [&](int64_t quad, const Bits* codes) __attribute__((always_inline)) {
+            // Two quads of a vector are one vector of bytes.
+            if (quad % (8 / kVectors) == 0) ahead.step<4 * kVectorBytes>();
+            unroll<Rows * kTerms>([&](auto i) {
+              const auto factor = load_factor(terms + i / kTerms * kTermsStride + quad * kTerms + i % kTerms);
+              unroll<kVectors>([&](auto v) {
+                Ints& sum = sums[i / kTerms * kVectors + v][i % kTerms];
+                sum = in_register(dot_bytes(factor, codes[v], sum));
+              });
             });
           });
-        });
-      }
       if (kByteSumsAreShort) add_up_sums();
     }
     if (!kByteSumsAreShort) add_up_sums();
-    unroll<Rows * Vectors>([&](auto i) {
-      float* place = target.matrix.row(i / Vectors) + (vector + i % Vectors) * kLanes;
-      const Vec product = to_float(totals[i / Vectors][i % Vectors]);
-      store(place,
-            target.accumulate ? fma(product, splat(target.row_gains[i / Vectors]), load(place)) : product);
+    unroll<Rows * kVectors>([&](auto i) {
+      constexpr int kRow = i / kVectors;
+      float* place = target.matrix.row(kRow) + (vector + i % kVectors) * kLanes;
+      const Vec product = to_float(totals[i] - a.offsets[first_row + kRow]);
+      constexpr bool kAccumulates = std::is_same_v<Columns, ValueColumns>;
+      store(place, kAccumulates ? fma(product, splat(target.row_gains[kRow]), load(place)) : product);
     });
   }
   prefetcher = ahead;
 }
 
-void multiply(const NibbleGemm& gemm, int vectors, const Target& target, Prefetcher& prefetcher) {
-  const int in_tiles = vectors / kTileVectors * kTileVectors;
-  for_row_tiles<kDecodeTileRows>(gemm.rows, [&](int64_t row, auto length, int tiles) {
+// The sums take half the registers.
+template <class Columns>
+void multiply(const Terms& a, int rows, Columns columns, int depth, Range vectors, const Target& target,
+              Prefetcher& prefetcher) {
+  constexpr int kTileRows = std::min(+kDecodeTileRows, kRegisters / 2 / kTerms / Columns::kVectors);
+  if (vectors.empty()) return;
+  for_row_tiles<kTileRows>(rows, [&](int64_t row, auto length, int tiles) {
     for (; tiles > 0; --tiles, row += length) {
-      if (in_tiles > 0) multiply_nibbles<length, kTileVectors>(gemm, row, {0, in_tiles}, target, prefetcher);
-      if (in_tiles < vectors) multiply_nibbles<length, 1>(gemm, row, {in_tiles, vectors}, target, prefetcher);
+      multiply_rows<length>(a, row, columns, ceil_div(depth, kOctet), vectors, target, prefetcher);
     }
   });
 }
 
 void qk(Matrix queries, int rows, const TileRows& keys, float* scores, float* scratch,
         Prefetcher& prefetcher) {
-  NibbleGemm gemm(scratch, rows, keys.blocks * kBlock);
-  const auto vectors = static_cast<int>(ceil_div(keys.count, kLanes));
+  constexpr int kWide = kRegisters / 16;
+  const int depth = keys.blocks * kBlock;
+  const int64_t vectors = ceil_div(keys.count, kLanes);
+  const int64_t in_wide_tiles = vectors / kWide * kWide;
   for (int64_t head = 0; head < keys.heads; ++head) {
-    pack_keys(keys.rows, keys.offset + head * keys.head_stride, vectors, gemm);
-    split_into_terms(queries.at(head * rows, 0), keys.blocks * kBlock, gemm);
-    multiply(gemm, vectors, {Matrix{scores, kTileKeys}.at(head * rows, 0)}, prefetcher);
+    const Terms terms(queries.at(head * rows, 0), rows, depth, scratch);
+    const int64_t offset = keys.offset + head * keys.head_stride;
+    const Target target{Matrix{scores, kTileKeys}.at(head * rows, 0)};
+    multiply(terms, rows, KeyColumns<kWide>{keys.rows, offset}, depth, {0, in_wide_tiles}, target,
+             prefetcher);
+    multiply(terms, rows, KeyColumns<1>{keys.rows, offset}, depth, {in_wide_tiles, vectors}, target,
+             prefetcher);
   }
 }
 
 void pv(float* weights, const float* gains, int rows, const TileRows& values, Matrix outputs, float* scratch,
         Prefetcher& prefetcher) {
-  NibbleGemm gemm(scratch, rows, values.count);
   for (int64_t head = 0; head < values.heads; ++head) {
-    pack_values(values, values.offset + head * values.head_stride, gemm);
-    split_into_terms(Matrix{weights, kTileKeys}.at(head * rows, 0), gemm.words * kWordDepth, gemm);
-    multiply(gemm, 2 * values.blocks, Target{outputs, true, gains}.at(head * rows, 0), prefetcher);
+    const Terms terms(Matrix{weights, kTileKeys}.at(head * rows, 0), rows, padded(values.count), scratch);
+    multiply(terms, rows, ValueColumns{values.rows, values.offset + head * values.head_stride}, values.count,
+             {0, 2 * int64_t{values.blocks}}, Target{outputs, true, gains}.at(head * rows, 0), prefetcher);
   }
 }
 
@@ -193,8 +206,6 @@ void pv(float* weights, const float* gains, int rows, const TileRows& values, Ma
 
 const DecodeLoops kNibbleLoops{qk, pv, kDealtOrder<kLanes>, kDealtOrder<1>, kTileKeys};
 
-int64_t nibble_scratch_floats(int channels) {
-  return kMaxDecodeRows * kTermsStride + kTileKeys * round_up(channels, kNibbleDepthStep) / kWordDepth;
-}
+const int64_t kNibbleScratchFloats = kMaxDecodeRows * kTermsStride;
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

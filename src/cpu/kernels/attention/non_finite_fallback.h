@@ -18,11 +18,13 @@ class NonFiniteFallback {
     alignas(kCacheLine) static constexpr float kZeros[detail::kMaxHeadSize] = {};
     count_ = 0;
     channels_ = values.blocks * kBlock;
+    const auto* zeros = reinterpret_cast<const std::byte*>(kZeros);
+    for (const std::byte*& row : table_) row = zeros;
     for (int lane = 0; lane < std::min(width, values.lanes_read()); ++lane) {
       table_[lane] = values.rows[lane] + values.offset;
       if (all_finite(convert(table_[lane]), channels_)) continue;
       if (lane < values.count) held_[count_++] = {lane, table_[lane]};
-      table_[lane] = reinterpret_cast<const std::byte*>(kZeros);
+      table_[lane] = zeros;
     }
     values.rows = table_;
     values.offset = 0;

@@ -3,7 +3,7 @@
 // The step between attention's two GEMMs. It turns a row's dot products with a tile of keys into the weights
 // of their values: it dequantises them, applies the score rule, and takes one step of the online softmax.
 
-#include "cpu/kernels/attention/kv_tile.h"
+#include "cpu/kernels/attention/prefetch_planner.h"
 #include "cpu/kernels/gemm/micro_kernel.h"
 #include "cpu/kernels/softmax/score_edits.h"
 #include "cpu/kernels/softmax/softmax_state.h"
@@ -73,9 +73,10 @@ class OnlineSoftmax {
       : p_(problem), tile_(tile), terms_(terms) {}
 
   // Replaces the dot products in `scores` with weights, packed as the A of the PV product, and rescales the
-  // outputs of rows whose maximum moves. An integer weight stands for itself times its row's gain.
-  [[gnu::flatten, gnu::noinline]] void step(Row* rows, int count, Matrix scores, Matrix outputs,
-                                            float* gains) const {
+  // outputs of rows whose maximum moves. An integer weight stands for itself times its row's gain. It steps
+  // any prefetcher that it is given.
+  [[gnu::flatten, gnu::noinline]] void step(Row* rows, int count, Matrix scores, Matrix outputs, float* gains,
+                                            Prefetcher* prefetcher = nullptr) const {
     // The local copy tells the compiler that no store in the loop changes it.
     const TileRule tile = tile_;
     const bool has_mask = static_cast<bool>(p_.rule.mask);
@@ -84,6 +85,7 @@ class OnlineSoftmax {
     const bool adds_rounded = divides_by_rounded_sum<Gemm>(p_);
     for (int r = 0; r < count; ++r) {
       Row& row = rows[r];
+      if (prefetcher != nullptr) prefetcher->step<kRowPrefetchBytes>();
       if (has_mask) prefetch_next_mask(tile, row);
       const RowEdits edits(tile, row.rule);
       Lanes x;

@@ -26,7 +26,7 @@ class PageFolder {
   // Packs the queries for this page, unless it was the last one too. It takes kLanes rows together, which
   // share their reductions and their divisions.
   template <class Gemm>
-  [[gnu::flatten, gnu::noinline]] void fold(int64_t page, Matrix packed) {
+  [[gnu::flatten, gnu::noinline]] void fold(int64_t page, Matrix packed, Prefetcher& prefetcher) {
     if (page == page_) return;
     page_ = page;
     const int64_t channels = queries_.stride;
@@ -42,6 +42,7 @@ class PageFolder {
           of_head = PageScales::of(keys_, page, heads_.begin + head, buffer_of(head));
           ++head;
         }
+        prefetcher.step<kRowPrefetchBytes / 2>();
         scales[r] = of_head.scales;
         const float* query = queries_.row(first + r);
         Vec top{};
@@ -69,6 +70,7 @@ class PageFolder {
       }
       for (int64_t r = 0; r < count; ++r) {
         const float* query = queries_.row(first + r);
+        prefetcher.step<kRowPrefetchBytes / 2>();
         float* target = packed.row(first + r);
         const auto operands = [&](int64_t c) {
           const Vec folded = load(query + c) * load(scales[r] + c);

@@ -8,16 +8,20 @@ namespace {
 
 // The bytes for which the decode path steps the prefetcher as it reads one row of a cache.
 int64_t stepped_bytes(const Cache& cache, const CacheReading& reading, int64_t rows) {
-  const int64_t passes = ceil_div(rows, kDecodeTileRows) * (reading.loads_nibbles() ? kNibblePace : 1);
-  const bool widens =
-      reading.encoding != cache.format.encoding && widened(cache.format.encoding) != cache.format.encoding;
-  return passes * detail::bytes_of(reading.encoding, cache.channels) +
-         (widens ? cache.format.bytes(cache.channels) : 0);
+  const int64_t stored = cache.format.bytes(cache.channels);
+  const int64_t loaded = ceil_div(rows, kDecodeTileRows) * detail::bytes_of(reading.encoding, cache.channels);
+  return is_narrow(cache.format.encoding) && reading.encoding != cache.format.encoding ? loaded + stored
+                                                                                       : loaded;
 }
 
-// What a page's scales and zero points add to each of its rows.
-int64_t page_scale_bytes(const Cache& cache) {
-  return cache.format.scale_per_page() ? ceil_div(2 * sizeof(float) * cache.channels, cache.slots) : 0;
+// What a cache and its scales hold for one slot and head.
+int64_t fetched_bytes(const Cache& cache) {
+  const KvFormat& format = cache.format;
+  const auto floats = [](int64_t count) { return count * size_of(DType::kFloat32); };
+  if (format.scale_per_page())
+    return format.bytes(cache.channels) + ceil_div(floats(2 * cache.channels), cache.slots);
+  return format.bytes(cache.channels) +
+         floats((format.scale_per_token() ? 1 : 0) + (format.zero_per_token() ? 1 : 0));
 }
 
 // A page's scales and its zero points, as two groups of channels that all its slots share.
@@ -48,10 +52,17 @@ PrefetchPlanner::PrefetchPlanner(const AttentionProblem& p, const AttentionItem&
         ceil_div(rate_ * step_bytes / Prefetcher::kLeastBytes, ceil_div(item.rows.size(), gemm_tile.rows));
     rate_ = static_cast<int>(std::clamp<int64_t>(share, rate_ / 8, rate_));
   } else {
-    int64_t fetched = p.keys.format.bytes(p.keys.channels) + (by_subtile_ ? 0 : page_scale_bytes(p.keys));
-    if (!values_lie_in_keys_) fetched += p.values.format.bytes(p.values.channels);
-    const int64_t stepped = stepped_bytes(p.keys, reading.keys, item.rows.size()) +
-                            stepped_bytes(p.values, reading.values, item.rows.size());
+    const int64_t rows = item.rows.size();
+    int64_t fetched = fetched_bytes(p.keys) + (values_lie_in_keys_ ? 0 : fetched_bytes(p.values));
+    int64_t stepped =
+        stepped_bytes(p.keys, reading.keys, rows) + stepped_bytes(p.values, reading.values, rows);
+    if (by_subtile_) {
+      fetched = p.keys.format.bytes(p.keys.channels) + p.values.format.bytes(p.values.channels);
+    } else {
+      // What is left at the end of a tile comes in one burst, which is slow, so this finishes a little early.
+      fetched += fetched / 8;
+      stepped += rows * kRowPrefetchBytes / kTileKeys * (reading.folds_key_pages ? 2 : 1);
+    }
     rate_ = static_cast<int>(std::min<int64_t>(ceil_div(rate_ * fetched, stepped), rate_));
   }
   const auto per_token = [](Grouping grouping, const View& view) {
@@ -79,15 +90,24 @@ void PrefetchPlanner::list(Footprint& footprint, const KvTile& tile, Range lanes
   }
 }
 
+void PrefetchPlanner::list_terms(const KvTile& tile) {
+  for (int term = 0; term < term_count_; ++term) list(terms_[term], tile, {0, kTileKeys});
+}
+
 void PrefetchPlanner::before_tile(const KvTile& following) {
-  constexpr Range kAll{0, kTileKeys};
+  if (by_subtile_) return;
   prefetcher_.drain();
-  for (int term = 0; term < term_count_; ++term) list(terms_[term], following, kAll);
-  if (!by_subtile_) {
-    list(keys_, following, kAll);
-    if (!values_lie_in_keys_) list(values_, following, kAll);
-  }
+  list_terms(following);
+  list(keys_, following, {0, kTileKeys});
+  if (!values_lie_in_keys_) list(values_, following, {0, kTileKeys});
   prefetcher_ = list_.start(rate_);
+}
+
+void PrefetchPlanner::before_softmax(const KvTile& following) {
+  if (!by_subtile_ || term_count_ == 0) return;
+  prefetcher_.drain();
+  list_terms(following);
+  prefetcher_ = list_.start(Prefetcher::kFullRate);
 }
 
 void PrefetchPlanner::before_subtile(const KvTile& tile, int step, const KvTile& following) {

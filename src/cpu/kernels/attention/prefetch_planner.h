@@ -8,6 +8,10 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
+// On the decode path the softmax, and the folding of a page's scales, each step the prefetcher for this many
+// bytes a row. Memory would otherwise be idle for the third of the time that they take with 4-bit codes.
+inline constexpr int kRowPrefetchBytes = 2 * Prefetcher::kLeastBytes;
+
 class PrefetchPlanner {
  public:
   PrefetchPlanner(const AttentionProblem& problem, const AttentionItem& item, const Reading& reading,
@@ -17,6 +21,7 @@ class PrefetchPlanner {
 
   // Each is called before the work that it names. The `following` tile may hold no keys.
   void before_tile(const KvTile& following);
+  void before_softmax(const KvTile& following);
   // `step` counts the tile's subtiles of keys and then its subtiles of values.
   void before_subtile(const KvTile& tile, int step, const KvTile& following);
 
@@ -25,6 +30,7 @@ class PrefetchPlanner {
   static constexpr int kMaxTerms = 5;
 
   void list(Footprint& footprint, const KvTile& tile, Range lanes);
+  void list_terms(const KvTile& tile);
 
   // True where the values are the keys' leading channels, as in MLA.
   bool values_lie_in_keys_;

@@ -10,6 +10,7 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 struct CacheReading {
   Encoding encoding;                 // of the rows that the GEMMs load
   bool applies_page_scales = false;  // whether those rows are values, and no longer codes
+  float unit = 1;                    // the code that 1 in those rows stands for
 
   // Whether they load 4-bit codes, which take the byte dot product.
   bool loads_nibbles() const { return detail::values_per_element(encoding) == 2; }

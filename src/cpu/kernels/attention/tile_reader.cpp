@@ -9,14 +9,14 @@ namespace {
 struct StageSizes {
   StageSizes(const Cache& cache, const CacheReading& reading) {
     const Encoding stored = cache.format.encoding;
-    const bool widens = reading.encoding != stored && widened(stored) != stored;
+    const bool widens = is_narrow(stored) && reading.encoding != stored;
+    const bool converts = traits_of(stored).is_integer && !traits_of(reading.encoding).quantized;
     channels = reading.loads_nibbles() ? static_cast<int>(round_up(cache.channels, kNibbleDepthStep))
                                        : std::max(padded(cache.channels), widens ? kWidenChannels : 0);
     const bool is_whole = widens ? cache.channels >= kWidenChannels : cache.channels == channels;
     if (!cache.rows_are_dense() || !is_whole) of_gathered = cache.format.bytes(channels);
-    if (widens) of_widened = detail::bytes_of(widened(stored), channels);
-    if (reading.encoding != stored && reading.encoding != widened(stored))
-      of_converted = detail::bytes_of(reading.encoding, channels);
+    if (widens) of_widened = detail::bytes_of(converts ? widened(stored) : reading.encoding, channels);
+    if (converts) of_converted = detail::bytes_of(reading.encoding, channels);
   }
 
   int64_t total() const { return kTileKeys * (of_gathered + of_widened + of_converted); }
@@ -42,18 +42,23 @@ void gather_dense_groups(const Cache& cache, const TileRows& rows, int count, st
   }
 }
 
-template <class Codes>
+// `count` is a multiple of 4.
+template <class Codes, DType To>
 [[gnu::flatten, gnu::noinline]] void widen_rows(const TileRows& tile, int count, int channels,
-                                                std::byte* target, int64_t row_bytes,
+                                                std::byte* staged, int64_t row_bytes,
                                                 Prefetcher& prefetcher) {
   const TileRows rows = tile;
   Prefetcher ahead = prefetcher;
-  int64_t unfetched = 0;
-  for (int lane = 0; lane < count; ++lane, target += row_bytes) {
-    widen_row<Codes>(rows.rows[lane] + rows.offset, channels, target);
-    for (unfetched += channels * Codes::kBits / 8; unfetched > 0; unfetched -= Prefetcher::kLeastBytes)
-      ahead.step<Prefetcher::kLeastBytes>();
-  }
+  for_widening_steps<Codes, To>(channels, [&](int64_t from, int64_t to) {
+    std::byte* target = staged + to;
+    for (int lane = 0; lane < count; lane += 4) {
+      ahead.step<4 * kWidenChannels * Codes::kBits / 8>();
+      unroll<4>([&](auto i) {
+        Codes::widen(Constant<To>{}, rows.rows[lane + i] + rows.offset + from, target);
+        target += row_bytes;
+      });
+    }
+  });
   prefetcher = ahead;
 }
 
@@ -159,8 +164,14 @@ void KvTileReader::gather(const TileRows& rows, int count) {
 void KvTileReader::widen(const TileRows& rows, int count, Prefetcher& prefetcher) {
   with_codec(cache_.format.encoding, [&]<class AnyCodec>(AnyCodec) {
     if constexpr (IsNarrow<AnyCodec>) {
-      widen_rows<typename AnyCodec::Codes>(rows, count, std::max(+cache_.channels, +kWidenChannels),
-                                           widened_.rows[0], widened_.row_bytes, prefetcher);
+      using Codes = typename AnyCodec::Codes;
+      auto loop = widen_rows<Codes, Codes::kWideType>;
+      if constexpr (requires { Codes::kFloat16Unit; }) {
+        if (traits_of(reading_.encoding).storage == DType::kFloat16)
+          loop = widen_rows<Codes, DType::kFloat16>;
+      }
+      loop(rows, count, std::max(+cache_.channels, +kWidenChannels), widened_.rows[0], widened_.row_bytes,
+           prefetcher);
     }
   });
 }

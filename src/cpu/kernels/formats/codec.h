@@ -103,7 +103,10 @@ struct NarrowCodec {
       copy_elements(source, stride, dense, 1, 1, channels * Codes::kBits / 8);
       source = dense;
     }
-    widen_row<Codes>(source, std::max(+channels, +kWidenChannels), wide);
+    for_widening_steps<Codes, Codes::kWideType>(
+        std::max(+channels, +kWidenChannels), [&](int64_t from, int64_t to) {
+          Codes::widen(Constant<Codes::kWideType>{}, source + from, wide + to);
+        });
     load_row(wide, Codes::kWideType, size_of(Codes::kWideType), channels, target);
   }
 
@@ -148,6 +151,16 @@ inline Encoding widened(Encoding encoding) {
     } else {
       return encoding;
     }
+  });
+}
+
+inline bool is_narrow(Encoding encoding) { return widened(encoding) != encoding; }
+
+// What 1 stands for once the codes are widened to fp16, or 0 if they cannot be.
+inline float float16_unit(Encoding encoding) {
+  return with_codec(encoding, []<class AnyCodec>(AnyCodec) -> float {
+    if constexpr (requires { AnyCodec::Codes::kFloat16Unit; }) return AnyCodec::Codes::kFloat16Unit;
+    return 0;
   });
 }
 

@@ -1,13 +1,15 @@
 #pragma once
 
-// The arithmetic of the codes that no GEMM instruction takes: fp8, and 4-bit integers. Each kind has an exact
-// conversion to a wider dtype, `widen`, which takes kWidenChannels dense channels at a time.
+// The arithmetic of the codes that no GEMM instruction takes: fp8, and 4-bit integers. `widen` converts
+// kWidenChannels dense codes to a wider dtype, exactly.
 
 #include "cpu/kernels/formats/rows.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 inline constexpr int kWidenChannels = kVectorBytes;
+
+using BytePairs = uint16_t __attribute__((vector_size(kVectorBytes)));
 
 // Returns the bytes make(0), make(1), and so on. `make` has to be a constant function.
 template <class Make>
@@ -27,6 +29,8 @@ template <class Source>
   (std::make_integer_sequence<int, kVectorBytes>{});
 }
 
+inline Bytes min_bytes(Bytes a, Bytes b) { return a < b ? a : b; }
+
 // A float of 8 bits: a sign, an exponent and `Mantissa` bits. Its `NonFinite` largest magnitudes are no
 // numbers.
 template <int Mantissa, int NonFinite>
@@ -34,13 +38,26 @@ struct Float8Codes {
   static constexpr int kBits = 8;
   static constexpr DType kWideType = DType::kBFloat16;
 
+  // In fp16 a code keeps its exponent, so 1 there stands for this.
+  static constexpr float kFloat16Unit = 1 << (16 - (64 >> Mantissa));
+
+  // This is the cheaper one, as subnormals stay subnormals.
+  static void widen(Constant<DType::kFloat16>, const std::byte* source, std::byte* target) {
+    unroll<2>([&](auto half) {
+      BytePairs x = as<BytePairs>(load_i8_pairs(source + half * kBlock)) << (10 - Mantissa);
+      // With a shorter exponent, the bit above it holds a copy of the sign. Only NaN carries into that.
+      if constexpr (kFloat16Unit != 1) x ^= (x + 0x80) & 0x4000;
+      store(target + half * kVectorBytes, x);
+    });
+  }
+
   // A normal code needs only shifts and a new bias. The others have their magnitudes at the two ends, so
   // adding NonFinite wraps them into one small table, which says how each differs from a normal one.
-  static void widen(const std::byte* source, std::byte* target) {
+  static void widen(Constant<kWideType>, const std::byte* source, std::byte* target) {
     // Interleaving works within chunks, so each chunk first gets its share of both halves.
     const Bytes codes = spread_halves(load<Bytes>(source));
     const Bytes wrapped = (codes + uint8_t{NonFinite}) & 0x7f;
-    const Bytes entry = wrapped < kNormalEntry ? wrapped : Bytes{} + kNormalEntry;
+    const Bytes entry = min_bytes(wrapped, Bytes{} + kNormalEntry);
     const Bytes high = (as<Bytes>(as<Bits>(codes) >> (Mantissa + 1)) & uint8_t{0x7f >> (Mantissa + 1)}) +
                        look_up(make_bytes([](int i) { return difference(i % kChunkBytes, 8); }), entry);
     const Bytes low = (as<Bytes>(as<Bits>(codes) << kShift) & uint8_t{0xff << kShift & 0xff}) ^
@@ -112,7 +129,7 @@ struct Int4Codes {
   static constexpr DType kWideType = DType::kInt8;
   static constexpr int kOffset = 8;
 
-  static void widen(const std::byte* source, std::byte* target) {
+  static void widen(Constant<kWideType>, const std::byte* source, std::byte* target) {
     const auto pairs = as<Bits>(load_i8_pairs(source));
     store(target, as<Bytes>((pairs & 0x000f000f) | (pairs << 4 & 0x0f000f00)) - kOffset);
   }
@@ -128,15 +145,14 @@ struct Int4Codes {
   }
 };
 
-// Widens a dense row of at least kWidenChannels channels. Its last step may overlap the one before it.
-template <class Codes>
-[[gnu::always_inline]] inline void widen_row(const std::byte* source, int64_t channels, std::byte* target) {
-  const auto step = [&](int64_t channel) {
-    Codes::widen(source + (channel >> (Codes::kBits == 4 ? 1 : 0)),
-                 target + channel * size_of(Codes::kWideType));
-  };
-  for (int64_t channel = 0; channel < channels - kWidenChannels; channel += kWidenChannels) step(channel);
-  step(channels - kWidenChannels);
+// Calls widen(the bytes before a step in a dense row of codes, and in the wider row) for a row of at least
+// kWidenChannels channels. The last step may overlap the one before it.
+template <class Codes, DType To, class Widen>
+[[gnu::always_inline]] inline void for_widening_steps(int64_t channels, Widen widen) {
+  for (int64_t next = 0; next < channels; next += kWidenChannels) {
+    const int64_t channel = std::min(+next, channels - kWidenChannels);
+    widen(channel * Codes::kBits / 8, channel * size_of(To));
+  }
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA
