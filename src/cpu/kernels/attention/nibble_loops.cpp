@@ -1,9 +1,9 @@
 // The decode path's GEMMs over 4-bit codes, on the byte dot product.
 //
-// B is read where it lies. Shuffles put a *quad* of codes, four along the depth, in each lane; they take
-// other ports than the products. A is 16-bit fixed point, split into two int8 *terms*, 256 * high + low,
-// which have a sum each. The codes are multiplied as they are stored, with their offset, which is taken out
-// at the end. All of that is exact.
+// A head's tile of codes is shuffled in level 1, and stays in nibbles, so that each lane has a *quad* of
+// codes: four along the depth. A is 16-bit fixed point, split into two int8 *terms*, 256 * high + low, which
+// have a sum each. The codes are multiplied as they are stored, with their offset, which is taken out at the
+// end. All of that is exact.
 
 #include "cpu/kernels/attention/decode_loops.h"
 #include "cpu/schedule/attention.h"
@@ -18,6 +18,7 @@ constexpr int kStepOctets = kNibbleDepthStep / kOctet;
 constexpr int kTerms = 2;
 constexpr int kOctetWords = 2 * kTerms;  // of a row of A
 constexpr int64_t kTermsStride = detail::kMaxHeadSize / kOctet * kOctetWords + kCacheLine / 4;
+constexpr int64_t kTermsFloats = kMaxDecodeRows * kTermsStride;
 
 Vec pairs_of(uint32_t value) { return as<Vec>(Bits{} + value * 0x10001); }
 
@@ -55,73 +56,132 @@ struct Terms {
   int32_t offsets[kMaxDecodeRows];  // what the codes' offset adds to each row's products
 };
 
-// A source of B calls multiply(the index of a quad within the step, its codes for each vector of columns).
-
-// Each key is a column, and a chunk of it is a step.
+// Each key is a column, and each word of it an octet. B is [vector of keys][octet].
 template <int Vectors>
 struct KeyColumns {
   static constexpr int kVectors = Vectors;
+  static constexpr bool kAccumulates = false;
 
-  KeyColumns at(int64_t vector) const { return {rows + vector * kLanes, offset}; }
-
+  // Calls multiply(the index of a quad within the step, its codes for each vector of columns).
   template <class Multiply>
-  [[gnu::always_inline]] void step(int64_t octet, Multiply multiply) const {
-    Vec octets[Vectors][kStepOctets];
-    unroll<Vectors>([&](auto v) {
+  [[gnu::always_inline]] void step(int64_t vector, int64_t first_octet, Multiply multiply) const {
+    unroll<kStepOctets>([&](auto octet) __attribute__((always_inline)) {
+      Bits bytes[Vectors];
+      unroll<Vectors>([&](auto v) {
+        bytes[v] = in_register(load<Bits>(words + ((vector + v) * octets + first_octet + octet) * kLanes));
+      });
+      unroll<2>([&](auto half) __attribute__((always_inline)) {
+        Bits codes[Vectors];
+        unroll<Vectors>([&](auto v) { codes[v] = codes_in<half>(bytes[v]); });
+        multiply(2 * octet + half, codes);
+      });
+    });
+  }
+
+  const float* words;
+  int64_t octets;
+};
+
+// Whole vectors of a key take the fewest instructions. What is left of it goes a chunk at a time.
+[[gnu::flatten, gnu::noinline]] void shuffle_keys(const std::byte* const* rows, int64_t offset,
+                                                  int64_t vectors, int64_t octets, float* target) {
+  for (; vectors > 0; --vectors, rows += kLanes) {
+    int64_t octet = 0;
+    for (; octet + kLanes <= octets; octet += kLanes, target += kLanes * kLanes) {
+      Vec square[kLanes];
+      unroll<kLanes>([&](auto key) { square[key] = load(rows[key] + offset + 4 * octet); });
+      transpose(square);
+      unroll<kLanes>([&](auto i) { store(target + i * kLanes, square[i]); });
+    }
+    for (; kLanes > kStepOctets && octet < octets; octet += kStepOctets, target += kStepOctets * kLanes) {
       Vec keys[4];
-      unroll<4>(
-          [&](auto key) { keys[key] = load_chunks(rows + v * kLanes + key, offset + octet * kOctet / 2); });
+      unroll<4>([&](auto key) { keys[key] = load_chunks(rows + key, offset + 4 * octet); });
       const VecPair first = unzip<0>(keys[0], keys[1]);
       const VecPair second = unzip<0>(keys[2], keys[3]);
       const VecPair even = unzip<1>(first.first, second.first);
       const VecPair odd = unzip<1>(first.second, second.second);
-      octets[v][0] = even.first;
-      octets[v][1] = odd.first;
-      octets[v][2] = even.second;
-      octets[v][3] = odd.second;
-    });
-    unroll<2 * kStepOctets>([&](auto quad) __attribute__((always_inline)) {
-      Bits codes[Vectors];
-      unroll<Vectors>([&](auto v) { codes[v] = codes_in<quad % 2>(as<Bits>(octets[v][quad / 2])); });
-      multiply(quad, codes);
-    });
+      store(target, VecPair{even.first, odd.first});
+      store(target + kBlock, VecPair{even.second, odd.second});
+    }
   }
+}
 
-  const std::byte* const* rows;
-  int64_t offset;
-};
-
-// Each channel is a column, a block's even channels in one vector and its odd ones in the next.
+// Each channel is a column, a block's even channels in one vector and its odd ones in the next. B is
+// [block][quad of keys].
 struct ValueColumns {
   static constexpr int kVectors = 2;
-
-  ValueColumns at(int64_t vector) const { return {rows, offset + vector / 2 * kLanes}; }
+  static constexpr bool kAccumulates = true;
+  static constexpr int64_t kBlockFloats = int64_t{kTileKeys} / 4 * kLanes;
 
   template <class Multiply>
-  [[gnu::always_inline]] void step(int64_t octet, Multiply multiply) const {
-    const std::byte* const* keys = rows + octet * kOctet;
+  [[gnu::always_inline]] void step(int64_t vector, int64_t first_octet, Multiply multiply) const {
+    const float* quads = words + (vector >> 1) * kBlockFloats + 2 * first_octet * kLanes;
     unroll<2 * kStepOctets>([&](auto quad) __attribute__((always_inline)) {
-      const auto of_key = [&](int key) { return keys[quad / 2 * kOctet + quad % 2 + 2 * key] + offset; };
-      const Bits bytes = load_quads(of_key(0), of_key(1), of_key(2), of_key(3));
+      const Bits bytes = in_register(load<Bits>(quads + quad * kLanes));
       const Bits codes[] = {codes_in<0>(bytes), codes_in<1>(bytes)};
       multiply(quad, codes);
     });
   }
 
-  const std::byte* const* rows;
-  int64_t offset;
+  const float* words;
+  int64_t octets;
 };
+
+// Interleaves one half of each chunk of `a` and of `b`, in units of `Size` bytes.
+template <int Size, int Half>
+Bytes interleave(Bytes a, Bytes b) {
+  return shuffle_bytes(a, b, [](int i) {
+    const int unit = i % kChunkBytes / Size;
+    return i - i % kChunkBytes + Half * kChunkBytes / 2 + unit / 2 * Size + i % Size +
+           unit % 2 * kVectorBytes;
+  });
+}
+
+// Loads four blocks of a value, so that word i of each chunk is of block i.
+Bytes load_blocks_by_chunk(const std::byte* source) {
+  const auto words = load<Bits>(source);
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return as<Bytes>(__builtin_shufflevector(words, words, (Lane % 4 * kLanes / 4 + Lane / 4)...));
+  }
+  (std::make_integer_sequence<int, kLanes>{});
+}
+
+// Octets past the last key are left as they are, since their weights are 0.
+[[gnu::flatten, gnu::noinline]] void shuffle_values(const TileRows& values, int64_t offset, float* target) {
+  const int64_t blocks = values.blocks;
+  const int64_t quads = 2 * ceil_div(values.count, kOctet);
+  for (int64_t quad = 0; quad < quads; ++quad, target += kLanes) {
+    const std::byte* keys[4];
+    unroll<4>([&](auto i) { keys[i] = values.rows[(quad >> 1) * kOctet + (quad & 1) + 2 * i]; });
+    int64_t block = 0;
+    for (; block + 4 <= blocks; block += 4) {
+      Bytes x[4];
+      unroll<4>([&](auto i) { x[i] = load_blocks_by_chunk(keys[i] + offset + block * kLanes); });
+      unroll<2>([&](auto half) {
+        const Bytes first = interleave<1, half>(x[0], x[1]);
+        const Bytes second = interleave<1, half>(x[2], x[3]);
+        float* place = target + (block + 2 * half) * ValueColumns::kBlockFloats;
+        store(place, interleave<2, 0>(first, second));
+        store(place + ValueColumns::kBlockFloats, interleave<2, 1>(first, second));
+      });
+    }
+    for (; block < blocks; ++block) {
+      const int64_t at = offset + block * kLanes;
+      store(target + block * ValueColumns::kBlockFloats,
+            load_quads(keys[0] + at, keys[1] + at, keys[2] + at, keys[3] + at));
+    }
+  }
+}
 
 // Multiplies `Rows` rows of A, from `first_row` on, by the columns of `vectors`.
 template <int Rows, class Columns>
-[[gnu::flatten, gnu::noinline]] void multiply_rows(const Terms& a, int64_t first_row, Columns all,
-                                                   int64_t octets, Range vectors, const Target& whole,
+[[gnu::flatten, gnu::noinline]] void multiply_rows(const Terms& a, int64_t first_row, Columns columns,
+                                                   Range vectors, const Target& whole,
                                                    Prefetcher& prefetcher) {
   constexpr int kVectors = Columns::kVectors;
   const Target target = whole.at(first_row, 0);
   Prefetcher ahead = prefetcher;
   for (int64_t vector = vectors.begin; vector < vectors.end; vector += kVectors) {
-    const Columns columns = all.at(vector);
     Ints sums[Rows * kVectors][kTerms];
     Ints totals[Rows * kVectors];
     unroll<Rows * kVectors>([&](auto i) { totals[i] = sums[i][0] = sums[i][1] = Ints{}; });
@@ -136,9 +196,10 @@ template <int Rows, class Columns>
       });
     };
     const float* terms = a.words + first_row * kTermsStride;
-    for (int64_t octet = 0; octet < octets; octet += kStepOctets, terms += kStepOctets * kOctetWords) {
+    for (int64_t octet = 0; octet < columns.octets;
+         octet += kStepOctets, terms += kStepOctets * kOctetWords) {
       columns.step(
-          octet, [&](int64_t quad, const Bits* codes) __attribute__((always_inline)) {
+          vector, octet, [&](int64_t quad, const Bits* codes) __attribute__((always_inline)) {
             // Two quads of a vector are one vector of bytes.
             if (quad % (8 / kVectors) == 0) ahead.step<4 * kVectorBytes>();
             unroll<Rows * kTerms>([&](auto i) {
@@ -156,8 +217,8 @@ template <int Rows, class Columns>
       constexpr int kRow = i / kVectors;
       float* place = target.matrix.row(kRow) + (vector + i % kVectors) * kLanes;
       const Vec product = to_float(totals[i] - a.offsets[first_row + kRow]);
-      constexpr bool kAccumulates = std::is_same_v<Columns, ValueColumns>;
-      store(place, kAccumulates ? fma(product, splat(target.row_gains[kRow]), load(place)) : product);
+      store(place,
+            Columns::kAccumulates ? fma(product, splat(target.row_gains[kRow]), load(place)) : product);
     });
   }
   prefetcher = ahead;
@@ -165,40 +226,43 @@ template <int Rows, class Columns>
 
 // The sums take half the registers.
 template <class Columns>
-void multiply(const Terms& a, int rows, Columns columns, int depth, Range vectors, const Target& target,
+void multiply(const Terms& a, int rows, Columns columns, Range vectors, const Target& target,
               Prefetcher& prefetcher) {
   constexpr int kTileRows = std::min(+kDecodeTileRows, kRegisters / 2 / kTerms / Columns::kVectors);
   if (vectors.empty()) return;
   for_row_tiles<kTileRows>(rows, [&](int64_t row, auto length, int tiles) {
     for (; tiles > 0; --tiles, row += length) {
-      multiply_rows<length>(a, row, columns, ceil_div(depth, kOctet), vectors, target, prefetcher);
+      multiply_rows<length>(a, row, columns, vectors, target, prefetcher);
     }
   });
 }
 
+int64_t octets_in(int depth) { return round_up(depth, kNibbleDepthStep) / kOctet; }
+
 void qk(Matrix queries, int rows, const TileRows& keys, float* scores, float* scratch,
         Prefetcher& prefetcher) {
   constexpr int kWide = kRegisters / 16;
-  const int depth = keys.blocks * kBlock;
+  const int64_t octets = octets_in(keys.blocks * kBlock);
   const int64_t vectors = ceil_div(keys.count, kLanes);
   const int64_t in_wide_tiles = vectors / kWide * kWide;
+  float* b = scratch + kTermsFloats;
   for (int64_t head = 0; head < keys.heads; ++head) {
-    const Terms terms(queries.at(head * rows, 0), rows, depth, scratch);
-    const int64_t offset = keys.offset + head * keys.head_stride;
+    const Terms terms(queries.at(head * rows, 0), rows, keys.blocks * kBlock, scratch);
+    shuffle_keys(keys.rows, keys.offset + head * keys.head_stride, vectors, octets, b);
     const Target target{Matrix{scores, kTileKeys}.at(head * rows, 0)};
-    multiply(terms, rows, KeyColumns<kWide>{keys.rows, offset}, depth, {0, in_wide_tiles}, target,
-             prefetcher);
-    multiply(terms, rows, KeyColumns<1>{keys.rows, offset}, depth, {in_wide_tiles, vectors}, target,
-             prefetcher);
+    multiply(terms, rows, KeyColumns<kWide>{b, octets}, {0, in_wide_tiles}, target, prefetcher);
+    multiply(terms, rows, KeyColumns<1>{b, octets}, {in_wide_tiles, vectors}, target, prefetcher);
   }
 }
 
 void pv(float* weights, const float* gains, int rows, const TileRows& values, Matrix outputs, float* scratch,
         Prefetcher& prefetcher) {
+  float* b = scratch + kTermsFloats;
   for (int64_t head = 0; head < values.heads; ++head) {
     const Terms terms(Matrix{weights, kTileKeys}.at(head * rows, 0), rows, padded(values.count), scratch);
-    multiply(terms, rows, ValueColumns{values.rows, values.offset + head * values.head_stride}, values.count,
-             {0, 2 * int64_t{values.blocks}}, Target{outputs, true, gains}.at(head * rows, 0), prefetcher);
+    shuffle_values(values, values.offset + head * values.head_stride, b);
+    multiply(terms, rows, ValueColumns{b, octets_in(values.count)}, {0, 2 * int64_t{values.blocks}},
+             Target{outputs, true, gains}.at(head * rows, 0), prefetcher);
   }
 }
 
@@ -206,6 +270,6 @@ void pv(float* weights, const float* gains, int rows, const TileRows& values, Ma
 
 const DecodeLoops kNibbleLoops{qk, pv, kDealtOrder<kLanes>, kDealtOrder<1>, kTileKeys};
 
-const int64_t kNibbleScratchFloats = kMaxDecodeRows * kTermsStride;
+const int64_t kNibbleScratchFloats = kTermsFloats + kTileKeys * detail::kMaxHeadSize / kOctet;
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA
