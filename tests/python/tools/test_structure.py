@@ -34,7 +34,7 @@ OWNERS = {
     "treats int8 apart": (
         r"DType::kInt8",
         r"kv_format\.h|/codec\.h|cache_check\.cpp|paged_attention\.cpp|gemm/registry\.h"
-        r"|code_range\.h|narrow_codes\.h|tensor\.cpp|views\.cpp|formats/rows\.|numbers\.h|launcher\.h",
+        r"|code_range\.h|narrow_codes\.h|tile_reader\.cpp|tensor\.cpp|views\.cpp|formats/rows\.|numbers\.h|launcher\.h",
     ),
     "reads a score edit's terms": (
         r"(\.|->)(softcap|alibi_slope|excluded_score)\b|\btanh",

@@ -44,7 +44,7 @@ class DecodePath {
     for (int lane = tile.begin & -key_step_; lane < tile.end; lane += key_step_) {
       s_.planner.before_subtile(tile, step++, following);
       if (kMayFold && s_.reading.folds_key_pages)
-        folder_.fold<Gemm>(tile.page_at(lane), s_.all.queries, prefetcher);
+        folder_.fold_page<Gemm>(tile.page_at(lane), s_.all.queries, prefetcher);
       for_heads(s_.keys.in_place(), [&](Range heads, int64_t row) {
         key_loops_.qk(s_.all.queries.at(row, 0), s_.head_rows, s_.key_rows(heads, lane, key_step_),
                       scores.row(row) + lane, s_.scratch.for_loops, prefetcher);
@@ -172,6 +172,7 @@ void run_item(const AttentionProblem& p, const AttentionItem& item, const Readin
     }
   };
   path.load_rows();
+  // Widened codes may count in larger units, which the scores and the outputs make up for.
   for (int64_t r = 0; r < rows; ++r) s.all.rows[r].rule.dot_scale *= reading.keys.unit;
   sweep(nullptr);
   if (!all_finite(s.all.outputs.data, output_floats)) {

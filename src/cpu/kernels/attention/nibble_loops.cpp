@@ -32,6 +32,7 @@ Bits codes_in(Bits bytes) {
 struct Terms {
   // `depth` is whole blocks, and is padded with zeros to whole steps.
   [[gnu::flatten]] Terms(Matrix fixed_point, int rows, int depth, float* scratch) : words(scratch) {
+    // A chunk is an octet, and becomes the even quad's high and low terms and then the odd quad's.
     constexpr auto kByteOfTerm = [](int i) {
       return i / 16 * 16 + i % 4 * 4 + i / 8 % 2 * 2 + 1 - i / 4 % 2;
     };
@@ -127,25 +128,6 @@ struct ValueColumns {
   int64_t octets;
 };
 
-// Interleaves one half of each chunk of `a` and of `b`, in units of `Size` bytes.
-template <int Size, int Half>
-Bytes interleave(Bytes a, Bytes b) {
-  return shuffle_bytes(a, b, [](int i) {
-    const int unit = i % kChunkBytes / Size;
-    return i - i % kChunkBytes + Half * kChunkBytes / 2 + unit / 2 * Size + i % Size +
-           unit % 2 * kVectorBytes;
-  });
-}
-
-// Loads four blocks of a value, so that word i of each chunk is of block i.
-Bytes load_blocks_by_chunk(const std::byte* source) {
-  const auto words = load<Bits>(source);
-  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
-    return as<Bytes>(__builtin_shufflevector(words, words, (Lane % 4 * kLanes / 4 + Lane / 4)...));
-  }
-  (std::make_integer_sequence<int, kLanes>{});
-}
-
 // Octets past the last key are left as they are, since their weights are 0.
 [[gnu::flatten, gnu::noinline]] void shuffle_values(const TileRows& values, int64_t offset, float* target) {
   const int64_t blocks = values.blocks;
@@ -156,7 +138,8 @@ Bytes load_blocks_by_chunk(const std::byte* source) {
     int64_t block = 0;
     for (; block + 4 <= blocks; block += 4) {
       Bytes x[4];
-      unroll<4>([&](auto i) { x[i] = load_blocks_by_chunk(keys[i] + offset + block * kLanes); });
+      unroll<4>(
+          [&](auto i) { x[i] = spread_over_chunks<4>(load<Bytes>(keys[i] + offset + block * kLanes)); });
       unroll<2>([&](auto half) {
         const Bytes first = interleave<1, half>(x[0], x[1]);
         const Bytes second = interleave<1, half>(x[2], x[3]);
@@ -237,6 +220,17 @@ void multiply(const Terms& a, int rows, Columns columns, Range vectors, const Ta
   });
 }
 
+// The rows are in level 2 by now. This brings them into level 1 while the present head is multiplied.
+void fetch_next_head(const TileRows& tile, int64_t head) {
+  if (head + 1 == tile.heads) return;
+  const int64_t offset = tile.offset + (head + 1) * tile.head_stride;
+  for (int byte = 0; byte < tile.blocks * kLanes; byte += kCacheLine) {
+    for (int key = 0; key < tile.count; key += 8)
+      unroll<8>([&](auto i) { __builtin_prefetch(tile.rows[key + i] + offset + byte, 0, 3); });
+  }
+  asm volatile("");  // as in `prefetch`
+}
+
 int64_t octets_in(int depth) { return round_up(depth, kNibbleDepthStep) / kOctet; }
 
 void qk(Matrix queries, int rows, const TileRows& keys, float* scores, float* scratch,
@@ -249,6 +243,7 @@ void qk(Matrix queries, int rows, const TileRows& keys, float* scores, float* sc
   for (int64_t head = 0; head < keys.heads; ++head) {
     const Terms terms(queries.at(head * rows, 0), rows, keys.blocks * kBlock, scratch);
     shuffle_keys(keys.rows, keys.offset + head * keys.head_stride, vectors, octets, b);
+    fetch_next_head(keys, head);
     const Target target{Matrix{scores, kTileKeys}.at(head * rows, 0)};
     multiply(terms, rows, KeyColumns<kWide>{b, octets}, {0, in_wide_tiles}, target, prefetcher);
     multiply(terms, rows, KeyColumns<1>{b, octets}, {in_wide_tiles, vectors}, target, prefetcher);
@@ -261,6 +256,7 @@ void pv(float* weights, const float* gains, int rows, const TileRows& values, Ma
   for (int64_t head = 0; head < values.heads; ++head) {
     const Terms terms(Matrix{weights, kTileKeys}.at(head * rows, 0), rows, padded(values.count), scratch);
     shuffle_values(values, values.offset + head * values.head_stride, b);
+    fetch_next_head(values, head);
     multiply(terms, rows, ValueColumns{b, octets_in(values.count)}, {0, 2 * int64_t{values.blocks}},
              Target{outputs, true, gains}.at(head * rows, 0), prefetcher);
   }

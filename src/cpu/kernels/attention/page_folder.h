@@ -26,7 +26,7 @@ class PageFolder {
   // Packs the queries for this page, unless it was the last one too. It takes kLanes rows together, which
   // share their reductions and their divisions.
   template <class Gemm>
-  [[gnu::flatten, gnu::noinline]] void fold(int64_t page, Matrix packed, Prefetcher& prefetcher) {
+  [[gnu::flatten, gnu::noinline]] void fold_page(int64_t page, Matrix packed, Prefetcher& prefetcher) {
     if (page == page_) return;
     page_ = page;
     const int64_t channels = queries_.stride;
@@ -61,7 +61,7 @@ class PageFolder {
       store(offsets() + first, -fold_sums<kLanes>(shifts));
       float factors[kLanes];
       if constexpr (Gemm::kIsInteger) {
-        const Vec top = ATTNKIT_ISA::fold<kLanes>(tops, [](Vec a, Vec b) { return max_magnitude(a, b); });
+        const Vec top = fold<kLanes>(tops, [](Vec a, Vec b) { return max_magnitude(a, b); });
         const float levels = query_levels(keys_.channels);
         store(factors, top > kLeastFixedPointTop ? levels / top : Vec{});
         store(gains() + first, top / levels);

@@ -70,7 +70,7 @@ void convert_row(const std::byte* codes, int channels, PageScales page, std::byt
     Vec x[2];
     unroll<2>([&](auto v) {
       const int64_t first = c + v * kLanes;
-      x[v] = load_as_float<Int4Codes::kWideType>(codes + first);
+      x[v] = load_as_float<DType::kInt8>(codes + first);
       if (page.scales != nullptr) x[v] = (x[v] - load(page.zeros + first)) * load(page.scales + first);
     });
     store_from_float<Type>({x[0], x[1]}, target + c * kSize, target + (c + kLanes) * kSize);

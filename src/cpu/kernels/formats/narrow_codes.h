@@ -4,32 +4,11 @@
 // kWidenChannels dense codes to a wider dtype, exactly.
 
 #include "cpu/kernels/formats/rows.h"
+#include "cpu/simd/bytes.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 inline constexpr int kWidenChannels = kVectorBytes;
-
-using BytePairs = uint16_t __attribute__((vector_size(kVectorBytes)));
-
-// Returns the bytes make(0), make(1), and so on. `make` has to be a constant function.
-template <class Make>
-[[gnu::always_inline]] inline Bytes make_bytes(Make /*make*/) {
-  return []<int... Byte>(std::integer_sequence<int, Byte...>) {
-    return Bytes{Constant<static_cast<uint8_t>(Make{}(Byte))>::value...};
-  }
-  (std::make_integer_sequence<int, kVectorBytes>{});
-}
-
-// Byte i of the result is byte source(i) of `a` followed by `b`. `source` has to be a constant function.
-template <class Source>
-[[gnu::always_inline]] inline Bytes shuffle_bytes(Bytes a, Bytes b, Source /*source*/) {
-  return [&]<int... Byte>(std::integer_sequence<int, Byte...>) {
-    return __builtin_shufflevector(a, b, Source{}(Byte)...);
-  }
-  (std::make_integer_sequence<int, kVectorBytes>{});
-}
-
-inline Bytes min_bytes(Bytes a, Bytes b) { return a < b ? a : b; }
 
 // A float of 8 bits: a sign, an exponent and `Mantissa` bits. Its `NonFinite` largest magnitudes are no
 // numbers.
@@ -54,8 +33,7 @@ struct Float8Codes {
   // A normal code needs only shifts and a new bias. The others have their magnitudes at the two ends, so
   // adding NonFinite wraps them into one small table, which says how each differs from a normal one.
   static void widen(Constant<kWideType>, const std::byte* source, std::byte* target) {
-    // Interleaving works within chunks, so each chunk first gets its share of both halves.
-    const Bytes codes = spread_halves(load<Bytes>(source));
+    const Bytes codes = spread_over_chunks<2>(load<Bytes>(source));
     const Bytes wrapped = (codes + uint8_t{NonFinite}) & 0x7f;
     const Bytes entry = min_bytes(wrapped, Bytes{} + kNormalEntry);
     const Bytes high = (as<Bytes>(as<Bits>(codes) >> (Mantissa + 1)) & uint8_t{0x7f >> (Mantissa + 1)}) +
@@ -63,8 +41,8 @@ struct Float8Codes {
     const Bytes low = (as<Bytes>(as<Bits>(codes) << kShift) & uint8_t{0xff << kShift & 0xff}) ^
                       look_up(make_bytes([](int i) { return difference(i % kChunkBytes, 0); }), entry);
     const Bytes signed_high = high | (codes & 0x80);
-    store(target, shuffle_bytes(low, signed_high, [](int i) { return interleaved(i, 0); }));
-    store(target + kVectorBytes, shuffle_bytes(low, signed_high, [](int i) { return interleaved(i, 1); }));
+    store(target, interleave<1, 0>(low, signed_high));
+    store(target + kVectorBytes, interleave<1, 1>(low, signed_high));
   }
 
   // Rounds a block of floats half to even. It saturates, and NaN stays NaN.
@@ -106,20 +84,6 @@ struct Float8Codes {
     const int shifted = magnitude << kShift >> first_bit;
     const int wanted = bf16_of(magnitude) >> first_bit;
     return first_bit == 0 ? wanted ^ shifted : wanted - shifted;
-  }
-
-  static constexpr int interleaved(int byte, int half) {
-    return byte / kChunkBytes * kChunkBytes + half * kChunkBytes / 2 + byte % kChunkBytes / 2 +
-           byte % 2 * kVectorBytes;
-  }
-
-  static Bytes spread_halves(Bytes x) {
-    using Longs = uint64_t __attribute__((vector_size(kVectorBytes)));
-    return [&]<int... Long>(std::integer_sequence<int, Long...>) {
-      return as<Bytes>(
-          __builtin_shufflevector(as<Longs>(x), as<Longs>(x), (Long / 2 + Long % 2 * kLanes / 4)...));
-    }
-    (std::make_integer_sequence<int, kLanes / 2>{});
   }
 };
 
