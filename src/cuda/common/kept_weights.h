@@ -1,38 +1,62 @@
 #pragma once
 
-#include "cuda/common/tiles.h"
+#include "cuda/common/numbers.h"
 #include "ops/common/dropout.h"
 
 namespace attnkit::cuda {
 
-// Which of a tile's weights dropout keeps, as a bit for each in shared memory. A block draws them in a short
-// loop, so that the generator stays out of the unrolled code, which has no registers for it.
-template <int Rows, int Keys>
-struct KeptWeights {
-  static constexpr int kWordBits = 16;
-  static constexpr int kRowWords = Keys / kWordBits;
-  static constexpr int kWords = Rows * kRowWords;
-
-  Shared<uint16_t> words;
-
-  // `number_of(row)` is the number by which dropout knows a row. The bits are there after a barrier.
+// Which of a thread's weights dropout keeps, as a bit for each. They are drawn in short loops, so that the
+// generator stays out of the unrolled code, which has no registers for it.
+template <class Weights>
+class KeptWeights {
+ public:
+  // For slots that are queries. `number_of(slot)` is the number by which dropout knows a row, and `first_key`
+  // the tile's.
   template <class NumberOf>
-  ATTNKIT_DEVICE void draw(const detail::Dropout& dropout, uint32_t first_key, NumberOf number_of) const {
+  static ATTNKIT_DEVICE KeptWeights of_rows(const detail::Dropout& dropout, uint32_t first_key,
+                                            NumberOf number_of) {
+    KeptWeights kept;
 #pragma unroll 1
-    for (int index = thread_index(); index < kWords; index += block_threads()) {
-      const uint64_t row_key = dropout.row_key(number_of(index / kRowWords));
-      const uint32_t key = first_key + index % kRowWords * kWordBits;
+    for (int slot = 0; slot < Weights::kSlots; ++slot) {
+      const uint64_t row_key = dropout.row_key(number_of(slot));
       uint32_t bits = 0;
-#pragma unroll 2
-      for (uint32_t bit = 0; bit < kWordBits; ++bit)
-        bits |= (dropout.keeps(row_key, key + bit) ? 1U : 0U) << bit;
-      words[index] = static_cast<uint16_t>(bits);
+#pragma unroll 4
+      for (int i = 0; i < Weights::kLaneColumns; ++i)
+        bits |= (dropout.keeps(row_key, first_key + Weights::column_of(i)) ? 1U : 0U) << i;
+      kept.bits_ |= Bits{bits} << slot * Weights::kLaneColumns;
     }
+    return kept;
   }
 
-  ATTNKIT_DEVICE bool has(int row, int key) const {
-    return (words[row * kRowWords + key / kWordBits] >> key % kWordBits & 1) != 0;
+  // For slots that are keys, and columns that are queries.
+  template <class KeyOf, class NumberOf>
+  static ATTNKIT_DEVICE KeptWeights of_columns(const detail::Dropout& dropout, KeyOf key_of,
+                                               NumberOf number_of) {
+    KeptWeights kept;
+#pragma unroll 1
+    for (int i = 0; i < Weights::kLaneColumns; ++i) {
+      const uint64_t row_key = dropout.row_key(number_of(Weights::column_of(i)));
+#pragma unroll
+      for (int slot = 0; slot < Weights::kSlots; ++slot)
+        kept.bits_ |= Bits{dropout.keeps(row_key, uint32_t{key_of(slot)})}
+                      << (slot * Weights::kLaneColumns + i);
+    }
+    return kept;
   }
+
+  ATTNKIT_DEVICE bool has(int slot, int i) const {
+    return (bits_ >> (slot * Weights::kLaneColumns + i) & 1) != 0;
+  }
+
+  // Zeros the numbers whose weights are dropped, and multiplies the others by `gain`.
+  ATTNKIT_DEVICE void apply(Weights& numbers, float gain) const {
+    numbers.for_each([&](int slot, int i, float& x) { x = has(slot, i) ? x * gain : 0; });
+  }
+
+ private:
+  using Bits = std::conditional_t<Weights::kSlots * Weights::kLaneColumns <= 32, uint32_t, uint64_t>;
+
+  Bits bits_ = 0;
 };
 
 }  // namespace attnkit::cuda

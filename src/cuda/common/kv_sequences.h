@@ -3,7 +3,7 @@
 // Reads a call's lengths and tables on the device, with the checks that the CPU makes beforehand.
 
 #include "cuda/common/packed_sequences.h"
-#include "cuda/common/tiles.h"
+#include "cuda/common/tile_copy.h"
 #include "ops/attention/problem.h"
 
 namespace attnkit::cuda {
@@ -122,18 +122,17 @@ struct KvSequences {
 };
 
 // One key's or value's row in a cache.
-struct CacheRow {
-  const std::byte* data = nullptr;
-  Affine affine{0, 0};
+ATTNKIT_DEVICE LocatedRow row_at(const detail::Cache& cache, Place place, int64_t head) {
+  return place.page >= 0 ? std::bit_cast<LocatedRow>(cache.rows.at(place.page, place.slot, head))
+                         : LocatedRow{};
+}
 
-  CacheRow() = default;
-  ATTNKIT_DEVICE CacheRow(const detail::Cache& cache, Place place, int64_t head) {
-    static_assert(detail::kScalesArePerChannelOrToken);
-    if (place.page < 0) return;
-    data = cache.rows.at(place.page, place.slot, head);
-    affine.scale = cache.format.scale_per_token() ? number(cache.scale, place.page, place.slot, head) : 1;
-    affine.zero = cache.format.zero_per_token() ? number(cache.zero, place.page, place.slot, head) : 0;
-  }
-};
+// That row's own scale and zero point.
+ATTNKIT_DEVICE Affine affine_at(const detail::Cache& cache, Place place, int64_t head) {
+  static_assert(detail::kScalesArePerChannelOrToken);
+  if (place.page < 0) return {0, 0};
+  return {cache.format.scale_per_token() ? number(cache.scale, place.page, place.slot, head) : 1,
+          cache.format.zero_per_token() ? number(cache.zero, place.page, place.slot, head) : 0};
+}
 
 }  // namespace attnkit::cuda

@@ -63,10 +63,12 @@ ATTNKIT_DEVICE T narrow(float x) {
   }
 }
 
-// A weight that will be rounded to 16 bits needs no exact exponential.
+inline constexpr float kLog2OfE = 1.44269504F;
+
+// e^x. A weight that will be rounded to 16 bits needs no exact exponential.
 template <class T>
 ATTNKIT_DEVICE float exp_for(float x) {
-  return kIsFloat32<T> ? expf(x) : ptx::fast_exp(x);
+  return kIsFloat32<T> ? expf(x) : ptx::fast_exp2(x * kLog2OfE);
 }
 
 ATTNKIT_DEVICE float load_number(const std::byte* at, DType dtype) {
@@ -109,6 +111,13 @@ ATTNKIT_DEVICE void store_number(std::byte* at, DType dtype, float x) {
 template <int Count>
 struct alignas(Count < 4 ? 4 * Count : 16) Words {
   uint32_t at[Count];
+
+  // Drops the first words. A loop that is not unrolled can so keep the rest in registers.
+  template <int Dropped>
+  ATTNKIT_DEVICE void shift_down(Constant<Dropped> /*words*/) {
+#pragma unroll
+    for (int i = Dropped; i < Count; ++i) at[i - Dropped] = at[i];
+  }
 };
 
 template <int Count>

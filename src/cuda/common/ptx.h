@@ -16,38 +16,87 @@ __device__ __forceinline__ std::byte* shared_memory() {
   return memory;
 }
 
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+// threadIdx.x, read anew each time. The compiler would otherwise move all that follows from it out of the
+// loops, even out of their rare branches, and spill the registers that it fills.
+__device__ __forceinline__ unsigned thread_number() {
+  unsigned number;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
+  __builtin_assume(number < 1024);
+  return number;
 }
 
-// Copies from global to shared memory, both aligned to the size. Only 16 bytes can go past the level 1 cache.
-template <int Bytes>
-__device__ __forceinline__ void copy_async(void* to, const void* from) {
-  if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(Bytes)
-                 : "memory");
-  }
+// The same for blockDim.x.
+__device__ __forceinline__ unsigned block_threads() {
+  unsigned count;
+  asm volatile("mov.u32 %0, %%ntid.x;" : "=r"(count));
+  return count;
 }
 
-// Waits for the calling thread's own copies.
+// The same for a kernel's arguments, in code that runs seldom.
+template <class Arguments>
+__device__ __forceinline__ const Arguments& read_anew(const Arguments& arguments) {
+  const Arguments* address = &arguments;
+  asm volatile("" : "+l"(address));
+  return *address;
+}
+
+using SharedAddress = uint32_t;
+
+// The compiler cannot see into the results of these two. A constant that is added to one thus becomes a part
+// of the instruction, where each sum would otherwise be computed, or held in a register.
+__device__ __forceinline__ SharedAddress address_of(void* pointer) {
+  auto address = static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+  asm("" : "+r"(address));
+  return address;
+}
+
+__device__ __forceinline__ const std::byte* as_base(const std::byte* global) {
+  asm("" : "+l"(global));
+  return global;
+}
+
+// Copies 16 aligned bytes from global to shared memory. Unless `present`, it reads nothing and writes zeros.
+__device__ __forceinline__ void copy_async(SharedAddress to, const void* from, bool present = true) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      " cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(to),
+      "l"(from), "r"(uint32_t{present})
+      : "memory");
+}
+
+// Closes a group of the calling thread's copies.
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of the calling thread's groups but the latest `Pending`.
+template <int Pending>
+__device__ __forceinline__ void wait_for_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Waits for all of the calling thread's copies.
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Loads four 8 x 8 matrices of 16-bit elements. Lanes 8 i to 8 i + 7 give the rows of matrix i.
 template <bool Transposed>
-__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], const void* row) {
+__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], SharedAddress row) {
   if constexpr (Transposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
   }
+}
+
+// Transposes an 8 x 8 matrix of 16-bit elements, of which each lane has a pair.
+__device__ __forceinline__ uint32_t transpose(uint32_t pair) {
+  uint32_t result;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
+  return result;
 }
 
 // c [16 x 8] += a [16 x 16] b [16 x 8]
@@ -87,10 +136,27 @@ __device__ __forceinline__ float widen(Half x) {
   return wide;
 }
 
-// e^x to about 20 bits, with subnormal results flushed.
-__device__ __forceinline__ float fast_exp(float x) {
+// For each half, the larger of `largest` and the magnitude of `pair`. A NaN is passed over.
+__device__ __forceinline__ uint32_t larger_magnitudes(Half, uint32_t largest, uint32_t pair) {
+  asm("{ .reg .b32 size; abs.f16x2 size, %1; max.f16x2 %0, %0, size; }" : "+r"(largest) : "r"(pair));
+  return largest;
+}
+
+__device__ __forceinline__ uint32_t larger_magnitudes(BFloat16, uint32_t largest, uint32_t pair) {
+  asm("{ .reg .b32 size; abs.bf16x2 size, %1; max.bf16x2 %0, %0, size; }" : "+r"(largest) : "r"(pair));
+  return largest;
+}
+
+// Unlike fminf, it keeps a NaN.
+__device__ __forceinline__ float at_most_zero(float x) {
+  asm("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
+}
+
+// 2^x to about 22 bits, with subnormal results flushed.
+__device__ __forceinline__ float fast_exp2(float x) {
   float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504F));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
 }
 

@@ -11,6 +11,16 @@ struct Arguments : RowTermSources {
   RowTerms* terms;
 };
 
+// The least dot product whose score rounds to at least `score`. The row's largest is then not below it, and
+// has exactly the weight that it had in the forward pass, however huge it is.
+ATTNKIT_DEVICE float in_unit(float score, const ScoreUnit& unit) {
+  if (!unit.is_dot) return score;
+  float dot = nextafterf(score / unit.size, INFINITY);
+  for (int step = 0; step < 4 && nextafterf(dot, -INFINITY) * unit.size >= score; ++step)
+    dot = nextafterf(dot, -INFINITY);
+  return dot;
+}
+
 __global__ void __launch_bounds__(kThreads, 4) find_row_terms(const __grid_constant__ Arguments a) {
   const int64_t row = grid_thread_index() / kRowLanes;
   int64_t i = smaller(row, a.rows - 1);
@@ -31,7 +41,12 @@ __global__ void __launch_bounds__(kThreads, 4) find_row_terms(const __grid_const
   dot = sum_of_lanes<kRowLanes>(dot);
   if (row >= a.rows || thread_index() % kRowLanes != 0) return;
   const float sum = statistic(a.sum);
-  a.terms[row] = {larger(statistic(a.max), kNoMaximum), sum == 0 ? 0 : 1 / sum, dot - statistic(a.grad_lse)};
+  const float inverse_sum = sum == 0 ? 0 : 1 / sum;
+  const float delta = dot - statistic(a.grad_lse);
+  a.terms[row] = {.max = larger(in_unit(statistic(a.max), a.unit), kNoMaximum),
+                  .normalizer = a.grad_out.dtype == DType::kFloat32 ? inverse_sum : log2f(inverse_sum),
+                  .scaled_delta = delta * a.scale,
+                  .delta = delta};
 }
 
 }  // namespace

@@ -3,12 +3,12 @@
 // The CUDA kernels' one implementation of the score rule.
 //
 // A kernel gives its scores as a function `each(visit)`, which calls visit(site, score, slope) for every one.
-// The slope is the score's derivative by its dot product. The *site* says where the score stands, and has the
-// members that DirectSite has. Each edit takes all the scores in turn, so the test for it stays outside the
-// unrolled code.
+// The slope starts at 1, and is the score's derivative by the scaled dot product.
+// Each edit takes all the scores in turn, so the
+// tests for it and for its dtypes stay outside the unrolled code.
 
 #include "cuda/common/numbers.h"
-#include "ops/common/score_rule.h"
+#include "ops/attention/problem.h"
 
 namespace attnkit::cuda {
 
@@ -16,20 +16,21 @@ using detail::ScoreEdit;
 using detail::ScoreRule;
 using detail::TileKind;
 
-// The rule as it applies to one row.
+// The rule as it applies to one row, or to the corner of a tile.
 struct RowRule {
-  float scale;
-  float alibi_slope;
-  int64_t position;
-  const std::byte* mask;  // the entry of key 0
+  float scale = 1;
+  float alibi_slope = 0;
+  int64_t position = 0;
+  const std::byte* mask = nullptr;  // the entry of key 0
 
   // The rule of the query that comes `queries` later in the same head.
   ATTNKIT_DEVICE RowRule later(const ScoreRule& rule, int queries) const {
     return {scale, alibi_slope, position + queries, mask + queries * rule.mask.rows.strides[1]};
   }
 
-  ATTNKIT_DEVICE float mask_entry(const ScoreRule& rule, int64_t key) const {
-    return load_number(mask + key * rule.mask.key_stride, rule.mask.rows.dtype);
+  // The same rule, with the keys counted from this one.
+  ATTNKIT_DEVICE RowRule from_key(const ScoreRule& rule, int64_t key) const {
+    return {scale, alibi_slope, position - key, mask + key * rule.mask.key_stride};
   }
 };
 
@@ -43,25 +44,67 @@ ATTNKIT_DEVICE RowRule rule_for_row(const ScoreRule& rule, int64_t sequence, int
           position, rule.mask.rows.at(sequence, mask_row, head)};
 }
 
-// Each edit has one of two overloads. `bias` is for a term that is added to the score and does not depend on
-// it. Those are summed first, so a kernel can load them ahead of time, and come after all other edits. -inf
-// hides the key.
+// Most rules only multiply every dot product by one positive number. A 16-bit kernel then takes the dot
+// products as its scores, and leaves that number to the exponential, which multiplies anyway.
+struct ScoreUnit {
+  bool is_dot = false;
+  float size = 1;
+  float exponent = kLog2OfE;  // `size` times log2(e)
+
+  template <class T>
+  static constexpr ScoreUnit of(const detail::AttentionProblem& p) {
+    const ScoreRule& rule = p.rule;
+    const bool is_dot = !kIsFloat32<T> && rule.classify(true, true) == TileKind::kPlain &&
+                        !rule.sequence_scale && !p.int8_query && rule.scale > 1e-30F && rule.scale < 1e30F;
+    return is_dot ? ScoreUnit{true, rule.scale, rule.scale * kLog2OfE} : ScoreUnit{};
+  }
+};
+
+// The way in which a thread's scores of one slot follow one another.
+enum class Along : uint8_t {
+  kKeys,
+  kDenseKeys,  // the same, in a call whose mask has its entries side by side
+  kQueries,
+};
+
+constexpr bool has_dense_mask_rows(const ScoreRule& rule) {
+  return !rule.mask || rule.mask.key_stride == size_of(rule.mask.rows.dtype);
+}
+
+// Where a score stands: `steps` from key 0 of `first`. In unrolled code the steps are a constant.
+template <Along Axis>
+struct Site {
+  RowRule first;
+  int steps;
+  const float* slot_bias = nullptr;  // times the sequence's scale
+  bool is_inside = true;             // whether a mask that excludes has an entry for it
+
+  ATTNKIT_DEVICE float distance() const {
+    return fabsf(static_cast<float>(first.position) +
+                 static_cast<float>(Axis == Along::kQueries ? steps : -steps));
+  }
+
+  template <class Entry>
+  ATTNKIT_DEVICE Entry mask_entry(const detail::Mask& mask, bool is_there) const {
+    const int64_t stride = Axis == Along::kDenseKeys ? int64_t{sizeof(Entry)}
+                           : Axis == Along::kKeys    ? mask.key_stride
+                                                     : mask.rows.strides[1];
+    return is_there ? element<Entry>(first.mask + steps * stride) : Entry{};
+  }
+};
+
+// Only paged attention has slots, and only Floyd attention a mask that excludes. A kernel names the edits
+// that its problems lack, and they cost it no code.
+template <ScoreEdit... Edits>
+struct Lacking {
+  static constexpr bool lacks(ScoreEdit edit) { return ((edit == Edits) || ...); }
+};
+
 namespace edits {
-
-ATTNKIT_DEVICE float bias(Constant<ScoreEdit::kAlibi>, const ScoreRule& /*rule*/, const RowRule& row,
-                          int64_t key) {
-  return -row.alibi_slope * fabsf(static_cast<float>(row.position - key));
-}
-
-ATTNKIT_DEVICE float bias(Constant<ScoreEdit::kMask>, const ScoreRule& rule, const RowRule& row,
-                          int64_t key) {
-  const float entry = row.mask_entry(rule, key);
-  return rule.mask.is_additive() ? entry : entry != 0 ? 0 : -INFINITY;
-}
 
 template <class Each>
 ATTNKIT_DEVICE void apply(Constant<ScoreEdit::kSlotBias>, const ScoreRule& /*rule*/, Each each) {
-  each([](auto site, float& x, float&) { x = fmaf(site.slot_bias(), site.slot_bias_scale(), x); });
+  each([](auto site, float& x, float&) { x += *site.slot_bias; });
 }
 
 template <class Each>
@@ -76,95 +119,61 @@ ATTNKIT_DEVICE void apply(Constant<ScoreEdit::kSoftcap>, const ScoreRule& rule, 
 template <class Each>
 ATTNKIT_DEVICE void apply(Constant<ScoreEdit::kExclusion>, const ScoreRule& rule, Each each) {
   each([&](auto site, float& x, float& slope) {
-    if (!site.is_excluded()) return;
+    if (site.template mask_entry<uint8_t>(rule.mask, site.is_inside) == 0) return;
     x = rule.mask.excluded_score;
     slope = 0;
   });
 }
 
-template <ScoreEdit Edit>
-inline constexpr bool kIsBias = requires(const ScoreRule& rule, const RowRule& row) {
-  bias(Constant<Edit>{}, rule, row, 0);
-};
-
-constexpr bool biases_come_last() {
-  bool after_bias = false;
-  bool in_order = true;
-  detail::for_each_constant<ScoreEdit>([&]<ScoreEdit Edit>(Constant<Edit>) {
-    in_order = in_order && (kIsBias<Edit> || !after_bias);
-    after_bias = after_bias || kIsBias<Edit>;
-  });
-  return in_order;
+template <class Each>
+ATTNKIT_DEVICE void apply(Constant<ScoreEdit::kAlibi>, const ScoreRule& /*rule*/, Each each) {
+  each([](auto site, float& x, float&) { x = fmaf(-site.first.alibi_slope, site.distance(), x); });
 }
-static_assert(biases_come_last(), "the edits would run in another order than ScoreEdit gives");
+
+// A hidden score is replaced, never added to, so a NaN behind the mask stays there. The mask may have no
+// entry for a score that is already hidden.
+template <class Each>
+ATTNKIT_DEVICE void apply(Constant<ScoreEdit::kMask>, const ScoreRule& rule, Each each) {
+  const auto add = [&]<class Entry>(Entry) {
+    each([&](auto site, float& x, float& slope) {
+      const float bias = widen(site.template mask_entry<Entry>(rule.mask, x != -INFINITY));
+      x = bias == -INFINITY ? bias : x + bias;
+      slope = bias == -INFINITY ? 0 : slope;
+    });
+  };
+  if (rule.mask.rows.dtype == DType::kFloat32) return add(float{});
+  if (rule.mask.rows.dtype == DType::kBFloat16) return add(BFloat16{});
+  if (rule.mask.rows.dtype == DType::kFloat16) return add(Half{});
+  each([&](auto site, float& x, float& slope) {
+    if (site.template mask_entry<uint8_t>(rule.mask, x != -INFINITY) != 0) return;
+    x = -INFINITY;
+    slope = 0;
+  });
+}
 
 }  // namespace edits
 
-constexpr bool has_bias(const ScoreRule& rule) {
-  bool any = false;
-  rule.for_each_edit([&]<ScoreEdit Edit>(Constant<Edit>) { any = any || edits::kIsBias<Edit>; });
-  return any;
-}
-
-// The sum of a score's biases. The key has to be one that the mask covers.
-ATTNKIT_DEVICE float bias_of(const ScoreRule& rule, const RowRule& row, int64_t key) {
-  float sum = -0.0F;
-  rule.for_each_edit([&]<ScoreEdit Edit>(Constant<Edit> edit) {
-    if constexpr (edits::kIsBias<Edit>) sum += edits::bias(edit, rule, row, key);
-  });
-  return sum;
-}
-
-// Turns dot products into scores. The caller hides the keys that lie outside the band.
-template <class Each>
-ATTNKIT_DEVICE void edit_scores(const ScoreRule& rule, TileKind kind, Each each) {
-  each([](auto site, float& x, float& slope) {
-    slope = site.scale();
-    x *= slope;
-  });
-  if (kind == TileKind::kPlain) return;
-  rule.for_each_edit([&]<ScoreEdit Edit>(Constant<Edit> edit) {
-    if constexpr (!edits::kIsBias<Edit>) edits::apply(edit, rule, each);
-  });
-  if (!has_bias(rule)) return;
-  each([](auto site, float& x, float&) {
-    // A hidden score is replaced, never added to, so a NaN behind the mask stays there.
-    const float bias = site.bias();
-    x = bias == -INFINITY ? bias : x + bias;
+// Applies the edits to scores that have been scaled. `hide` sets those that lie outside the band or the
+// sequence to -inf.
+template <class Lacks, class Each, class Hide>
+ATTNKIT_DEVICE void edit_scores(const ScoreRule& rule, Each each, Hide hide) {
+  detail::for_each_constant<ScoreEdit>([&]<ScoreEdit Edit>(Constant<Edit> edit) {
+    if constexpr (Edit == ScoreEdit::kMask) hide();
+    if (!rule.has(Edit)) return;
+    if constexpr (Lacks::lacks(Edit)) {
+      __trap();
+    } else {
+      edits::apply(edit, rule, each);
+    }
   });
 }
 
-// For a term that no problem of a site has. A rule that had it would stop the kernel, rather than be ignored.
-ATTNKIT_DEVICE float unsupported() {
-  __trap();
-  return 0;
-}
-
-// The site of a score whose terms are read from global memory as they are needed. Its keys lie in no pages,
-// and so have no slot bias.
-struct DirectSite {
-  const ScoreRule& rule;
-  const RowRule& row;
-  int64_t key;
-
-  ATTNKIT_DEVICE float scale() const { return row.scale; }
-  static ATTNKIT_DEVICE float slot_bias() { return unsupported(); }
-  static ATTNKIT_DEVICE float slot_bias_scale() { return unsupported(); }
-  ATTNKIT_DEVICE bool is_excluded() const { return row.mask_entry(rule, key) != 0; }
-  ATTNKIT_DEVICE float bias() const { return bias_of(rule, row, key); }
-};
-
-struct Score {
-  float value;
-  float slope;
-};
-
-// One visible key's score.
-template <class Site>
-ATTNKIT_DEVICE Score score_of(const ScoreRule& rule, TileKind kind, Site site, float dot) {
-  Score score{dot, 0};
-  edit_scores(rule, kind, [&](auto visit) { visit(site, score.value, score.slope); });
-  return score;
+// The bits from `begin` up to `end`, of 64. Either may lie outside those.
+ATTNKIT_DEVICE uint64_t bits_between(int64_t begin, int64_t end) {
+  const auto from = [](int64_t bit) {
+    return bit >= 64 ? 0 : ~uint64_t{0} << static_cast<int>(larger(bit, 0));
+  };
+  return from(begin) & ~from(end);
 }
 
 }  // namespace attnkit::cuda

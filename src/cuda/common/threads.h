@@ -10,10 +10,14 @@ namespace attnkit::cuda {
 
 inline constexpr int kWarp = 32;
 
-ATTNKIT_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
-ATTNKIT_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
-ATTNKIT_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
+using ptx::thread_number;
+
+ATTNKIT_DEVICE int thread_index() { return static_cast<int>(thread_number()); }
+ATTNKIT_DEVICE int block_threads() { return static_cast<int>(ptx::block_threads()); }
+ATTNKIT_DEVICE int lane_index() { return static_cast<int>(thread_number() % kWarp); }
 ATTNKIT_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kWarp); }
+// For the addresses that every turn of a hot loop uses, which are worth their registers.
+ATTNKIT_DEVICE unsigned lasting_thread_number() { return threadIdx.x; }
 ATTNKIT_DEVICE int64_t grid_thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
 // Reduces over each aligned group of `Lanes` lanes, all of which get the result. The whole warp has to call
@@ -35,6 +39,8 @@ template <int Lanes>
 ATTNKIT_DEVICE float max_of_lanes(float x) {
   return combine_lanes<Lanes>(x, [](float a, float b) { return fmaxf(a, b); });
 }
+
+ATTNKIT_DEVICE bool any_lane(bool flag) { return __ballot_sync(~0U, flag) != 0; }
 
 template <class T>
 struct PrefixSum {
@@ -92,6 +98,18 @@ ATTNKIT_DEVICE int64_t entry_holding(int64_t x, StartOf start_of, int64_t count)
 ATTNKIT_DEVICE int64_t entry_holding(int64_t x, const int64_t* starts, int64_t count) {
   return entry_holding(
       x, [&](int64_t i) { return starts[i]; }, count);
+}
+
+// The same for a whole warp, in a fifth of the dependent loads.
+ATTNKIT_DEVICE int64_t entry_holding_by_warp(int64_t x, const int64_t* starts, int64_t count) {
+  int64_t low = 0;
+  for (int64_t high = count; high - low > 1;) {
+    const int64_t step = ceil_div(high - low, kWarp);
+    const int64_t probe = low + lane_index() * step;
+    low += (__popc(__ballot_sync(~0U, probe < high && starts[probe] <= x)) - 1) * step;
+    high = smaller(low + step, high);
+  }
+  return low;
 }
 
 // Takes the fastest axis off a flat index.

@@ -49,7 +49,7 @@ class Launcher {
     return with_room_to_align(of(Stage::kPlan).used + of(Stage::kRun).used);
   }
   int kernels(Stage stage) const { return of(stage).kernels; }
-  const std::array<int64_t, 4>& plan_key() const { return plan_key_; }
+  const std::array<int64_t, 3>& plan_key() const { return plan_key_; }
 
   // One of these ends the dry run. They refuse memory that is too small.
   void enable_both_stages(std::span<std::byte> workspace);
@@ -61,7 +61,7 @@ class Launcher {
   const Faults& faults() const { return faults_; }
 
   // Names the choices of kernel that the plan's lists depend on, beyond the problem's own plan key.
-  void set_plan_key(const std::array<int64_t, 4>& numbers) { plan_key_ = numbers; }
+  void set_plan_key(const std::array<int64_t, 3>& numbers) { plan_key_ = numbers; }
 
   // Null in the dry run.
   template <class T>
@@ -122,7 +122,7 @@ class Launcher {
   int shared_limit_ = 0;
   Faults faults_{};
   std::array<StageState, 2> stages_{};
-  std::array<int64_t, 4> plan_key_{};
+  std::array<int64_t, 3> plan_key_{};
 };
 
 // Calls body(an element of the type that the GEMMs take for a query of this dtype). An int8 query is widened

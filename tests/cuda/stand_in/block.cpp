@@ -31,16 +31,18 @@ namespace {
 constexpr size_t kStackWords = 8192 + 8;  // not a power of two, so that the stacks share no cache set
 constexpr int kSavedRegisters = 6;
 constexpr int kJunk = 0xff;
+constexpr int kCopyBytes = 16;
 
 struct Copy {
   void* to;
-  int bytes;
-  std::array<std::byte, 16> data;
+  int64_t group;
+  std::array<std::byte, kCopyBytes> data;
 };
 
 struct Thread {
   void* stack_pointer = nullptr;
   std::vector<Copy> copies;
+  int64_t open_group = 0;
 };
 
 struct Warp {
@@ -150,17 +152,26 @@ void meet_warp(void* operands, void (*instruction)(void* const*)) {
   yield();
 }
 
-void start_copy(void* to, const void* from, int bytes) {
-  require_shared(to, bytes);
-  if (reinterpret_cast<uintptr_t>(from) % bytes != 0) fail("a copy's source is not aligned");
-  Copy& copy = threads[threadIdx.x].copies.emplace_back(Copy{to, bytes, {}});
-  std::memcpy(copy.data.data(), from, bytes);  // which AddressSanitizer checks
-  std::memset(to, kJunk, bytes);
+void start_copy(void* to, const void* from, bool present) {
+  require_shared(to, kCopyBytes);
+  if (reinterpret_cast<uintptr_t>(from) % kCopyBytes != 0) fail("a copy's source is not aligned");
+  Thread& thread = threads[threadIdx.x];
+  Copy& copy = thread.copies.emplace_back(Copy{to, thread.open_group, {}});
+  // With a constant size the call would be inlined, and AddressSanitizer would not check it.
+  static volatile size_t bytes = kCopyBytes;
+  if (present) std::memcpy(copy.data.data(), from, bytes);
+  std::memset(to, kJunk, kCopyBytes);
 }
 
-void land_copies() {
-  for (const Copy& copy : threads[threadIdx.x].copies) std::memcpy(copy.to, copy.data.data(), copy.bytes);
-  threads[threadIdx.x].copies.clear();
+void commit_copies() { ++threads[threadIdx.x].open_group; }
+
+void land_copies(int pending_groups) {
+  Thread& thread = threads[threadIdx.x];
+  std::erase_if(thread.copies, [&](const Copy& copy) {
+    const bool lands = copy.group < thread.open_group - pending_groups;
+    if (lands) std::memcpy(copy.to, copy.data.data(), kCopyBytes);
+    return lands;
+  });
 }
 
 }  // namespace stand_in

@@ -25,7 +25,8 @@ bool meet_block(bool flag);
 // Once all the lanes have come with the same instruction, it runs once, on all their operands.
 void meet_warp(void* operands, void (*instruction)(void* const* lanes));
 
-void start_copy(void* to, const void* from, int bytes);
-void land_copies();
+void start_copy(void* to, const void* from, bool present);  // of 16 bytes, or else of zeros
+void commit_copies();
+void land_copies(int pending_groups);
 
 }  // namespace stand_in

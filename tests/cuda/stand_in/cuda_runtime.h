@@ -61,6 +61,29 @@ T __shfl_up_sync(unsigned lanes, T value, int distance) {
   return __shfl_sync(lanes, value, stand_in::lane() - (stand_in::lane() >= distance ? distance : 0));
 }
 
+template <class Combine>
+uint32_t stand_in_reduce(uint32_t x, Combine /*stateless*/) {
+  stand_in::meet_warp(&x, [](void* const* lanes) {
+    const auto of = [&](int lane) -> uint32_t& { return *static_cast<uint32_t*>(lanes[lane]); };
+    for (int lane = 1; lane < stand_in::kLanes; ++lane) of(0) = Combine{}(of(0), of(lane));
+    for (int lane = 1; lane < stand_in::kLanes; ++lane) of(lane) = of(0);
+  });
+  return x;
+}
+
+inline uint32_t __ballot_sync(unsigned /*all_lanes*/, bool flag) {
+  return stand_in_reduce(flag ? 1U << stand_in::lane() : 0, std::bit_or<>{});
+}
+
+inline uint32_t __reduce_min_sync(unsigned /*all_lanes*/, uint32_t x) {
+  return stand_in_reduce(x, [](uint32_t a, uint32_t b) { return a < b ? a : b; });
+}
+
+inline uint32_t __reduce_max_sync(unsigned lanes, uint32_t x) { return ~__reduce_min_sync(lanes, ~x); }
+
+inline float __fdividef(float x, float y) { return x / y; }
+inline int __popc(uint32_t bits) { return std::popcount(bits); }
+
 // Threads change only where they meet, so these are atomic as they stand.
 template <class T>
 T atomicAdd(T* address, T x) {
@@ -118,6 +141,7 @@ namespace stand_in {
 struct Calls {
   int launches = 0;
   int waits = 0;
+  unsigned most_blocks = 0;  // of any launch that took shared memory
   int last_device = -1;
   cudaStream_t last_stream = nullptr;
 };

@@ -62,7 +62,30 @@ uint32_t to_half(float x) {
   return _mm_extract_epi16(_mm_cvtps_ph(_mm_set_ss(x), _MM_FROUND_TO_NEAREST_INT), 0);
 }
 
+template <class T>
+uint32_t larger_halves(uint32_t largest, uint32_t pair) {
+  uint32_t result = 0;
+  for (const int shift : {0, 16}) {
+    const T old{static_cast<uint16_t>(largest >> shift)};
+    const T size{static_cast<uint16_t>(pair >> shift & 0x7fff)};
+    result |= uint32_t{(value_of(size) > value_of(old) ? size : old).bits} << shift;
+  }
+  return result;
+}
+
 }  // namespace
+
+uint32_t transpose(uint32_t pair) {
+  stand_in::meet_warp(&pair, [](void* const* lanes) {
+    uint16_t matrix[8][8];
+    for (int lane = 0; lane < kLanes; ++lane) std::memcpy(&matrix[lane / 4][lane % 4 * 2], lanes[lane], 4);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      *static_cast<uint32_t*>(lanes[lane]) =
+          matrix[lane % 4 * 2][lane / 4] | uint32_t{matrix[lane % 4 * 2 + 1][lane / 4]} << 16;
+    }
+  });
+  return pair;
+}
 
 template <bool Transposed>
 void load_matrices(uint32_t (&to)[4], const void* row) {
@@ -98,8 +121,16 @@ uint32_t pack(Half, float low, float high) { return to_half(low) | to_half(high)
 uint32_t pack(BFloat16, float low, float high) { return to_bfloat16(low) | to_bfloat16(high) << 16; }
 float widen(Half x) { return value_of(x); }
 
-float fast_exp(float x) {
-  const float power = std::exp2(x * 1.44269504F);
+uint32_t larger_magnitudes(Half, uint32_t largest, uint32_t pair) {
+  return larger_halves<Half>(largest, pair);
+}
+
+uint32_t larger_magnitudes(BFloat16, uint32_t largest, uint32_t pair) {
+  return larger_halves<BFloat16>(largest, pair);
+}
+
+float fast_exp2(float x) {
+  const float power = std::exp2(x);
   return power < FLT_MIN ? 0 : power;
 }
 

@@ -17,11 +17,15 @@ thread_local int current_device = 0;
 std::mutex device_mutex;
 std::map<void (*)(), int> allowed_shared_bytes;
 
-// An H100's, unless a test asks for a smaller GPU's.
-int shared_limit() {
-  const char* given = std::getenv("ATTNKIT_STAND_IN_SHARED_BYTES");
-  return given != nullptr ? std::atoi(given) : 227 << 10;
+int setting(const char* variable, int otherwise) {
+  const char* given = std::getenv(variable);
+  return given != nullptr ? std::atoi(given) : otherwise;
 }
+
+// An H100's, unless a test asks for a smaller GPU's.
+int shared_limit() { return setting("ATTNKIT_STAND_IN_SHARED_BYTES", 227 << 10); }
+// With one multiprocessor, a block soon has to take several items.
+int multiprocessors() { return setting("ATTNKIT_STAND_IN_MULTIPROCESSORS", 1); }
 
 }  // namespace
 
@@ -37,7 +41,9 @@ cudaError_t stand_in::launch(const cudaLaunchConfig_t& config, void (*kernel)(),
   const size_t allowed = std::max(allowed_shared_bytes[kernel], kSharedWithoutAsking);
   if (config.gridDim.x == 0 || config.blockDim.x > kMostThreads || config.dynamicSmemBytes > allowed)
     return cudaErrorInvalidValue;
-  calls = {calls.launches + 1, calls.waits, current_device, config.stream};
+  const unsigned most_blocks =
+      std::max(calls.most_blocks, config.dynamicSmemBytes > 0 ? config.gridDim.x : 0);
+  calls = {calls.launches + 1, calls.waits, most_blocks, current_device, config.stream};
   gridDim = config.gridDim;
   blockDim = config.blockDim;
   static std::minstd_rand random;
@@ -67,9 +73,8 @@ cudaError_t cudaSetDevice(int device) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
-  // With one multiprocessor, a block soon has to take several items.
   *value = attribute == cudaDevAttrComputeCapabilityMajor ? 9
-           : attribute == cudaDevAttrMultiProcessorCount  ? 1
+           : attribute == cudaDevAttrMultiProcessorCount  ? multiprocessors()
                                                           : shared_limit();
   return cudaSuccess;
 }

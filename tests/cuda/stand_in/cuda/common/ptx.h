@@ -10,13 +10,37 @@ namespace attnkit::cuda::ptx {
 
 using stand_in::shared_memory;
 
-template <int Bytes>
-void copy_async(void* to, const void* from) {
-  static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
-  stand_in::start_copy(to, from, Bytes);
+inline unsigned thread_number() { return threadIdx.x; }
+inline unsigned block_threads() { return blockDim.x; }
+
+template <class Arguments>
+const Arguments& read_anew(const Arguments& arguments) {
+  return arguments;
 }
 
-inline void wait_for_copies() { stand_in::land_copies(); }
+using SharedAddress = std::byte*;
+
+inline SharedAddress address_of(void* pointer) { return static_cast<std::byte*>(pointer); }
+
+inline const std::byte* as_base(const std::byte* global) { return global; }
+
+inline void copy_async(void* to, const void* from, bool present = true) {
+  stand_in::start_copy(to, from, present);
+}
+
+using stand_in::commit_copies;
+
+template <int Pending>
+void wait_for_groups() {
+  stand_in::land_copies(Pending);
+}
+
+inline void wait_for_copies() {
+  commit_copies();
+  wait_for_groups<0>();
+}
+
+uint32_t transpose(uint32_t pair);
 
 template <bool Transposed>
 void load_matrices(uint32_t (&to)[4], const void* row);
@@ -26,6 +50,9 @@ void mma(BFloat16, float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t 
 uint32_t pack(Half, float low, float high);
 uint32_t pack(BFloat16, float low, float high);
 float widen(Half x);
-float fast_exp(float x);
+uint32_t larger_magnitudes(Half, uint32_t largest, uint32_t pair);
+uint32_t larger_magnitudes(BFloat16, uint32_t largest, uint32_t pair);
+inline float at_most_zero(float x) { return x > 0 ? 0 : x; }
+float fast_exp2(float x);
 
 }  // namespace attnkit::cuda::ptx

@@ -1,9 +1,7 @@
-// The lightning indexer, exact as on the CPU. Every key is scored on the tensor cores, and the rounding error
-// is bounded. The keys that may then still be among the best are scored again in fp64, and sorted.
+// The indexer's exact selection from the estimates, and its launch.
 
-#include "cuda/common/kv_sequences.h"
 #include "cuda/runtime/entry_points.h"
-#include "cuda/sm80/gemm.h"
+#include "cuda/sm80/indexer/indexer.h"
 
 namespace attnkit::cuda {
 namespace {
@@ -11,141 +9,17 @@ namespace {
 using detail::rank_of;
 using detail::score_of_rank;
 
-constexpr int kTileKeys = 128;  // each has a thread
-constexpr int kBlockKeys = 8 * kTileKeys;
-constexpr int kTileHeads = 64;
-constexpr int kChunkBytes = 256;
 constexpr int kListThreads = 512;
 constexpr int kRescoreBlocks = 16;  // for each list
+constexpr int kRescoreThreads = 128;
 constexpr int kRescoreHeads = 16;
 constexpr int kRescoreChannels = 128;
 constexpr int kDigitBits = 12;
 constexpr int kSortedInShared = 4096;
 
-struct alignas(8) Estimate {
-  float score;
-  float largest;  // the largest magnitude among the key's channels
-};
-
-// A *list* is one KV head of one token. A pass takes as many tokens as the workspace has room for.
-struct Indexer : KvSequences {
-  View weights, best_positions, best_scores;
-  int64_t top_k;
-  int64_t first_token;
-  int64_t lists;
-  Estimate* estimates;   // [list, capacity]
-  uint64_t* candidates;  // [list, capacity]: positions, and then sort keys
-  int* candidate_counts;
-  RowLayout query_layout, key_layout;
-
-  struct List {
-    KvSequence kv;
-    int64_t token;
-    int64_t keys;
-    int64_t first_head;
-  };
-
-  ATTNKIT_DEVICE List list(int64_t index) const {
-    const int64_t kv_head = peel(index, p.kv_heads);
-    const int64_t token = first_token + index;
-    const KvSequence h = kv_sequence(entry_holding(token, token_starts, p.layout.sequences), kv_head);
-    return {h, token, h.tokens.empty() ? 0 : visible_keys(h, token).size(), kv_head * p.group};
-  }
-
-  ATTNKIT_DEVICE float query_value(const List& l, int64_t head, int64_t channel) const {
-    return load_number(p.query.at(l.kv.sequence, l.token, head, channel), p.query.dtype);
-  }
-
-  ATTNKIT_DEVICE CacheRow key_row(const List& l, int64_t key) const {
-    return {p.keys, key < l.keys ? place_of(l.kv, l.token, key) : kNowhere, l.kv.kv_head};
-  }
-};
-
 __global__ void __launch_bounds__(kListThreads)
     find_sequences(const __grid_constant__ KvSequences sequences) {
   sequences.list_token_starts(Shared<int64_t>{}.data());
-}
-
-template <class T>
-struct EstimateArguments {
-  Indexer indexer;
-  Shared<CacheRow> rows;
-  Shared<float> weights;
-  ChannelAffine affine;
-  Tile<T> keys, queries;
-};
-
-template <class T>
-ATTNKIT_DEVICE float largest_in_row(const T* row, int channels) {
-  float largest = 0;
-  for (int c = 0; c < channels; c += kVectorElements<T>) {
-    const auto vector = Floats<kVectorElements<T>>::template load<T>(row + c);
-#pragma unroll
-    for (const float x : vector.at) largest = fmaxf(largest, fabsf(x));
-  }
-  return largest;
-}
-
-// The keys are the GEMM's rows, so that the sum over the heads stays within a quad.
-template <class T>
-__global__ void __launch_bounds__(kTileKeys, kIsFloat32<T> ? 2 : 4)
-    estimate(const __grid_constant__ EstimateArguments<T> a) {
-  constexpr int kChunk = kChunkBytes / sizeof(T);
-  using Dots = Sums<2, kTileHeads / 8>;
-  const Indexer& x = a.indexer;
-  const detail::AttentionProblem& p = x.p;
-  const Team team{thread_index(), kTileKeys};
-  int64_t span = blockIdx.x;
-  const int64_t index = peel(span, x.lists);
-  const Indexer::List list = x.list(index);
-  const int chunks = (p.keys.channels + kChunk - 1) / kChunk;
-  const bool queries_stay = chunks == 1 && p.group <= kTileHeads;
-  const bool quantized = x.key_layout.holds_codes;
-  const int64_t begin = span * kBlockKeys;
-  Estimate* estimates = x.estimates + index * p.addressing.capacity;
-
-  for (int64_t first = begin; first < smaller(begin + kBlockKeys, list.keys); first += kTileKeys) {
-    a.rows[thread_index()] = x.key_row(list, first + thread_index());
-    float scores[Dots::kSlots] = {};
-    float largest = 0;
-    for (int head = 0; head < p.group; head += kTileHeads) {
-      Dots dots;
-      for (int s = 0; s < chunks; ++s) {
-        const Chunk chunk = Chunk::of(p.keys.channels, s, kChunk);
-        const bool new_queries = !queries_stay || first == begin;
-        if (quantized && new_queries) a.affine.fill(p.keys, list.kv.kv_head, chunk);
-        __syncthreads();
-        start_copy(a.keys, kTileKeys, x.key_layout, chunk, team, [&](int k) { return a.rows[k].data; });
-        if (new_queries) {
-          start_copy(a.queries, kTileHeads, x.query_layout, chunk, team, [&](int h) {
-            return head + h < p.group ? p.query.at(list.kv.sequence, list.token, list.first_head + head + h)
-                                      : nullptr;
-          });
-          if (const int h = thread_index(); h < kTileHeads) {
-            a.weights[h] = head + h < p.group ? number(x.weights, list.token, list.first_head + head + h) : 0;
-          }
-        }
-        ptx::wait_for_copies();
-        if (quantized)
-          expand_codes(x.key_layout.encoding, a.keys, kTileKeys, chunk, team, &a.affine, false,
-                       [&](int k) { return a.rows[k].affine; });
-        __syncthreads();
-        add_qk(dots, a.keys.from(warp_index() * kWarp), a.queries, chunk.width);
-        largest = fmaxf(largest, largest_in_row(a.keys.at(thread_index()), chunk.width));
-      }
-      // Unlike fmaxf, the comparison keeps a NaN.
-      dots.for_each([&](int slot, int h, float dot) {
-        scores[slot] = fmaf(a.weights[h], dot < 0 ? 0 : dot, scores[slot]);
-      });
-    }
-#pragma unroll
-    for (int slot = 0; slot < Dots::kSlots; ++slot) {
-      const float score = sum_of_lanes<Dots::kQuad>(scores[slot]);
-      const float own_largest = __shfl_sync(~0U, largest, Dots::row_of(slot));
-      const int64_t key = first + warp_index() * kWarp + Dots::row_of(slot);
-      if (Dots::leads_quad() && key < list.keys) estimates[key] = {score, own_largest};
-    }
-  }
 }
 
 // How far an estimate may be from the exact score: |q . k| is at most the sum of q's magnitudes times k's
@@ -248,19 +122,47 @@ struct RescoreShared {
   double queries[kRescoreChannels][kRescoreHeads];
 };
 
+// Calls visit(channel of the chunk, value or code) in order. It reads vectors if the layout has them.
+template <class Visit>
+ATTNKIT_DEVICE void for_each_value(const RowLayout& layout, const std::byte* row, Chunk chunk, Visit visit) {
+  constexpr int kGroup = 4;  // a loop that is not unrolled takes this many values at a time
+  const int vector_values = layout.in_vectors ? kVectorBytes / layout.element_bytes : 1;
+#pragma unroll 1
+  for (int c = 0; c < chunk.width;) {
+    const std::byte* from = row + layout.offset(chunk.first + c);
+    if (!layout.in_vectors) {
+      visit(c++, with_codec(layout.encoding, [&](auto codec) { return codec.decode_one(from); }));
+      continue;
+    }
+    auto vector = element<Words<4>>(from);
+#pragma unroll 1
+    for (const int end = c + vector_values; c < end; c += kGroup) {
+      const Floats<kGroup> values = with_codec(layout.encoding, [&]<class AnyCodec>(AnyCodec) {
+        const auto first = AnyCodec::template decode<kGroup>(&vector);
+        vector.shift_down(Constant<kGroup * AnyCodec::kBits / 32>{});
+        return first;
+      });
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) visit(c + i, values.at[i]);
+    }
+  }
+}
+
 // Each thread takes one candidate, whose position becomes its sort key.
-__global__ void __launch_bounds__(kTileKeys, 4) rescore(const __grid_constant__ Indexer x) {
+__global__ void __launch_bounds__(kRescoreThreads, 4) rescore(const __grid_constant__ Indexer x) {
   static_assert(detail::kScalesArePerChannelOrToken);
   const detail::AttentionProblem& p = x.p;
   auto& queries = Shared<RescoreShared>{}[0].queries;
   const int64_t index = blockIdx.x / kRescoreBlocks;
   const Indexer::List list = x.list(index);
   const int64_t count = x.candidate_counts[index];
-  for (int64_t first = blockIdx.x % kRescoreBlocks * kTileKeys; first < count;
-       first += kRescoreBlocks * kTileKeys) {
+  for (int64_t first = blockIdx.x % kRescoreBlocks * kRescoreThreads; first < count;
+       first += kRescoreBlocks * kRescoreThreads) {
     const bool has_key = first + thread_index() < count;
     uint64_t* entry = x.candidates + index * p.addressing.capacity + first + thread_index();
-    const CacheRow row = has_key ? x.key_row(list, static_cast<int64_t>(*entry)) : CacheRow();
+    const Place place = has_key ? x.key_place(list, static_cast<int64_t>(*entry)) : kNowhere;
+    const SourceRow row = row_at(p.keys, place, list.kv.kv_head).source();
+    const double row_scale = affine_at(p.keys, place, list.kv.kv_head).scale;
     double score = 0;
     for (int head = 0; head < p.group; head += kRescoreHeads) {
       double dots[kRescoreHeads] = {};
@@ -276,13 +178,12 @@ __global__ void __launch_bounds__(kTileKeys, 4) rescore(const __grid_constant__ 
           }
         }
         __syncthreads();
-        for (int c = 0; row.data != nullptr && c < width; ++c) {
-          const double key = double{row.affine.scale} * with_codec(x.key_layout.encoding, [&](auto codec) {
-                               return codec.decode_one(row.data + x.key_layout.offset(channel + c));
-                             });
+        if (!row.present) continue;
+        for_each_value(x.key_layout, row.data, {channel, width}, [&](int c, float value) {
+          const double key = row_scale * value;
 #pragma unroll
           for (int h = 0; h < kRescoreHeads; ++h) dots[h] = fma(queries[c][h], key, dots[h]);
-        }
+        });
       }
 #pragma unroll
       for (int h = 0; h < kRescoreHeads; ++h) {
@@ -333,22 +234,6 @@ __global__ void __launch_bounds__(kListThreads) write_best(const __grid_constant
   }
 }
 
-template <class T>
-void launch_estimate(Indexer& x, Launcher& launcher) {
-  const int chunk = smaller(x.p.keys.channels, kChunkBytes / sizeof(T));
-  x.query_layout = layout_of<T>(x.p.query, 3, x.p.keys.channels);
-  x.key_layout = layout_of_cache<T>(x.p.keys);
-  SharedLayout layout;
-  const EstimateArguments<T> arguments{x,
-                                       layout.array<CacheRow>(kTileKeys),
-                                       layout.array<float>(kTileHeads),
-                                       ChannelAffine(layout, chunk),
-                                       layout.tile<T>(kTileKeys, chunk),
-                                       layout.tile<T>(kTileHeads, chunk)};
-  launcher.launch(estimate<T>, x.lists * ceil_div(x.p.addressing.capacity, kBlockKeys), kTileKeys,
-                  layout.bytes(), arguments);
-}
-
 }  // namespace
 
 template <>
@@ -369,15 +254,15 @@ void launch(const detail::IndexerProblem& p, Launcher& launcher) {
             launcher.allocate<Estimate>(lists * p.addressing.capacity),
             launcher.allocate<uint64_t>(lists * p.addressing.capacity),
             launcher.allocate<int>(lists),
-            {},
-            {}};
+            layout_of(p.query, 3, p.keys.channels),
+            layout_of_cache(p.keys)};
   launcher.launch(find_sequences, 1, kListThreads, kListThreads / kWarp * sizeof(int64_t), sequences,
                   Stage::kPlan);
   for (; x.first_token < p.layout.tokens && p.layout.sequences > 0; x.first_token += pass_tokens) {
     x.lists = smaller(pass_tokens, p.layout.tokens - x.first_token) * p.kv_heads;
-    with_element(p.query.dtype, [&](auto element) { launch_estimate<decltype(element)>(x, launcher); });
+    launch_estimate(x, launcher);
     launcher.launch(shortlist, x.lists, kListThreads, sizeof(ShortlistShared), x);
-    launcher.launch(rescore, x.lists * kRescoreBlocks, kTileKeys, sizeof(RescoreShared), x);
+    launcher.launch(rescore, x.lists * kRescoreBlocks, kRescoreThreads, sizeof(RescoreShared), x);
     launcher.launch(write_best, x.lists, kListThreads, kSortedInShared * sizeof(uint64_t), x);
   }
 }
