@@ -17,6 +17,8 @@ enum class Fault : int {
   kQueryPosition,
   kIndex,
   kSlot,
+  kResidualPage,
+  kSharedResiduals,
   kScale,
   kZero,
   kQueryScale,

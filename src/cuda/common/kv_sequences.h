@@ -127,12 +127,4 @@ ATTNKIT_DEVICE LocatedRow row_at(const detail::Cache& cache, Place place, int64_
                          : LocatedRow{};
 }
 
-// That row's own scale and zero point.
-ATTNKIT_DEVICE Affine affine_at(const detail::Cache& cache, Place place, int64_t head) {
-  static_assert(detail::kScalesArePerChannelOrToken);
-  if (place.page < 0) return {0, 0};
-  return {cache.format.scale_per_token() ? number(cache.scale, place.page, place.slot, head) : 1,
-          cache.format.zero_per_token() ? number(cache.zero, place.page, place.slot, head) : 0};
-}
-
 }  // namespace attnkit::cuda

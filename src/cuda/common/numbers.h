@@ -71,6 +71,7 @@ ATTNKIT_DEVICE float exp_for(float x) {
   return kIsFloat32<T> ? expf(x) : ptx::fast_exp2(x * kLog2OfE);
 }
 
+// Only a codec reads fp8 and 4-bit codes.
 ATTNKIT_DEVICE float load_number(const std::byte* at, DType dtype) {
   switch (dtype) {
     case DType::kFloat32: return element<float>(at);
@@ -79,6 +80,9 @@ ATTNKIT_DEVICE float load_number(const std::byte* at, DType dtype) {
     case DType::kInt32: return static_cast<float>(element<int32_t>(at));
     case DType::kInt64: return static_cast<float>(element<int64_t>(at));
     case DType::kInt8:
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2:
+    case DType::kUInt8:
     case DType::kBool: break;
   }
   return element<int8_t>(at);
@@ -94,6 +98,9 @@ ATTNKIT_DEVICE void with_stored_type(DType dtype, Body body) {
     case DType::kInt8: return body(int8_t{});
     case DType::kInt32:
     case DType::kInt64:
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2:
+    case DType::kUInt8:
     case DType::kBool: break;
   }
   __trap();
@@ -112,11 +119,15 @@ template <int Count>
 struct alignas(Count < 4 ? 4 * Count : 16) Words {
   uint32_t at[Count];
 
-  // Drops the first words. A loop that is not unrolled can so keep the rest in registers.
-  template <int Dropped>
-  ATTNKIT_DEVICE void shift_down(Constant<Dropped> /*words*/) {
+  // Drops the first bits. A loop that is not unrolled can so keep the rest in registers.
+  template <int Bits>
+  ATTNKIT_DEVICE void shift_down(Constant<Bits> /*dropped*/) {
 #pragma unroll
-    for (int i = Dropped; i < Count; ++i) at[i - Dropped] = at[i];
+    for (int i = 0; i + Bits / 32 < Count; ++i) {
+      const int from = i + Bits / 32;
+      at[i] = static_cast<uint32_t>((uint64_t{from + 1 < Count ? at[from + 1] : 0} << 32 | at[from]) >>
+                                    Bits % 32);
+    }
   }
 };
 

@@ -136,6 +136,19 @@ __device__ __forceinline__ float widen(Half x) {
   return wide;
 }
 
+__device__ __forceinline__ void widen_e4m3_pair(uint16_t codes, float& low, float& high) {
+#if __CUDA_ARCH__ >= 890
+  constexpr float kFactor = 1;
+  uint32_t pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+#else
+  constexpr float kFactor = 256;
+  const uint32_t pair = e4m3_pair_as_small_halves(codes);
+#endif
+  low = widen(Half{static_cast<uint16_t>(pair)}) * kFactor;
+  high = widen(Half{static_cast<uint16_t>(pair >> 16)}) * kFactor;
+}
+
 // For each half, the larger of `largest` and the magnitude of `pair`. A NaN is passed over.
 __device__ __forceinline__ uint32_t larger_magnitudes(Half, uint32_t largest, uint32_t pair) {
   asm("{ .reg .b32 size; abs.f16x2 size, %1; max.f16x2 %0, %0, size; }" : "+r"(largest) : "r"(pair));

@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "cuda/common/code_scales.h"
 #include "cuda/common/codec.h"
 #include "cuda/common/tiles.h"
 
@@ -15,6 +16,7 @@ struct RowLayout {
   bool holds_codes = false;  // if not, its elements have the type of the tile that they are copied to
   bool in_vectors = false;   // whether every vector is dense, aligned and whole
   int element_bytes = 0;
+  int place_bits = 0;  // how many of a channel's low bits give its place within an element
   int channels = 0;
   int row_bytes = 0;
   int group = 0;
@@ -24,9 +26,10 @@ struct RowLayout {
   // Whether a fixed kernel with tiles of this width can copy the rows.
   constexpr bool suits(int width) const { return in_vectors && group == channels && channels <= width; }
 
+  // Of the element that holds this channel.
   ATTNKIT_DEVICE int64_t offset(int channel) const {
-    if (group == channels) return channel * channel_stride;
-    return channel / group * group_stride + channel % group * channel_stride;
+    if (group == channels) return (channel >> place_bits) * channel_stride;
+    return channel / group * group_stride + (channel % group >> place_bits) * channel_stride;
   }
 };
 
@@ -36,11 +39,11 @@ inline RowLayout layout_of(const detail::PagedView& paged) {
   auto spacing = reinterpret_cast<uintptr_t>(paged.rows.data) | static_cast<uintptr_t>(paged.group_stride) |
                  static_cast<uintptr_t>(format.bytes(paged.group));
   for (const int64_t stride : paged.rows.strides) spacing |= static_cast<uintptr_t>(stride);
-  static_assert(detail::kElementsHoldOneValue);
   return {.encoding = format.encoding,
           .holds_codes = format.quantized(),
           .in_vectors = paged.groups_are_dense() && spacing % kVectorBytes == 0,
           .element_bytes = size_of(paged.rows.dtype),
+          .place_bits = std::countr_zero(static_cast<unsigned>(paged.values_per_element)),
           .channels = paged.channels,
           .row_bytes = static_cast<int>(format.bytes(paged.channels)),
           .group = paged.group,
@@ -82,37 +85,6 @@ struct StridedRows {
   const std::byte* first;
   int64_t stride;
   int count;
-};
-
-// A code stands for (code - zero) * scale.
-struct Affine {
-  float scale = 1;
-  float zero = 0;
-};
-
-// The same for each of a tile's channels.
-struct ChannelAffine {
-  Shared<float> scales;
-  Shared<float> zeros;
-  int width = 0;
-
-  ChannelAffine() = default;
-  ChannelAffine(SharedLayout& layout, int channels)
-      : scales(layout.array<float>(padded(channels))),
-        zeros(layout.array<float>(padded(channels))),
-        width(padded(channels)) {}
-
-  ATTNKIT_DEVICE void fill(const detail::Cache& cache, int64_t head, Chunk chunk, bool scaled = true) const {
-    static_assert(detail::kScalesArePerChannelOrToken);
-    for (int c = thread_index(); c < width; c += block_threads()) {
-      const bool real = c < chunk.width;
-      const int channel = chunk.first + c;
-      scales[c] = !real                                        ? 0
-                  : scaled && cache.format.scale_per_channel() ? number(cache.scale, head, channel)
-                                                               : 1;
-      zeros[c] = real && cache.format.zero_per_channel() ? number(cache.zero, head, channel) : 0;
-    }
-  }
 };
 
 // Eight threads take a row, and so read 128 bytes side by side.
@@ -160,45 +132,27 @@ class TileCopy {
   }
 
   // Each warp widens, in place, the rows that it has copied and waited for. So a quantised cache needs
-  // neither a second buffer nor another barrier, and the GEMMs never learn of it.
-  template <class AffineOf>
-  ATTNKIT_DEVICE void expand(const ChannelAffine* channels, bool has_zero, AffineOf affine_of_row) const {
-    constexpr int kCount = kVectorElements<T>;
-    constexpr int kStride = kRowThreads * kCount;
-    const int width = Width != kAnyWidth ? Width : padded(chunk_.width);
-    __syncwarp();
-    if_quantized(layout_.encoding, [&]<class AnyCodec>(AnyCodec) {
-      using Codes = Words<kCount * AnyCodec::kBits / 32>;
-      // It starts from the end of the row, where the values cover only codes that have been read.
-#pragma unroll 1
-      for (int c = (width - 1) / kStride * kStride + vector() * kCount; c >= 0; c -= kStride) {
-        const bool inside = Width != kAnyWidth || c < width;
-        Codes codes[kRowsEach];
-#pragma unroll
-        for (int i = 0; i < kRowsEach; ++i)
-          codes[i] = element<Codes>(tile_.bytes(row(i)) + (inside ? c : 0) * AnyCodec::kBits / 8);
-        __syncwarp();
-        if (!inside) continue;
-        Floats<kCount> scales;
-#pragma unroll
-        for (int k = 0; k < kCount; ++k) scales.at[k] = channels != nullptr ? channels->scales[c + k] : 1;
-#pragma unroll
-        for (int i = 0; i < kRowsEach; ++i) {
-          Floats<kCount> x = AnyCodec::template decode<kCount>(&codes[i]);
-          const Affine own = affine_of_row(row(i));
-          if (has_zero) {
-#pragma unroll
-            for (int k = 0; k < kCount; ++k) x.at[k] -= channels->zeros[c + k] + own.zero;
-          }
-#pragma unroll
-          for (int k = 0; k < kCount; ++k) x.at[k] *= scales.at[k] * own.scale;
-          x.template store<T>(tile_.at(row(i), c));
-        }
-      }
+  // neither a second buffer nor another barrier, and the GEMMs never learn of it. `scales` has an entry for
+  // each row. A thread takes `Batch` rows at a time, which is faster and takes more registers.
+  template <int Batch = 1>
+  ATTNKIT_DEVICE void expand(const detail::Cache& cache, const ChannelScales& channels,
+                             const RowScales* scales) const {
+    for_each_column([&](int column, bool is_inside) {
+      Dequantizer<kCount> dequantizer(cache, channels, chunk_, is_inside ? column : 0);
+      expand_column<Batch>(column, is_inside,
+                           [&](int r, Floats<kCount>& x) { dequantizer.apply(scales[r], x); });
+    });
+  }
+
+  // The same for codes that stand for themselves.
+  ATTNKIT_DEVICE void expand() const {
+    for_each_column([&](int column, bool is_inside) {
+      expand_column<1>(column, is_inside, [](int, Floats<kCount>&) {});
     });
   }
 
  private:
+  static constexpr int kCount = kVectorElements<T>;
   static constexpr int kRowStep = Threads / kRowThreads;
   static constexpr int kRowsEach = Rows / kRowStep;
   static constexpr int kTeamBytes = kRowThreads * kVectorBytes;
@@ -227,24 +181,62 @@ class TileCopy {
   }
 
   ATTNKIT_DEVICE void start_any_row(std::byte* target, SourceRow source) const {
+    const int shift = layout_.place_bits;
     const int size = layout_.element_bytes;
-    const int count = layout_.holds_codes ? kVectorBytes : kVectorElements<T>;
-    const int present = source.present ? chunk_.width : 0;
+    const int count = layout_.holds_codes ? kVectorBytes : kCount;
+    const int present = source.present ? chunk_.width >> shift : 0;
+    const auto source_of = [&](int index) {
+      return source.data + layout_.offset(chunk_.first + (index << shift));
+    };
 #pragma unroll 1
-    for (int c = vector() * count; c < padded(chunk_.width); c += kRowThreads * count) {
+    for (int first = vector() * count; first < padded(chunk_.width) >> shift; first += kRowThreads * count) {
       if (layout_.in_vectors) {
-        ptx::copy_async(ptx::address_of(target + c * size), source.data + layout_.offset(chunk_.first + c),
-                        c < present);
+        ptx::copy_async(ptx::address_of(target + first * size), source_of(first), first < present);
         continue;
       }
 #pragma unroll 1
-      for (int i = c; i < c + count; ++i) {
-        const std::byte* from = source.data + layout_.offset(chunk_.first + i);
+      for (int i = first; i < first + count; ++i) {
         if (layout_.holds_codes) {
-          target[i] = i < present ? *from : std::byte{};
+          target[i] = i < present ? *source_of(i) : std::byte{};
         } else {
-          element<T>(target + i * size) = i < present ? element<T>(from) : T{};
+          element<T>(target + i * size) = i < present ? element<T>(source_of(i)) : T{};
         }
+      }
+    }
+  }
+
+  // It starts from the end of the rows, where the values cover only codes that have been read.
+  template <class Visit>
+  ATTNKIT_DEVICE void for_each_column(Visit visit) const {
+    constexpr int kStride = kRowThreads * kCount;
+    const int width = Width != kAnyWidth ? Width : padded(chunk_.width);
+    __syncwarp();
+#pragma unroll 1
+    for (int column = (width - 1) / kStride * kStride + vector() * kCount; column >= 0; column -= kStride)
+      visit(column, Width != kAnyWidth || column < width);
+  }
+
+  template <int Batch, class Edit>
+  ATTNKIT_DEVICE void expand_column(int column, bool is_inside, Edit edit) const {
+    static_assert(kRowsEach % Batch == 0);
+#pragma unroll 1
+    for (int first = row(0); first < row(kRowsEach); first += Batch) {
+      Floats<kCount> x[Batch] = {};
+      if_quantized(layout_.encoding, [&]<class AnyCodec>(AnyCodec) {
+        constexpr int kBytes = kCount * AnyCodec::kBits / 8;
+        using Codes = std::conditional_t<kBytes == 2, uint16_t, Words<(kBytes + 3) / 4>>;
+#pragma unroll
+        for (int i = 0; i < Batch; ++i) {
+          const Words<(kBytes + 3) / 4> codes{
+              element<Codes>(tile_.bytes(first + i) + (is_inside ? column / kCount : 0) * kBytes)};
+          x[i] = AnyCodec::template decode<kCount>(&codes);
+        }
+      });
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < Batch && is_inside; ++i) {
+        edit(first + i, x[i]);
+        x[i].template store<T>(tile_.at(first + i, column));
       }
     }
   }

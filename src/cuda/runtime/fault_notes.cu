@@ -22,12 +22,17 @@ const char* wording_of(Fault fault) {
     case Fault::kTokenTotal: return "there are # tokens, but the sequences' new tokens sum to #";
     case Fault::kPlannedLength: return "query_lens[#] is #, but needs to be what the plan was made for";
     case Fault::kContextLength:
-      return "context_lens[#] is #, but needs to be from 0 to what block_tables has room for";
+      return "context_lens[#] is #, but needs to be from 0 to max_context_len, and to what block_tables has "
+             "room for";
     case Fault::kMaskWidth: return "context_lens[#] is #, but needs a mask that covers as many keys";
     case Fault::kBlockId: return "block_tables[#] holds #, but needs one of the cache's pages";
     case Fault::kQueryPosition: return "query_positions[#] is #, but needs to be within 2147483647 of 0";
     case Fault::kIndex: return "indices[#] holds #, but needs one of its sequence's positions, or -1";
     case Fault::kSlot: return "slots[#] is #, but needs to be one of the cache's slots, or negative to skip";
+    case Fault::kResidualPage:
+      return "residual_pages[#] is #, but needs to be one of the pages of key_residuals, or -1";
+    case Fault::kSharedResiduals:
+      return "residual_pages[#] is #, but needs to differ from that of every other page that is written";
     case Fault::kScale: return "the scale of head #, channel # needs to be finite and not zero";
     case Fault::kZero: return "the zero point of head #, channel # needs to be finite";
     case Fault::kQueryScale: return "query_scale for head # needs to be finite";

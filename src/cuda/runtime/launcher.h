@@ -136,6 +136,9 @@ void with_element(DType dtype, Body body) {
     case DType::kInt8: return body(float{});
     case DType::kInt32:
     case DType::kInt64:
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2:
+    case DType::kUInt8:
     case DType::kBool: break;
   }
   throw std::logic_error("the checks have let through a query that no kernel takes");

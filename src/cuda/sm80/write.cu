@@ -1,14 +1,16 @@
-// write_kv_cache and rope_quant_kvcache: a block for each token.
+// write_kv_cache and rope_quant_kvcache: a block for each token. A second kernel writes the caches that have
+// scales for each page.
 
 #include <bit>
 
-#include "cuda/common/cache_rows.h"
+#include "cuda/common/page_writer.h"
 #include "cuda/runtime/entry_points.h"
 
 namespace attnkit::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kPageThreads = 128;
 // Of equal slots the last wins. Up to this many tokens, each block looks through the later ones, which spares
 // a decode step two launches. Past it a hash table holds each slot's last token.
 constexpr int64_t kMostTokensScanned = 1024;
@@ -18,6 +20,7 @@ struct Write {
   Faults faults;
   unsigned* last_tokens;  // plus 1; 0 is free
   uint64_t table_mask;
+  unsigned* residual_claims;  // 1 for each of the residuals that a page has taken
 
   ATTNKIT_DEVICE uint64_t first_entry(int64_t slot) const {
     return static_cast<uint64_t>(slot) * 0x9e3779b97f4a7c15 >> 31 & table_mask;
@@ -32,9 +35,39 @@ struct Write {
       }
       return __syncthreads_or(found) != 0;
     }
+    return last_token_in_table(slot) != token;
+  }
+
+  // Returns -1 for a slot that no token has.
+  ATTNKIT_DEVICE int last_token_in_table(int64_t slot) const {
     uint64_t entry = first_entry(slot);
-    while (p.slots.integer(last_tokens[entry] - 1) != slot) entry = (entry + 1) & table_mask;
-    return last_tokens[entry] != token + 1;
+    while (last_tokens[entry] != 0 && p.slots.integer(last_tokens[entry] - 1) != slot)
+      entry = (entry + 1) & table_mask;
+    return static_cast<int>(last_tokens[entry] - 1);
+  }
+
+  // The whole block finds the last token of each of the page's slots, or -1.
+  ATTNKIT_DEVICE void list_tokens(int64_t page, int* tokens) const {
+    const int64_t slots = p.keys.cache.slots;
+    for (int slot = thread_index(); slot < slots; slot += block_threads())
+      tokens[slot] = last_tokens != nullptr ? last_token_in_table(page * slots + slot) : -1;
+    __syncthreads();
+    for (int token = thread_index(); last_tokens == nullptr && token < p.tokens; token += block_threads()) {
+      const int64_t slot = p.slots.integer(token);
+      if (slot >= page * slots && slot < (page + 1) * slots) atomicMax(&tokens[slot - page * slots], token);
+    }
+    __syncthreads();
+  }
+
+  // A page whose index is bad is written without residuals.
+  ATTNKIT_DEVICE View residuals_of(int64_t page, bool claims_them) const {
+    const int64_t index = p.residuals_of(page);
+    if (index < -1 || index >= p.residual_count) faults.report(Fault::kResidualPage, page, index);
+    if (index < 0 || index >= p.residual_count) return {};
+    if (claims_them && atomicCAS(&residual_claims[index], 0U, 1U) != 0)
+      faults.report(Fault::kSharedResiduals, page, index);
+    const View& all = p.key_residuals;
+    return {all.at(index), {all.strides[1], all.strides[2], all.strides[3]}, all.dtype, true};
   }
 };
 
@@ -114,9 +147,36 @@ __global__ void __launch_bounds__(kThreads, 3) write_tokens(const __grid_constan
     const bool keys = step < key_steps;
     const int64_t head = (keys ? step : step - key_steps) * kWarpRows + lane_index() / kRowLanes;
     const detail::CacheWrite& write = keys ? p.keys : p.values;
+    if (write.by_pages()) continue;
     const View& rows = keys && p.rotation ? p.rotation->key_out : write.rows;
     store_row(write.cache, head < p.heads ? slot : -1, head,
               line_of(rows, token, head, write.cache.channels));
+  }
+}
+
+// There is a block for each head of each token. Those of a page's first new slot write the page.
+__global__ void __launch_bounds__(kPageThreads, 4) write_pages(const __grid_constant__ Write w) {
+  const detail::WriteProblem& p = w.p;
+  int64_t token = blockIdx.x;
+  const int64_t head = peel(token, p.heads);
+  int64_t page = p.slots.integer(token);
+  if (page < 0 || page >= p.slot_count()) return;
+  const int64_t own_slot = peel(page, p.keys.cache.slots);
+  const Shared<int> tokens;
+  w.list_tokens(page, tokens.data());
+  bool is_later = tokens[static_cast<int>(own_slot)] != token;
+  for (int slot = thread_index(); slot < own_slot; slot += kPageThreads) is_later |= tokens[slot] >= 0;
+  if (__syncthreads_or(is_later) != 0) return;
+#pragma unroll 1
+  for (int part = 0; part < 2; ++part) {
+    const bool keys = part == 0;
+    const detail::CacheWrite& write = keys ? p.keys : p.values;
+    if (!write.by_pages()) continue;
+    const View& rows = keys && p.rotation ? p.rotation->key_out : write.rows;
+    const View residuals = keys ? w.residuals_of(page, head == 0 && thread_index() == 0) : View{};
+    write_page(write.cache, page, head, residuals, [&](int slot) {
+      return tokens[slot] >= 0 ? line_of(rows, tokens[slot], head, write.cache.channels) : Line{};
+    });
   }
 }
 
@@ -124,7 +184,7 @@ __global__ void __launch_bounds__(kThreads, 3) write_tokens(const __grid_constan
 
 template <>
 void launch(const detail::WriteProblem& p, Launcher& launcher) {
-  Write write{p, launcher.faults(), nullptr, 0};
+  Write write{p, launcher.faults(), nullptr, 0, nullptr};
   if (p.tokens > kMostTokensScanned) {
     const uint64_t entries = std::bit_ceil(static_cast<uint64_t>(2 * p.tokens));
     write.last_tokens = launcher.allocate<unsigned>(static_cast<int64_t>(entries));
@@ -133,6 +193,12 @@ void launch(const detail::WriteProblem& p, Launcher& launcher) {
     launcher.launch(find_last_tokens, ceil_div(p.tokens, kThreads), kThreads, 0, write);
   }
   launcher.launch(write_tokens, p.tokens, kThreads, 0, write);
+  if (!p.by_pages()) return;
+  check_page_fits(p.name(), p.keys.cache);
+  write.residual_claims = launcher.allocate<unsigned>(p.residual_count);
+  if (p.residual_count > 0) launcher.clear(write.residual_claims, p.residual_count * sizeof(unsigned));
+  launcher.launch(write_pages, p.tokens * p.heads, kPageThreads,
+                  static_cast<int>(p.keys.cache.slots * sizeof(int)), write);
 }
 
 }  // namespace attnkit::cuda

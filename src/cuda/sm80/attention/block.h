@@ -61,7 +61,7 @@ class AttentionBlock : BlockPart<T, Shape> {
     if constexpr (!std::is_same_v<T, BFloat16>) {
       if (!a.query_layout.holds_codes) return;
       ptx::wait_for_copies();
-      copy.expand(nullptr, false, [](int) { return Affine{}; });
+      copy.expand();
     }
   }
 

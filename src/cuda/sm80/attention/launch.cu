@@ -241,8 +241,10 @@ void launch(const detail::AttentionProblem& p, Launcher& launcher) {
   plan.states = launcher.allocate<float>(p.query_heads * plan.state_room * plan.state_floats());
   // fp16 holds an int8 query's codes and weights exactly, and so its GEMMs are those on integers. A cache
   // that has to be dequantised would be rounded, and takes fp32.
-  const bool is_exact_in_half =
-      p.int8_query && !p.keys.format.dequantizes_each_key() && !p.values.format.dequantizes_each_key();
+  const auto stays_codes = [](detail::KvFormat format) {
+    return !format.dequantizes_each_key() && !format.scale_per_page();
+  };
+  const bool is_exact_in_half = p.int8_query && stays_codes(p.keys.format) && stays_codes(p.values.format);
   with_element(is_exact_in_half ? DType::kFloat16 : p.query.dtype,
                [&]<class T>(T) { launch_attention<T>(plan, launcher); });
 }

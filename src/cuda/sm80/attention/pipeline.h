@@ -27,7 +27,7 @@ ATTNKIT_DEVICE void locate_keys(const AttentionArguments<T>& arguments, unsigned
     const uint32_t present = __ballot_sync(~0U, place.page >= 0);
     if (lane_index() == 0) element<uint32_t>(&memory.present_keys[entry / 16]) = present;
     memory.key_rows[entry] = row_at(p.keys, place, h.kv_head);
-    if (a.key_layout.holds_codes) a.key_affines[entry] = affine_at(p.keys, place, h.kv_head);
+    if (a.key_layout.holds_codes) a.key_scales[entry] = RowScales(p.keys, place, h.kv_head);
     if (p.rule.slot_bias) {
       a.slot_biases[entry] =
           place.page >= 0 ? number(p.rule.slot_bias, place.page, place.slot) * scale_for(p.rule, h.sequence)
@@ -35,7 +35,7 @@ ATTNKIT_DEVICE void locate_keys(const AttentionArguments<T>& arguments, unsigned
     }
     if (a.values_in_keys) continue;
     memory.value_rows[entry] = row_at(p.values, place, h.kv_head);
-    if (a.value_layout.holds_codes) a.value_affines[entry] = affine_at(p.values, place, h.kv_head);
+    if (a.value_layout.holds_codes) a.value_scales[entry] = RowScales(p.values, place, h.kv_head);
   }
 }
 
@@ -72,8 +72,7 @@ class KvPipeline : BlockPart<T, Shape> {
     if (locates | a.key_layout.holds_codes) {
       if (locates) locate_keys(a, tile + kBatchTiles - 1);
       if (a.key_layout.holds_codes) {
-        key_copy(tile).expand(&a.key_channels, p.keys.zero.given,
-                              [&](int k) { return a.key_affines[entry_of(tile) + k]; });
+        key_copy(tile).template expand<kExpandedRows>(p.keys, a.key_channels, &a.key_scales[entry_of(tile)]);
       }
     }
     __syncthreads();
@@ -92,8 +91,8 @@ class KvPipeline : BlockPart<T, Shape> {
     }
     ptx::wait_for_groups<kPendingGroups>();
     if (a.value_layout.holds_codes) {
-      value_copy(tile).expand(&a.value_channels, p.values.zero.given,
-                              [&](int k) { return a.value_affines[entry_of(tile) + k]; });
+      value_copy(tile).template expand<kExpandedRows>(p.values, a.value_channels,
+                                                      &a.value_scales[entry_of(tile)]);
     }
     __syncthreads();
     start_keys(tile + kStages);
@@ -109,6 +108,8 @@ class KvPipeline : BlockPart<T, Shape> {
 
  private:
   static constexpr int kPendingGroups = 2 * kStages - 2;
+  // Widening codes is most of the work of a block with few rows, which has the registers for it.
+  static constexpr int kExpandedRows = kIsFixed && Part::kRows == kFewRows ? 2 : 1;
   static_assert(kStages < kBatchTiles, "a tile would be copied before it is located");
   static_assert(kStages == 1 || (kIsFixed && !kIsLatent));
 

@@ -179,10 +179,10 @@ struct AttentionArguments {
   AttentionMemory<T> memory;
   // These follow `memory`, and are there only if the call needs them.
   Shared<RowRule> row_rules;
-  Shared<float> levels;                       // for each row of an int8 query
-  Shared<Affine> key_affines, value_affines;  // as are the slot biases, for each of `key_rows`
+  Shared<float> levels;                        // for each row of an int8 query
+  Shared<RowScales> key_scales, value_scales;  // as are the slot biases, for each of `key_rows`
   Shared<float> slot_biases;
-  ChannelAffine key_channels, value_channels;
+  ChannelScales key_channels, value_channels;
 
   // Lays out the shared memory, and returns its bytes.
   int lay_out() {
@@ -199,11 +199,11 @@ struct AttentionArguments {
     SharedLayout layout(memory.bytes);
     row_rules = layout.array<RowRule>(unit.is_dot ? 0 : sizes.rows());
     levels = layout.array<float>(p.int8_query ? sizes.rows() : 0);
-    key_affines = layout.array<Affine>(key_layout.holds_codes ? located : 0);
-    value_affines = layout.array<Affine>(expands_values ? located : 0);
+    key_scales = layout.array<RowScales>(key_layout.holds_codes ? located : 0);
+    value_scales = layout.array<RowScales>(expands_values ? located : 0);
     slot_biases = layout.array<float>(p.rule.slot_bias ? located : 0);
-    key_channels = ChannelAffine(layout, key_layout.holds_codes ? key_width : 0);
-    value_channels = ChannelAffine(layout, expands_values ? chunk : 0);
+    key_channels = ChannelScales(layout, key_layout.holds_codes ? key_width : 0);
+    value_channels = ChannelScales(layout, expands_values ? chunk : 0);
     return layout.bytes();
   }
 };

@@ -37,8 +37,8 @@ struct EstimateArguments {
   int block_keys;
   EstimateMemory<T> memory;
   // These follow `memory`, if the keys are codes.
-  Shared<Affine> affines;
-  ChannelAffine channels;
+  Shared<RowScales> scales;
+  ChannelScales channels;
 };
 
 template <class T>
@@ -142,7 +142,7 @@ class EstimateBlock {
     for (int k = thread_index(); k < round_up(count, kTileKeys) + kTileKeys; k += kTileKeys) {
       const Place place = k < count ? x_.key_place(list, begin + k) : kNowhere;
       memory().rows[k] = row_at(p_.keys, place, list.kv.kv_head);
-      if (x_.key_layout.holds_codes) a_.affines[k] = affine_at(p_.keys, place, list.kv.kv_head);
+      if (x_.key_layout.holds_codes) a_.scales[k] = RowScales(p_.keys, place, list.kv.kv_head);
     }
   }
 
@@ -169,11 +169,9 @@ class EstimateBlock {
 
   // Adds a chunk's part of the dot products, and returns the largest magnitude in it of the thread's key.
   ATTNKIT_DEVICE float multiply(Dots& dots, int first, int chunk) const {
-    if (x_.key_layout.holds_codes) {
-      key_copy(first, chunk).expand(&a_.channels, false, [&](int k) {
-        return a_.affines[first + warp_index() * kWarp + k];
-      });
-    }
+    if (x_.key_layout.holds_codes)
+      key_copy(first, chunk)
+          .template expand<kIsFixed ? 2 : 1>(p_.keys, a_.channels, &a_.scales[first + warp_index() * kWarp]);
     __syncwarp();
     const int width = kIsFixed ? Width : chunk_of(chunk).width;
     add_qk<Width>(dots, own_keys(first), memory().queries, width);
@@ -225,8 +223,8 @@ void launch_for(const Indexer& x, Launcher& launcher) {
   const auto lay_out = [&](int width, bool is_fixed) {
     a.memory = {width, is_fixed};
     SharedLayout layout(a.memory.bytes);
-    a.affines = layout.array<Affine>(x.key_layout.holds_codes ? kMostBlockKeys + kTileKeys : 0);
-    a.channels = ChannelAffine(layout, x.key_layout.holds_codes ? width : 0);
+    a.scales = layout.array<RowScales>(x.key_layout.holds_codes ? kMostBlockKeys + kTileKeys : 0);
+    a.channels = ChannelScales(layout, x.key_layout.holds_codes ? width : 0);
     return layout.bytes();
   };
   const auto blocks = [&] { return x.lists * ceil_div(p.addressing.capacity, a.block_keys); };

@@ -126,12 +126,13 @@ struct RescoreShared {
 template <class Visit>
 ATTNKIT_DEVICE void for_each_value(const RowLayout& layout, const std::byte* row, Chunk chunk, Visit visit) {
   constexpr int kGroup = 4;  // a loop that is not unrolled takes this many values at a time
-  const int vector_values = layout.in_vectors ? kVectorBytes / layout.element_bytes : 1;
+  const int vector_values = layout.in_vectors ? kVectorBytes / layout.element_bytes << layout.place_bits : 1;
 #pragma unroll 1
   for (int c = 0; c < chunk.width;) {
     const std::byte* from = row + layout.offset(chunk.first + c);
     if (!layout.in_vectors) {
-      visit(c++, with_codec(layout.encoding, [&](auto codec) { return codec.decode_one(from); }));
+      const int place = c & ((1 << layout.place_bits) - 1);
+      visit(c++, with_codec(layout.encoding, [&](auto codec) { return codec.decode_one(from, place); }));
       continue;
     }
     auto vector = element<Words<4>>(from);
@@ -139,7 +140,7 @@ ATTNKIT_DEVICE void for_each_value(const RowLayout& layout, const std::byte* row
     for (const int end = c + vector_values; c < end; c += kGroup) {
       const Floats<kGroup> values = with_codec(layout.encoding, [&]<class AnyCodec>(AnyCodec) {
         const auto first = AnyCodec::template decode<kGroup>(&vector);
-        vector.shift_down(Constant<kGroup * AnyCodec::kBits / 32>{});
+        vector.shift_down(Constant<kGroup * AnyCodec::kBits>{});
         return first;
       });
 #pragma unroll
@@ -150,7 +151,7 @@ ATTNKIT_DEVICE void for_each_value(const RowLayout& layout, const std::byte* row
 
 // Each thread takes one candidate, whose position becomes its sort key.
 __global__ void __launch_bounds__(kRescoreThreads, 4) rescore(const __grid_constant__ Indexer x) {
-  static_assert(detail::kScalesArePerChannelOrToken);
+  static_assert(detail::kScalesArePerChannelTokenOrPage);
   const detail::AttentionProblem& p = x.p;
   auto& queries = Shared<RescoreShared>{}[0].queries;
   const int64_t index = blockIdx.x / kRescoreBlocks;
@@ -162,7 +163,7 @@ __global__ void __launch_bounds__(kRescoreThreads, 4) rescore(const __grid_const
     uint64_t* entry = x.candidates + index * p.addressing.capacity + first + thread_index();
     const Place place = has_key ? x.key_place(list, static_cast<int64_t>(*entry)) : kNowhere;
     const SourceRow row = row_at(p.keys, place, list.kv.kv_head).source();
-    const double row_scale = affine_at(p.keys, place, list.kv.kv_head).scale;
+    const RowScales scales(p.keys, place, list.kv.kv_head);
     double score = 0;
     for (int head = 0; head < p.group; head += kRescoreHeads) {
       double dots[kRescoreHeads] = {};
@@ -180,7 +181,9 @@ __global__ void __launch_bounds__(kRescoreThreads, 4) rescore(const __grid_const
         __syncthreads();
         if (!row.present) continue;
         for_each_value(x.key_layout, row.data, {channel, width}, [&](int c, float value) {
-          const double key = row_scale * value;
+          const Affine own =
+              p.keys.format.scale_per_page() ? scales.of_page(p.keys, channel + c) : scales.own();
+          const double key = (double{value} - own.zero) * own.scale;
 #pragma unroll
           for (int h = 0; h < kRescoreHeads; ++h) dots[h] = fma(queries[c][h], key, dots[h]);
         });

@@ -50,6 +50,13 @@ void mma(BFloat16, float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t 
 uint32_t pack(Half, float low, float high);
 uint32_t pack(BFloat16, float low, float high);
 float widen(Half x);
+
+inline void widen_e4m3_pair(uint16_t codes, float& low, float& high) {
+  const uint32_t pair = e4m3_pair_as_small_halves(codes);
+  low = widen(Half{static_cast<uint16_t>(pair)}) * 256;
+  high = widen(Half{static_cast<uint16_t>(pair >> 16)}) * 256;
+}
+
 uint32_t larger_magnitudes(Half, uint32_t largest, uint32_t pair);
 uint32_t larger_magnitudes(BFloat16, uint32_t largest, uint32_t pair);
 inline float at_most_zero(float x) { return x > 0 ? 0 : x; }
