@@ -1,44 +1,75 @@
-"""Reads a build's machine code: its products use the tensor cores, and its kernels spill no registers."""
+"""`make cuda`'s report on a build's machine code. It fails if a kernel spills, or a hot loop has got worse."""
 
-import importlib.util
-import os
-import pathlib
 import re
-import subprocess
 import sys
+from typing import NamedTuple
 
-PRODUCTS = ("attend", "estimate", "sum_gradients", "sum_mask_gradient", "sweep_cubes")
+from machine_code import kernels_of
+
+
+class Limits(NamedTuple):
+    """For one turn of one warp through a kernel's hot loop."""
+
+    instructions: int
+    branches: int
+    share: float = 0  # the least share of HMMA, the tensor cores' instruction
+    loads: float = 2  # the most LDSM, which is ldmatrix, for each HMMA
+
+
+# These are nvcc 13.0's counts for sm_90, and 2% more, as any edit moves them a little. Lower them with the code.
+LIMITS = {
+@LIMITS@
+}
+LIMITED_ARCHITECTURE = "sm_90"
+GEMM_KERNELS = ("attend", "estimate", "sum_gradients", "sum_mask_gradient", "sweep_cubes")
 TENSOR_CORE_PATH = ("HMMA", "LDSM", "LDGSTS")  # mma.sync, ldmatrix and cp.async
+# The indexer reads its finalists' keys 16 bytes at a time.
+OTHER_NEEDS = {"rescore": (r"LDG\.E\.128",)}
 
 
-def cuobjdump(*arguments):
-    # The toolkit's, or else that of the packages nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm.
-    packages = importlib.util.find_spec("nvidia")
-    roots = packages.submodule_search_locations if packages else []
-    folders = [str(folder) for root in roots for folder in pathlib.Path(root).glob("cu*/bin")]
-    path = os.pathsep.join([os.environ["PATH"], *folders])
-    return subprocess.check_output(["cuobjdump", *arguments], env=os.environ | {"PATH": path}, text=True)
+def without_dtype(kernel):
+    return re.sub(r"<(BFloat16|Half), ", "<", kernel.name)
 
 
-def faults_of(name, code):
-    is_product = any(f"::{kernel}<" in name for kernel in PRODUCTS)
-    wanted = TENSOR_CORE_PATH if is_product and not re.search(r"<float\b", name) else ()
-    faults = [f"has no {instruction}" for instruction in wanted if instruction not in code]
-    return faults + (["spills registers"] if re.search(r"\b(STL|LDL)\b", code) else [])
+def loop_faults(counts, limits):
+    total = counts.total()
+    if total > limits.instructions:
+        yield f"has {total} instructions in its hot loop, and may have {limits.instructions}"
+    if counts["BRA"] > limits.branches:
+        yield f"has {counts['BRA']} branches in its hot loop, and may have {limits.branches}"
+    if counts["HMMA"] < limits.share * total:
+        yield f"has {counts['HMMA']} HMMA among {total} instructions, and needs {limits.share:.0%}"
+    if counts["LDSM"] > limits.loads * counts["HMMA"]:
+        yield f"has {counts['LDSM']} LDSM for {counts['HMMA']} HMMA, and may have {limits.loads} for each"
+
+
+def faults_of(kernel):
+    family, _, arguments = kernel.name.partition("<")
+    is_16_bit_gemm = family in GEMM_KERNELS and not arguments.startswith("float")
+    for opcode in TENSOR_CORE_PATH if is_16_bit_gemm else OTHER_NEEDS.get(family, ()):
+        if not kernel.uses(opcode):
+            yield f"has no {opcode}"
+    if kernel.uses("STL|LDL"):
+        yield "spills registers"
+    if kernel.architecture == LIMITED_ARCHITECTURE and without_dtype(kernel) in LIMITS:
+        yield from loop_faults(kernel.hot_loop(), LIMITS[without_dtype(kernel)])
+
+
+def print_hot_loops(kernels):
+    print(f"{'hot loop':46} {'instructions':>12} {'HMMA':>5} {'share':>6} {'LDSM':>5} {'branches':>8}")
+    for kernel in sorted(kernels, key=lambda x: (x.architecture, without_dtype(x), x.name)):
+        counts = kernel.hot_loop()
+        figures = f"{counts['HMMA']:5} {counts['HMMA'] / counts.total():6.1%} {counts['LDSM']:5} {counts['BRA']:8}"
+        print(f"{kernel.architecture} {kernel.name:40} {counts.total():12} {figures}")
 
 
 def main(library):
-    pieces = re.split(r"Function : (\S+)", cuobjdump("--dump-sass", library))
-    names = subprocess.check_output(["c++filt"], input="\n".join(pieces[1::2]), text=True).splitlines()
-    faults = [
-        f"{name} {fault}"
-        for name, code in zip(names, pieces[2::2], strict=True)
-        for fault in faults_of(name, code)
-    ]
-    faults += [
-        f"{kernel} is missing" for kernel in PRODUCTS if not any(f"::{kernel}<" in name for name in names)
-    ]
-    print(*faults, f"{len(names)} kernels, {len(faults)} faults", sep="\n")
+    kernels = kernels_of(library)
+    print_hot_loops([kernel for kernel in kernels if without_dtype(kernel) in LIMITS])
+    faults = [f"{x.architecture} {x.name} {fault}" for x in kernels for fault in faults_of(x)]
+    found = {without_dtype(kernel) for kernel in kernels}
+    faults += [f"{name} is missing" for name in (*LIMITS, *OTHER_NEEDS) if name not in found]
+    print(*faults, f"{len(kernels)} kernels, {len(faults)} faults", sep="\n")
     return bool(faults)
 
 

@@ -9,6 +9,7 @@ import re
 import subprocess
 
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?([A-Z0-9_.]+)\s*([^;]*);")
+FLOYD_PASSES = ("output", "query gradient", "pair gradient", "mask gradient")
 JUMPS = ("BRA", "BRX", "EXIT", "RET", "BPT")
 
 
@@ -40,7 +41,7 @@ class Kernel:
     code: list
 
     def uses(self, opcode):
-        return any(re.fullmatch(opcode, x.opcode) for x in self.code)
+        return any(re.match(rf"({opcode})\b", x.opcode) for x in self.code)
 
     def hot_loop(self):
         """Counts the instructions, by name, that one warp runs in one turn of the loop around the GEMMs.
@@ -89,8 +90,8 @@ def cuobjdump(*arguments):
 
 
 def short_name(demangled):
-    name = re.sub(r"attnkit::cuda::|\(anonymous namespace\)::|^void ", "", demangled)
-    name = re.sub(r"\(floyd::Pass\)", "", name).replace("floyd::", "")
+    name = re.sub(r"attnkit::cuda::|floyd::|\(anonymous namespace\)::|^void ", "", demangled)
+    name = re.sub(r"\(Pass\)(\d)", lambda match: FLOYD_PASSES[int(match[1])], name)
     return name.partition("(")[0].replace(" >", ">")
 
 

@@ -28,7 +28,7 @@ struct RowScales {
     }
     bits = std::bit_cast<uint64_t>(
         Affine{cache.format.scale_per_token() ? number(cache.scale, place.page, place.slot, head) : 1,
-               cache.format.zero_per_token() ? number(cache.zero, place.page, place.slot, head) : 0});
+               cache.format.zero_per_token() ? any_number(cache.zero, place.page, place.slot, head) : 0});
   }
 
   ATTNKIT_DEVICE Affine own() const { return std::bit_cast<Affine>(bits); }
@@ -61,7 +61,7 @@ struct ChannelScales {
       scales[c] = !real                                        ? 0
                   : scaled && cache.format.scale_per_channel() ? number(cache.scale, head, channel)
                                                                : 1;
-      zeros[c] = real && cache.format.zero_per_channel() ? number(cache.zero, head, channel) : 0;
+      zeros[c] = real && cache.format.zero_per_channel() ? any_number(cache.zero, head, channel) : 0;
     }
   }
 };
@@ -78,7 +78,7 @@ class Dequantizer {
         scales_(Floats<Count>::template load<float>(&channels.scales[column])),
         zeros_(Floats<Count>::template load<float>(&channels.zeros[column])) {}
 
-  ATTNKIT_DEVICE void apply(RowScales row, Floats<Count>& x) {
+  ATTNKIT_DEVICE void apply(RowScales row, float* x) {
     Affine own = row.own();
     if (cache_.format.scale_per_page()) {
       own = {};
@@ -86,10 +86,10 @@ class Dequantizer {
     }
     if (cache_.zero) {
 #pragma unroll
-      for (int i = 0; i < Count; ++i) x.at[i] -= zeros_.at[i] + own.zero;
+      for (int i = 0; i < Count; ++i) x[i] -= zeros_.at[i] + own.zero;
     }
 #pragma unroll
-    for (int i = 0; i < Count; ++i) x.at[i] *= scales_.at[i] * own.scale;
+    for (int i = 0; i < Count; ++i) x[i] *= scales_.at[i] * own.scale;
   }
 
  private:

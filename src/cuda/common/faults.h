@@ -60,7 +60,7 @@ struct Faults {
       int64_t head = index;
       const int64_t channel = peel(head, cache.channels);
       const float scale = cache.format.scale_per_channel() ? number(cache.scale, head, channel) : 1;
-      const float zero = cache.format.zero_per_channel() ? number(cache.zero, head, channel) : 0;
+      const float zero = cache.format.zero_per_channel() ? any_number(cache.zero, head, channel) : 0;
       if (!is_finite(scale) || fabsf(scale) < FLT_MIN) report(Fault::kScale, head, channel);
       if (!is_finite(zero)) report(Fault::kZero, head, channel);
     }

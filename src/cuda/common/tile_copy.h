@@ -138,16 +138,22 @@ class TileCopy {
   ATTNKIT_DEVICE void expand(const detail::Cache& cache, const ChannelScales& channels,
                              const RowScales* scales) const {
     for_each_column([&](int column, bool is_inside) {
-      Dequantizer<kCount> dequantizer(cache, channels, chunk_, is_inside ? column : 0);
-      expand_column<Batch>(column, is_inside,
-                           [&](int r, Floats<kCount>& x) { dequantizer.apply(scales[r], x); });
+      if constexpr (Batch > 1) {
+        Dequantizer<kCount> dequantizer(cache, channels, chunk_, is_inside ? column : 0);
+        expand_column<Batch>(column, is_inside, [&](int r, float* x) { dequantizer.apply(scales[r], x); });
+      } else {
+        expand_column<1>(column, is_inside, [&](int r, float* x) {
+#pragma unroll
+          for (int i = 0; i < kCount; i += 4) Dequantizer<4>(cache, channels, chunk_, column + i).apply(scales[r], x + i);
+        });
+      }
     });
   }
 
   // The same for codes that stand for themselves.
   ATTNKIT_DEVICE void expand() const {
     for_each_column([&](int column, bool is_inside) {
-      expand_column<1>(column, is_inside, [](int, Floats<kCount>&) {});
+      expand_column<1>(column, is_inside, [](int, float*) {});
     });
   }
 
@@ -235,7 +241,7 @@ class TileCopy {
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < Batch && is_inside; ++i) {
-        edit(first + i, x[i]);
+        edit(first + i, x[i].at);
         x[i].template store<T>(tile_.at(first + i, column));
       }
     }

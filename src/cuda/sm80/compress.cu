@@ -82,7 +82,7 @@ ATTNKIT_DEVICE void compress_rows(const detail::CacheWrite& write, const detail:
   for (int c = thread_index(); c < channels && !item.merged.empty(); c += kThreads) {
     double sum = 0;
     for (int64_t token = item.merged.begin; token < item.merged.end; ++token)
-      sum += number(write.rows, token, item.head, c);
+      sum += any_number(write.rows, token, item.head, c);
     mean[c] = static_cast<float>(sum / static_cast<double>(item.merged.size()));
   }
   __syncthreads();
