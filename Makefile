@@ -7,7 +7,8 @@ export PATH := $(BIN):$(PATH)
 SOURCES := CMakeLists.txt $(shell find cmake include src python/binding -type f) \
   $(shell find python/attnkit -type d -not -name __pycache__)
 CXX_FILES := $(shell find examples include python src tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
-KERNEL_TESTS := $(wildcard tests/python/ops/test_*.py) $(patsubst %,tests/python/ascend/test_ascend_%.py,attention cann)
+KERNEL_TESTS := $(wildcard tests/python/ops/test_*.py tests/python/gpu/test_*.py) \
+  $(patsubst %,tests/python/ascend/test_ascend_%.py,attention cann)
 
 # For a second build of the tests and of attnkit._core, beside the installed one.
 CONFIGURE_VARIANT = $(BIN)/cmake -S . -G Ninja -DATTNKIT_CUDA=OFF -DATTNKIT_BUILD_TESTS=ON -DATTNKIT_BUILD_PYTHON=ON \
@@ -74,10 +75,11 @@ test-packages: install
 
 # The package with CUDA, in build/cuda/package. It downloads nothing: the Python in use has to have nanobind.
 # CUDAARCHS names other architectures than the default.
+PORTABLE_ONLY ?= OFF
 cuda-package:
 	cmake -S . -B build/cuda -G Ninja -DATTNKIT_CUDA=ON -DATTNKIT_BUILD_PYTHON=ON -DCMAKE_CXX_COMPILER=$(CXX) \
 	  $(if $(CUDAARCHS),-DCMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)") -DPython_EXECUTABLE="$$(command -v $(PYTHON))" \
-	  -Dnanobind_DIR="$$($(PYTHON) -m nanobind --cmake_dir)"
+	  -Dnanobind_DIR="$$($(PYTHON) -m nanobind --cmake_dir)" -DATTNKIT_PORTABLE_ONLY=$(PORTABLE_ONLY)
 	cmake --build build/cuda
 	rm -rf build/cuda/package
 	cmake --install build/cuda --component python --prefix build/cuda/package
@@ -86,9 +88,13 @@ cuda-package:
 cuda: cuda-package
 	$(PYTHON) tests/cuda/check_machine_code.py build/cuda/package/attnkit/_core*.so
 
+# STAGES chooses among the stages, and RESULTS is the folder for their logs.
+RESULTS ?= build/gpu-check
 gpu-check: export CUDAARCHS ?= native
+gpu-check: PORTABLE_ONLY = ON
 gpu-check: cuda-package
-	$(PYTHON) tests/cuda/check_on_gpu.py build/cuda/package $(KERNEL_TESTS)
+	$(PYTHON) tests/cuda/check_on_gpu.py build/cuda/package --results $(RESULTS) --stages $(STAGES) \
+	  --tests $(KERNEL_TESTS) tests/python/hf/test_hf_cuda.py
 
 lint: configure
 	clang-format --dry-run --Werror $(CXX_FILES)

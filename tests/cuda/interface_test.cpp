@@ -3,7 +3,9 @@
 #include <cuda_runtime.h>
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <numeric>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -68,6 +70,33 @@ TEST_F(CudaInterface, ALatentBatchTakesAModestWorkspace) {
                           .query_lens = Tensor{at(6), DType::kInt32, {128}},
                           .out = {at(7), DType::kBFloat16, {4096, 128, 512}}};
   EXPECT_LT(cuda::workspace_bytes(op, 0), 200 << 20);
+}
+
+TEST_F(CudaInterface, ASmallBatchLaunchesABlockForEachMultiprocessor) {
+  constexpr int kMultiprocessors = 132;  // an H100's
+  setenv("ATTNKIT_STAND_IN_MULTIPROCESSORS", std::to_string(kMultiprocessors).c_str(), 1);
+  struct Case {
+    int64_t batch, heads, kv_heads, key_size, value_size, length;
+  };
+  for (const Case c : {Case{4, 128, 1, 576, 512, 4096}, Case{1, 32, 8, 128, 128, 4096}}) {
+    // The launch follows from the shapes alone, so the sequences may be empty, which is quick.
+    std::vector<uint16_t> rows(c.batch * c.heads * c.key_size), out(rows.size());
+    std::vector<int32_t> zeros(c.batch);
+    const auto cache = [&](int64_t size) {
+      return Tensor{rows.data(), DType::kBFloat16, {1, c.length, c.kv_heads, size}, {0, 0, c.key_size, 1}};
+    };
+    const PagedAttention op{.query = {rows.data(), DType::kBFloat16, {c.batch, c.heads, c.key_size}},
+                            .key_cache = cache(c.key_size),
+                            .value_cache = cache(c.value_size),
+                            .block_tables = {zeros.data(), DType::kInt32, {c.batch, 1}},
+                            .context_lens = {zeros.data(), DType::kInt32, {c.batch}},
+                            .out = {out.data(), DType::kBFloat16, {c.batch, c.heads, c.value_size}}};
+    workspace_.resize(cuda::workspace_bytes(op, 0));
+    stand_in::calls = {};
+    cuda::run(op, workspace_, {});
+    EXPECT_GE(stand_in::calls.most_blocks, kMultiprocessors) << c.heads << " heads";
+  }
+  unsetenv("ATTNKIT_STAND_IN_MULTIPROCESSORS");
 }
 
 TEST_F(CudaInterface, RefusesBeforeAnyLaunch) {

@@ -58,7 +58,8 @@ def _add_bench(bench: argparse.ArgumentParser) -> None:
     bench.add_argument(
         "--peers",
         metavar="A,B",
-        help="none, or some of onnxruntime,openvino,zentorch,torch.compile "
+        help="none, or some of onnxruntime,openvino,zentorch,torch.compile, "
+        "or on a GPU of torch.flash,torch.cudnn,torch.compile "
         "(default: those installed, but none with --quick or --sweep)",
     )
     bench.add_argument(

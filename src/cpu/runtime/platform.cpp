@@ -44,7 +44,7 @@ constexpr IsaEntry kIsas[] = {
 
 // Null if this build or this CPU lacks the instruction set.
 const cpu::Kernels* find_kernels(Isa isa) {
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(ATTNKIT_PORTABLE_ONLY)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
@@ -52,7 +52,7 @@ const cpu::Kernels* find_kernels(Isa isa) {
   if (isa == Isa::kAvx512Bf16 && dots) return &cpu::avx512bf16::kKernels;
   if (isa == Isa::kAvx512 && avx512) return &cpu::avx512::kKernels;
   if (isa == Isa::kAvx2 && avx2) return &cpu::avx2::kKernels;
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) && !defined(ATTNKIT_PORTABLE_ONLY)
 #ifdef __linux__
   const bool dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
   const bool bf16 = dot && (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;

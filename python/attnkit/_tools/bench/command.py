@@ -79,7 +79,7 @@ def _sweep(workload: Workload) -> list[Workload]:
 
 
 def _libraries(arguments: Namespace) -> list[str]:
-    possible = baselines.LIBRARIES if arguments.device == "cpu" else ("torch.compile",)
+    possible = baselines.LIBRARIES[arguments.device]
     if arguments.peers is None:
         return [] if arguments.quick or arguments.sweep else list(filter(baselines.is_installed, possible))
     for name in (names := [] if arguments.peers == "none" else arguments.peers.split(",")):

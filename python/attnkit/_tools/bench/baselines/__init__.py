@@ -1,8 +1,8 @@
 """Other libraries' ways to run a workload. Each library is used where it is installed."""
 
 import functools
-import importlib
 import importlib.util
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +12,19 @@ import attnkit
 from attnkit._tools.bench.paged import Call, Form
 from attnkit._tools.bench.workload import LibraryBaseline, Shape, relative_error
 
-# Each module has FORMS: functions from a shape and a paged call to a Form.
+# Where each library's forms are: functions from a shape and a paged call to a Form.
 _ATTENTION = {
-    "onnxruntime": "onnx_runtime",
-    "openvino": "open_vino",
-    "zentorch": "zen_torch",
-    "torch.compile": "flex",
+    "onnxruntime": "onnx_runtime:FORMS",
+    "openvino": "open_vino:FORMS",
+    "zentorch": "zen_torch:FORMS",
+    "torch.compile": "flex:FORMS",
+    "torch.flash": "sdpa_back_ends:FLASH",
+    "torch.cudnn": "sdpa_back_ends:CUDNN",
 }
-LIBRARIES = tuple(_ATTENTION)
+LIBRARIES = {
+    "cpu": ("onnxruntime", "openvino", "zentorch", "torch.compile"),
+    "cuda": ("torch.flash", "torch.cudnn", "torch.compile"),
+}
 
 
 def is_installed(library: str) -> bool:
@@ -44,10 +49,10 @@ def of_attention(s: Shape, call: Call) -> dict[str, LibraryBaseline]:
             raise ValueError("its result is wrong")
         return run
 
-    def forms(module: str) -> dict[str, Callable[[], Callable[[], object]]]:
-        known = importlib.import_module(f"{__name__}.{module}").FORMS
+    def forms(place: str) -> dict[str, Callable[[], Callable[[], object]]]:
+        known = pkgutil.resolve_name(f"{__name__}.{place}")
         # A library may widen the workload's dtype, or take the other 16-bit one, but not narrow it.
         allowed = (name for name in known if s.dtype != "float32" or "16" not in name)
         return {name: functools.partial(prepare, known[name]) for name in allowed}
 
-    return {library: functools.partial(forms, module) for library, module in _ATTENTION.items()}
+    return {library: functools.partial(forms, place) for library, place in _ATTENTION.items()}
