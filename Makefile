@@ -106,6 +106,6 @@ lint: configure
 release-check: export ATTNKIT_ANALYSER_NODES = 225000
 release-check: export ATTNKIT_EVERY_MODEL = 1
 release-check: SANITIZED_ISAS = .*
-release-check: test-packages test test-sanitized test-emulated test-arm lint
+release-check: test-packages test test-sanitized test-emulated test-arm lint $(if $(shell command -v nvcc),cuda)
 	ATTNKIT_SEED_FACTOR=10 $(BIN)/pytest -m seeded
 	$(BIN)/attnkit bench

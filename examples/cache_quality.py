@@ -17,6 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import attnkit.hf
 
 FORMATS: dict[str, Any] = {
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
     "int8": torch.int8,
     "e4m3": torch.float8_e4m3fn,
     "e5m2": torch.float8_e5m2,

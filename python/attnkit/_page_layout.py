@@ -85,7 +85,9 @@ class PageChanges(NamedTuple):
         if len(self.emptied):
             _clear(pages["key_scale"], self.emptied)
         if len(self.residual_sources):
-            residuals["key_residuals"][self.residual_targets] = residuals["key_residuals"][self.residual_sources]
+            residuals["key_residuals"][self.residual_targets] = residuals["key_residuals"][
+                self.residual_sources
+            ]
         if len(self.cleared_residuals):
             _clear(residuals["key_residuals"], self.cleared_residuals)
 

@@ -16,9 +16,9 @@ class Limits(NamedTuple):
     loads: float = 2  # the most LDSM, which is ldmatrix, for each HMMA
 
 
-# These are nvcc 13.0's counts for sm_90, and 2% more, as any edit moves them a little. Lower them with the code.
+# nvcc 13.0's counts for sm_90, and up to 2% more, as any edit moves them a little. Lower them with the code.
 LIMITS = {
-@LIMITS@
+    "TODO": Limits(0, 0),
 }
 LIMITED_ARCHITECTURE = "sm_90"
 GEMM_KERNELS = ("attend", "estimate", "sum_gradients", "sum_mask_gradient", "sweep_cubes")
@@ -59,7 +59,9 @@ def print_hot_loops(kernels):
     print(f"{'hot loop':46} {'instructions':>12} {'HMMA':>5} {'share':>6} {'LDSM':>5} {'branches':>8}")
     for kernel in sorted(kernels, key=lambda x: (x.architecture, without_dtype(x), x.name)):
         counts = kernel.hot_loop()
-        figures = f"{counts['HMMA']:5} {counts['HMMA'] / counts.total():6.1%} {counts['LDSM']:5} {counts['BRA']:8}"
+        figures = (
+            f"{counts['HMMA']:5} {counts['HMMA'] / counts.total():6.1%} {counts['LDSM']:5} {counts['BRA']:8}"
+        )
         print(f"{kernel.architecture} {kernel.name:40} {counts.total():12} {figures}")
 
 

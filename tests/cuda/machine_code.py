@@ -50,7 +50,9 @@ class Kernel:
         the shortest. The GEMMs have to be unrolled.
         """
         index_of = {x.address: index for index, x in enumerate(self.code)}
-        loops = [(index_of[x.target], end) for end, x in enumerate(self.code) if (x.target or 1e9) <= x.address]
+        loops = [
+            (index_of[x.target], end) for end, x in enumerate(self.code) if (x.target or 1e9) <= x.address
+        ]
         turns = [self._best_way(begin, end, index_of) for begin, end in loops]
         best = min((turn for turn in turns if turn), key=_cost)
         return collections.Counter(self.code[index].name for index in best[1])
@@ -101,7 +103,9 @@ def parse(disassembly):
     architecture = None
     for name, before, text in zip(names, pieces[:-1:2], pieces[2::2], strict=True):
         architecture = [architecture, *re.findall(r"code for (sm_\w+)", before)][-1]
-        code = [Instruction(int(at, 16), bool(guard), *rest) for at, guard, *rest in INSTRUCTION.findall(text)]
+        code = [
+            Instruction(int(at, 16), bool(guard), *rest) for at, guard, *rest in INSTRUCTION.findall(text)
+        ]
         yield Kernel(short_name(name), architecture, code)
 
 

@@ -23,7 +23,7 @@ from attnkit.hf import _paths
 from attnkit.hf._attention import UNSERVED_ARGUMENTS, attend
 from attnkit.hf._batching import init_continuous_batching, with_cache_read_in_place
 from attnkit.hf._cache.paged_cache import PagedCache
-from attnkit.hf._cache.store import KvDtype, check_kv_dtype, is_quantized
+from attnkit.hf._cache.store import KvDtype, check_kv_dtype, is_lossy
 from attnkit.hf._latent import AbsorbedLatents
 from attnkit.hf._masks import make_mask
 from attnkit.hf._paths import IMPLEMENTATION, Path
@@ -41,7 +41,7 @@ AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
 class _Changes:
     """What `enable` changed in a model, so that `disable` can undo it."""
 
-    kv_dtype: KvDtype
+    kv_dtype: KvDtype  # None if it is the model's
     implementations: list[tuple[PreTrainedConfig, str | None]]
     hooks: list[RemovableHandle]
 
@@ -50,12 +50,13 @@ def enable(model: Any, kv_dtype: KvDtype = None) -> Any:
     """Makes the model attend with attnkit's operators, and ``generate`` keep its cache in pages.
 
     ``kv_dtype`` is the model's dtype by default. For a quantised cache it is ``torch.int8``, ``"int4"``,
-    ``torch.float8_e4m3fn`` or ``torch.float8_e5m2``. A pair is one for the keys and one for the values.
-    Returns the model.
+    ``torch.float8_e4m3fn`` or ``torch.float8_e5m2``. An fp32 model also takes ``torch.bfloat16`` and
+    ``torch.float16``. A pair is one for the keys and one for the values. Returns the model.
     """
     inner = _unwrapped(model, "enable")
     _check_supported(inner, kv_dtype)
     disable(inner)
+    kv_dtype = kv_dtype if is_lossy(kv_dtype, inner.dtype) else None
     configs = {id(module.config): module.config for module in inner.modules() if _follows_its_config(module)}
     # A caller may also run a model inside this one, such as its decoder.
     parts = [module for module in inner.modules() if isinstance(module, PreTrainedModel)]
@@ -153,7 +154,7 @@ def _check_supported(model: Any, kv_dtype: KvDtype) -> None:
             )
     checked_device("hf.enable: the model's device is", model.device)
     check_kv_dtype(kv_dtype, model.dtype)
-    if is_quantized(kv_dtype):
+    if is_lossy(kv_dtype, model.dtype):
         if hasattr(model, "_supports_default_dynamic_cache") and not model._supports_default_dynamic_cache():
             raise ValueError(f"hf.enable: kv_dtype is {kv_dtype}, but a {kind} needs a cache of its own kind")
         try:
@@ -213,12 +214,12 @@ def _prepare_cache(model: Any, generation_config: Any, model_kwargs: Any, *args:
     if changes is None or chosen or outer is None:
         return result
     has_other_attention = model.config.get_text_config(decoder=True)._attn_implementation != IMPLEMENTATION
-    if has_other_attention and not is_quantized(changes.kv_dtype):
+    if has_other_attention and changes.kv_dtype is None:
         return result
     stock = outer.self_attention_cache if isinstance(outer, EncoderDecoderCache) else outer
     cache = PagedCache(model.config, changes.kv_dtype)
     if type(stock) is not DynamicCache or len(stock) != len(cache):
-        if is_quantized(changes.kv_dtype):
+        if changes.kv_dtype is not None:
             warnings.warn(
                 f"hf: the model makes a cache of its own, so kv_dtype={changes.kv_dtype} does not apply",
                 stacklevel=1,

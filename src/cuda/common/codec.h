@@ -139,15 +139,19 @@ ATTNKIT_DEVICE decltype(auto) with_codec(Encoding encoding, Body body) {
   return detail::with_constant(encoding, [&]<Encoding Kind>(Constant<Kind>) { return body(Codec<Kind>{}); });
 }
 
-// Calls body(the encoding's codec) if the encoding is quantised. The others cost no code.
-template <class Body>
-ATTNKIT_DEVICE void if_quantized(Encoding encoding, Body body) {
+// Calls body(the encoding's codec) if its values have fewer bits than this. The others cost no code.
+template <int Bits, class Body>
+ATTNKIT_DEVICE void if_narrower_than(Encoding encoding, Body body) {
   detail::for_each_constant<Encoding>([&]<Encoding Kind>(Constant<Kind>) {
-    constexpr bool kIsQuantized = traits_of(Kind).quantized;
-    if constexpr (kIsQuantized) {
+    if constexpr (Codec<Kind>::kBits < Bits) {
       if (encoding == Kind) body(Codec<Kind>{});
     }
   });
+}
+
+template <class Body>
+ATTNKIT_DEVICE void if_quantized(Encoding encoding, Body body) {
+  if_narrower_than<16>(encoding, body);
 }
 
 }  // namespace attnkit::cuda

@@ -110,7 +110,8 @@ ATTNKIT_DEVICE float any_number(const View& view, int64_t i, int64_t j = 0, int6
   return load_number(view.at(i, j, k), view.dtype);
 }
 
-// The same in less code, for a view that the checks allow only the float dtypes, as they do scales and score options.
+// The same in less code, for a view that the checks allow only the float dtypes, as they do scales and score
+// options.
 ATTNKIT_DEVICE float number(const View& view, int64_t i, int64_t j = 0, int64_t k = 0) {
   const std::byte* at = view.at(i, j, k);
   if (view.dtype == DType::kFloat32) return element<float>(at);

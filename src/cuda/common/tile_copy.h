@@ -13,8 +13,8 @@ namespace attnkit::cuda {
 // Where a tensor's channels lie within a row.
 struct RowLayout {
   Encoding encoding = Encoding::kFloat32;
-  bool holds_codes = false;  // if not, its elements have the type of the tile that they are copied to
-  bool in_vectors = false;   // whether every vector is dense, aligned and whole
+  bool is_narrow = false;   // if not, its elements have the type of the tile that they are copied to
+  bool in_vectors = false;  // whether every vector is dense, aligned and whole
   int element_bytes = 0;
   int place_bits = 0;  // how many of a channel's low bits give its place within an element
   int channels = 0;
@@ -40,7 +40,7 @@ inline RowLayout layout_of(const detail::PagedView& paged) {
                  static_cast<uintptr_t>(format.bytes(paged.group));
   for (const int64_t stride : paged.rows.strides) spacing |= static_cast<uintptr_t>(stride);
   return {.encoding = format.encoding,
-          .holds_codes = format.quantized(),
+          .is_narrow = format.quantized(),
           .in_vectors = paged.groups_are_dense() && spacing % kVectorBytes == 0,
           .element_bytes = size_of(paged.rows.dtype),
           .place_bits = std::countr_zero(static_cast<unsigned>(paged.values_per_element)),
@@ -51,9 +51,11 @@ inline RowLayout layout_of(const detail::PagedView& paged) {
           .channel_stride = paged.channel_stride};
 }
 
-inline RowLayout layout_of_cache(detail::PagedView cache) {
+inline RowLayout layout_of_cache(detail::PagedView cache, DType query_type) {
   cache.rows.strides[3] = cache.rows.strides[4] = 0;
-  return layout_of(cache);
+  RowLayout layout = layout_of(cache);
+  layout.is_narrow |= cache.rows.dtype != query_type;
+  return layout;
 }
 
 inline RowLayout layout_of(View view, int channel_axis, int channels) {
@@ -105,8 +107,9 @@ class TileCopy {
     if constexpr (Width != kAnyWidth) {
       // A read of shared memory between two copies would stall the second.
       SourceRow sources[kRowsEach];
+      const int first = row(0);
 #pragma unroll
-      for (int i = 0; i < kRowsEach; ++i) sources[i] = row_at(own_row() + i);
+      for (int i = 0; i < kRowsEach; ++i) sources[i] = row_at(first + i);
 #pragma unroll
       for (int i = 0; i < kRowsEach; ++i) {
         start_dense_row(i, sources[i].data + own_byte(), sources[i].present);
@@ -144,7 +147,8 @@ class TileCopy {
       } else {
         expand_column<1>(column, is_inside, [&](int r, float* x) {
 #pragma unroll
-          for (int i = 0; i < kCount; i += 4) Dequantizer<4>(cache, channels, chunk_, column + i).apply(scales[r], x + i);
+          for (int i = 0; i < kCount; i += 4)
+            Dequantizer<4>(cache, channels, chunk_, column + i).apply(scales[r], x + i);
         });
       }
     });
@@ -152,9 +156,8 @@ class TileCopy {
 
   // The same for codes that stand for themselves.
   ATTNKIT_DEVICE void expand() const {
-    for_each_column([&](int column, bool is_inside) {
-      expand_column<1>(column, is_inside, [](int, float*) {});
-    });
+    for_each_column(
+        [&](int column, bool is_inside) { expand_column<1>(column, is_inside, [](int, float*) {}); });
   }
 
  private:
@@ -189,7 +192,7 @@ class TileCopy {
   ATTNKIT_DEVICE void start_any_row(std::byte* target, SourceRow source) const {
     const int shift = layout_.place_bits;
     const int size = layout_.element_bytes;
-    const int count = layout_.holds_codes ? kVectorBytes : kCount;
+    const int count = size == 1 ? kVectorBytes : size == 2 ? kVectorBytes / 2 : kCount;
     const int present = source.present ? chunk_.width >> shift : 0;
     const auto source_of = [&](int index) {
       return source.data + layout_.offset(chunk_.first + (index << shift));
@@ -202,10 +205,15 @@ class TileCopy {
       }
 #pragma unroll 1
       for (int i = first; i < first + count; ++i) {
-        if (layout_.holds_codes) {
-          target[i] = i < present ? *source_of(i) : std::byte{};
+        const auto copy = [&]<class Element>(Element zero) {
+          element<Element>(target + i * size) = i < present ? element<Element>(source_of(i)) : zero;
+        };
+        if (size == 1) {
+          copy(uint8_t{});
+        } else if (sizeof(T) == 2 || size == 2) {
+          copy(uint16_t{});
         } else {
-          element<T>(target + i * size) = i < present ? element<T>(source_of(i)) : T{};
+          copy(uint32_t{});
         }
       }
     }
@@ -228,7 +236,7 @@ class TileCopy {
 #pragma unroll 1
     for (int first = row(0); first < row(kRowsEach); first += Batch) {
       Floats<kCount> x[Batch] = {};
-      if_quantized(layout_.encoding, [&]<class AnyCodec>(AnyCodec) {
+      if_narrower_than<8 * sizeof(T)>(layout_.encoding, [&]<class AnyCodec>(AnyCodec) {
         constexpr int kBytes = kCount * AnyCodec::kBits / 8;
         using Codes = std::conditional_t<kBytes == 2, uint16_t, Words<(kBytes + 3) / 4>>;
 #pragma unroll

@@ -41,8 +41,9 @@ void check_query_and_caches(Checker& checker, const PagedAttention& op, Attentio
     if (cache.dtype != p.query.dtype && has_int8_query(op)) {
       checker.fail(names.cache, " has dtype ", cache.dtype, ", but needs the query's ", p.query.dtype);
     }
-    if (cache.dtype != p.query.dtype && !holds_codes(cache.dtype)) {
+    if (cache.dtype != p.query.dtype && !holds_codes(cache.dtype) && !narrows(p.query.dtype, cache.dtype)) {
       checker.fail(names.cache, " has dtype ", cache.dtype, ", but needs int8 or the query's ", p.query.dtype,
+                   p.query.dtype == DType::kFloat32 ? ", or a 16-bit float type" : "",
                    ", or to hold fp8 or 4-bit codes");
     }
     return check_cache(checker, names, cache);

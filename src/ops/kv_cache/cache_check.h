@@ -20,6 +20,11 @@ constexpr bool holds_codes(DType dtype) {
   return encoding && traits_of(*encoding).quantized;
 }
 
+// Whether it is a 16-bit float cache for fp32 rows or queries.
+constexpr bool narrows(DType activations, DType cache) {
+  return activations == DType::kFloat32 && (cache == DType::kFloat16 || cache == DType::kBFloat16);
+}
+
 // What the errors call the arguments that belong to the keys, or to the values.
 struct CacheNames {
   std::string_view rows, cache, scale, zero, channels;

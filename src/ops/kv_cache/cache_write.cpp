@@ -56,7 +56,7 @@ CacheWrite check_rows(Checker& checker, const CacheNames& names, const Tensor& r
   checker.check_count(names.rows, "heads", rows.shape[1], 1, kMaxHeads);
   write.cache = check_cache(checker, names, target.pages);
   const bool quantizes = write.cache.format.quantized() && !holds_codes(rows.dtype);
-  if (target.pages.dtype != rows.dtype && !quantizes) {
+  if (target.pages.dtype != rows.dtype && !quantizes && !narrows(rows.dtype, target.pages.dtype)) {
     checker.fail(names.rows, " has dtype ", rows.dtype, ", but needs ", names.cache, "'s ",
                  target.pages.dtype);
   }

@@ -1,15 +1,10 @@
 """Small calls for the tests of the CUDA back end. The other kernel tests run on it too; see conftest.py."""
 
-import functools
-import math
-
-import pytest
 import torch
-from attention_cases import allowed_error, codes, largest_error, unfused
+from attention_cases import codes
 from dense_cases import DENSE_OPERANDS, starts_of
-from drawing import Draw, same_bits
 from error_bounds import dense_bounds
-from training_cases import assert_within_bounds, results_and_gradients
+from training_cases import assert_within_bounds
 
 import attnkit
 from attnkit import reference
@@ -123,5 +118,3 @@ def assert_dense_is_right(device, call):
     ours = on(device, attnkit.attention)
     assert_within_bounds(ours, reference.attention, dense_bounds, call, DENSE_OPERANDS, "dense")
     attnkit.check_errors()
-
-

@@ -1,20 +1,27 @@
 """The shapes of the CUDA kernels' blocks, and how a call is shared out among them."""
 
-import functools
 import math
 
 import pytest
 import torch
-from attention_cases import allowed_error, codes, largest_error, unfused
-from cuda_calls import to, paged_call, sparse_call, indexer_call, write_call, compress_call, ring_call, ring_attention_update, int8_query_call, packed_call, attention_grad, on, assert_dense_is_right
+from attention_cases import allowed_error, largest_error, unfused
+from cuda_calls import (
+    assert_dense_is_right,
+    attention_grad,
+    indexer_call,
+    on,
+    packed_call,
+    paged_call,
+    to,
+    write_call,
+)
 from dense_cases import DENSE_OPERANDS, starts_of
-from drawing import Draw, same_bits
-from error_bounds import assert_within, dense_bounds, paged_bounds
-from training_cases import assert_within_bounds, results_and_gradients
+from drawing import same_bits
+from error_bounds import assert_within, paged_bounds
+from training_cases import results_and_gradients
 
 import attnkit
 from attnkit import reference
-from attnkit._ops import training_operators
 
 CONSUMER_SHARED_BYTES, A100_SHARED_BYTES = 99 << 10, 163 << 10
 
@@ -209,7 +216,9 @@ def test_a_visible_nan_spoils_its_channel_alone_in_every_shape_of_block(device, 
     )
 
 
-@pytest.mark.parametrize(("dtype", "gain"), [(torch.float32, 1e4), (torch.bfloat16, 1e4), (torch.float16, 5e3)])
+@pytest.mark.parametrize(
+    ("dtype", "gain"), [(torch.float32, 1e4), (torch.bfloat16, 1e4), (torch.float16, 5e3)]
+)
 def test_a_huge_score_keeps_its_gradient(device, dtype, gain):
     """The backward pass has to round it as the forward did."""
     query, key, value = (torch.randn(1, 64, 1, 128, device=device).to(dtype) for _ in range(3))
@@ -223,5 +232,3 @@ def test_many_tokens_with_equal_and_skipped_slots(device):
     attnkit.write_kv_cache(**on_device)
     reference.write_kv_cache(**call)
     assert torch.equal(on_device["key_cache"].cpu(), call["key_cache"])
-
-

@@ -1,20 +1,26 @@
 """Every CUDA kernel, and bad values that only a kernel sees. compute-sanitizer runs these too."""
 
-import functools
-import math
-
 import pytest
 import torch
-from attention_cases import allowed_error, codes, largest_error, unfused
-from cuda_calls import page_write_call, to, paged_call, sparse_call, indexer_call, write_call, compress_call, ring_call, ring_attention_update, int8_query_call, packed_call, attention_grad, on, assert_dense_is_right
-from dense_cases import DENSE_OPERANDS, starts_of
+from cuda_calls import (
+    assert_dense_is_right,
+    attention_grad,
+    compress_call,
+    indexer_call,
+    int8_query_call,
+    packed_call,
+    page_write_call,
+    paged_call,
+    ring_attention_update,
+    ring_call,
+    sparse_call,
+    to,
+    write_call,
+)
 from drawing import Draw, same_bits
-from error_bounds import assert_within, dense_bounds, paged_bounds
-from training_cases import assert_within_bounds, results_and_gradients
 
 import attnkit
 from attnkit import reference
-from attnkit._ops import training_operators
 
 HUGE = 2**31 - 1
 
@@ -175,5 +181,3 @@ def test_a_bad_value_spoils_only_its_own_sequence(device):
     assert same_bits(attnkit.paged_attention(**call)[1:], wanted[1:])
     with pytest.raises(ValueError, match="holds 999"):
         attnkit.check_errors()
-
-

@@ -1,20 +1,19 @@
 """Plans, streams, graphs and devices."""
 
 import functools
-import math
 
 import pytest
 import torch
-from attention_cases import allowed_error, codes, largest_error, unfused
-from cuda_calls import to, paged_call, sparse_call, indexer_call, write_call, compress_call, ring_call, ring_attention_update, int8_query_call, packed_call, attention_grad, on, assert_dense_is_right
-from dense_cases import DENSE_OPERANDS, starts_of
-from drawing import Draw, same_bits
-from error_bounds import assert_within, dense_bounds, paged_bounds
-from training_cases import assert_within_bounds, results_and_gradients
+from cuda_calls import (
+    indexer_call,
+    int8_query_call,
+    paged_call,
+    sparse_call,
+    to,
+)
+from drawing import same_bits
 
 import attnkit
-from attnkit import reference
-from attnkit._ops import training_operators
 
 
 @pytest.mark.parametrize(

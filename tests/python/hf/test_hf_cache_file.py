@@ -25,6 +25,7 @@ STORED = pathlib.Path(__file__).parent / "stored"
         *itertools.product(["gpt_oss", "deepseek_v3"], [torch.int8, torch.float8_e4m3fn]),
         ("llama", (torch.float32, torch.float8_e5m2)),
         ("llama", (torch.int8, "int4")),
+        ("llama", torch.float16),
     ],
     ids=str,
 )

@@ -74,7 +74,7 @@ def test_an_outlier_in_the_keys_does_not_hurt(model_type, changes, plant, kv_dty
     ("model_type", "path"),
     [("gemma2", "fused rope"), ("gpt2", "paged"), ("deepseek_v3", "absorbed"), ("deepseek_v32", "sparse")],
 )
-@pytest.mark.parametrize("kv_dtype", FORMATS, ids=str)
+@pytest.mark.parametrize("kv_dtype", [*FORMATS, torch.bfloat16], ids=str)
 @torch.no_grad()
 def test_each_path_attends_over_what_the_cache_holds(model_type, path, kv_dtype):
     """The stock model gets the same cache, and so copies of its keys and values as floats."""
@@ -97,6 +97,7 @@ def test_each_path_attends_over_what_the_cache_holds(model_type, path, kv_dtype)
         (E4M3, 20, 20),
         ((torch.int8, "int4"), 18, 16),
         ((None, E5M2), 64, 20),
+        ((torch.float16, torch.bfloat16), 32, 32),
     ],
     ids=str,
 )
@@ -169,9 +170,13 @@ def test_a_row_does_not_change_the_rows_that_share_its_pages(kv_dtype):
 
 def test_what_a_format_cannot_hold_is_refused():
     stock, ids = tiny_pair()[0], torch.ones(1, 2, dtype=torch.long)
-    for kv_dtype in "int3", "int8", [torch.int8, "int4"], (torch.int8,), (torch.int8, torch.float16):
+    for kv_dtype in "int3", "int8", [torch.int8, "int4"], (torch.int8,), (torch.int8, torch.float64):
         with pytest.raises(ValueError, match=r"kv_dtype is .*, but needs torch.int8, .*'int4'"):
             attnkit.hf.enable(stock, kv_dtype)
+    with pytest.raises(
+        ValueError, match=r"kv_dtype is torch.float16, but needs .* the model's torch.bfloat16"
+    ):
+        attnkit.hf.enable(copy.deepcopy(stock).bfloat16(), torch.float16)
     with pytest.raises(ValueError, match="MLA's keys and values are one row"):
         tiny_pair("deepseek_v3", (torch.int8, "int4"))
     with pytest.raises(ValueError, match="a head has 15 channels, but int4 needs an even number"):

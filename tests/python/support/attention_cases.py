@@ -53,9 +53,10 @@ def draw_call(seed, options=True, integer_query=False, longest=None):
             if not integer_query and name == "value" and draw.sometimes(0.25):
                 code_dtype = draw.code_dtype(size)
             has_codes = integer_query or (quantized and not draw.sometimes(0.1))
-            cache = draw.cache(*used.shape, size, code_dtype if has_codes else dtype)
+            stored = code_dtype if has_codes else draw.float_cache_dtype(dtype) if options else dtype
+            cache = draw.cache(*used.shape, size, stored)
             rows = (int(used.sum()), *cache.shape[3:])
-            cache[used] = codes(rows, code_dtype) if has_codes else torch.randn(rows).to(dtype)
+            cache[used] = codes(rows, code_dtype) if has_codes else torch.randn(rows).to(stored)
         call[f"{name}_cache"] = cache
         if cache.dtype in CODE_RANGES:
             draw_quantization(draw, call, name, used, (kv_heads, size))

@@ -69,6 +69,10 @@ class Draw(random.Random):
         """The dtype of a quantised cache that can have this many channels."""
         return self.choice((torch.int8, torch.int8, *FP8, *[torch.uint8] * (3 if channels % 2 == 0 else 0)))
 
+    def float_cache_dtype(self, dtype):
+        """The dtype of a cache that is not quantised, for activations of this dtype."""
+        return self.choice(FLOATS) if dtype == torch.float32 and self.sometimes(0.6) else dtype
+
     def cache(self, pages, slots, heads, channels, dtype):
         """A view [P, S, Hkv, ...] of junk."""
         layout = self.choice(CACHE_LAYOUTS)

@@ -34,9 +34,9 @@ def draw_rows_and_caches(draw, tokens, heads, pool):
     for name in ("key",) if draw.sometimes(0.15) else ("key", "value"):
         size = draw.choice((*HEAD_SIZES, 576))
         call[name] = draw.view(torch.randn(tokens, heads, size).to(dtype))
-        cache_dtype = draw.code_dtype(size) if draw.sometimes(0.7) else dtype
+        cache_dtype = draw.code_dtype(size) if draw.sometimes(0.7) else draw.float_cache_dtype(dtype)
         cache = call[f"{name}_cache"] = draw.cache(*pool, size, cache_dtype)
-        if cache_dtype != dtype:
+        if cache_dtype not in FLOATS:
             scale, zero = draw_scales(draw, (*pool, size), heads, cache_dtype, dtype)
             call |= {f"{name}_{n}": x for n, x in (("scale", scale), ("zero", zero)) if x is not None}
             if getattr(scale, "ndim", 0) == 5:  # such a write reads the codes

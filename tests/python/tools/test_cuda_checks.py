@@ -61,7 +61,9 @@ def test_the_hot_loop_is_the_shortest_way_through_all_the_gemms(script):
 )
 def test_worse_machine_code_is_a_fault(script, monkeypatch, old, new, limits, fault):
     checks = script("check_machine_code")
-    monkeypatch.setitem(checks.LIMITS, "attend<Prefill<128>>", checks.Limits(5, 2, 0.4, 0.5)._replace(**limits))
+    monkeypatch.setitem(
+        checks.LIMITS, "attend<Prefill<128>>", checks.Limits(5, 2, 0.4, 0.5)._replace(**limits)
+    )
     faults = list(checks.faults_of(kernel_of(script, LOOP.replace(old, new))))
     assert faults[0].startswith(fault) if fault else not faults
 
@@ -72,7 +74,9 @@ def test_a_job_that_fails_or_hangs_leaves_its_log_and_stops_no_other(script, tmp
     jobs = [check.Job(name, [sys.executable, "-c", f"print('begun'); {x}"]) for name, x in programs.items()]
     assert check.run(jobs, 2, tmp_path) == ["hangs", "fails"]
     assert all((tmp_path / f"{name}.log").read_text().startswith("begun") for name in programs)
-    assert (tmp_path / "summary.txt").read_text() == "hangs: stopped after 2 s\nfails: failed\npasses: passed\n"
+    assert (
+        tmp_path / "summary.txt"
+    ).read_text() == "hangs: stopped after 2 s\nfails: failed\npasses: passed\n"
 
 
 def test_the_stages_name_what_exists(script):

@@ -18,7 +18,7 @@ from attnkit.hf._cache.store import (
     Store,
     check_kv_dtype,
     fits_pages,
-    is_quantized,
+    is_lossy,
     placeholders,
 )
 from attnkit.hf._cache.tables import Pool, Table
@@ -109,7 +109,7 @@ class PagedLayer(DynamicLayer):
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            if is_quantized(self._shared.kv_dtype):
+            if is_lossy(self._shared.kv_dtype, value_states.dtype):
                 return self._update_outside_graph(key_states, value_states)
         elif self._stays_small(key_states):
             self._shared.lockstep.check(self.index, self._tokens.length, key_states.shape[-2])
@@ -180,7 +180,7 @@ class PagedLayer(DynamicLayer):
     def contents(self) -> tuple[dict[str, torch.Tensor], RowShape | None]:
         """For a file: "keys" and "values", or else a quantised layer's arrays and what they stand for."""
         tokens = self._current()
-        if isinstance(tokens, Table) and self._store.is_quantized:
+        if isinstance(tokens, Table) and self._store.is_lossy:
             return self._store.rows_of(tokens, self._first_kept(tokens)), self._store.shape
         keys, values, length = self._as_tensors()
         return {"keys": keys, "values": values} if length else {}, None
@@ -312,7 +312,7 @@ class PagedLayer(DynamicLayer):
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
         if self._is_read_by_model or not fits_pages(keys, values, self._shared.may_be_latent):
-            if is_quantized(kv_dtype):
+            if is_lossy(kv_dtype, values.dtype):
                 raise ValueError(
                     f"PagedCache: kv_dtype is {kv_dtype}, but that needs [B, H, L, D] on the CPU or an "
                     f"NVIDIA GPU, with D up to {MAX_HEAD_SIZE}. Layer {self.index} gets {list(keys.shape)} "

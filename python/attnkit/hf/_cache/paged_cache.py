@@ -15,7 +15,7 @@ from attnkit.hf._cache import cache_file
 from attnkit.hf._cache.layer import SHARE_PAGES, PagedLayer, Shared, check_crop, chosen_rows
 from attnkit.hf._cache.layer_kinds import PAGED_KINDS
 from attnkit.hf._cache.lockstep import cut_short, reordering_cut_short
-from attnkit.hf._cache.store import KvDtype, is_quantized
+from attnkit.hf._cache.store import KvDtype, is_lossy
 from attnkit.hf._cache.tables import Table
 
 
@@ -39,7 +39,7 @@ class PagedCache(DynamicCache):
                 sizes = {name: getattr(layer, name) for name in names if hasattr(layer, name)}
                 empty = empty_tables.setdefault(sizes.get("sliding_window"), {})
                 self.layers[index] = kind(index=index, shared=self._shared, empty=empty, **sizes)
-        self._check_format(kv_dtype)
+        self._check_format(kv_dtype, config.dtype or torch.float32)
         # The layers check for themselves that no step was cut short, unless they hold more than pages.
         self._has_states = any(type(layer) is not PagedLayer for layer in self.layers)
         self._whole: int | None = None  # the tokens before a forward pass that has not ended
@@ -172,7 +172,7 @@ class PagedCache(DynamicCache):
                     return later
         return index
 
-    def _check_format(self, kv_dtype: KvDtype) -> None:
+    def _check_format(self, kv_dtype: KvDtype, model_dtype: torch.dtype) -> None:
         for_keys, for_values = for_keys_and_values(kv_dtype)
         if self._shared.may_be_latent and for_keys != for_values:
             raise ValueError(
@@ -180,7 +180,7 @@ class PagedCache(DynamicCache):
             )
         for index, layer in enumerate(self.layers):
             if (
-                is_quantized(kv_dtype)
+                is_lossy(kv_dtype, model_dtype)
                 and isinstance(layer, CacheLayerMixin)
                 and not isinstance(layer, PagedLayer)
             ):
@@ -206,7 +206,7 @@ class PagedCache(DynamicCache):
     # An enabled model calls these two around each forward pass.
 
     def _begin_pass(self, kv_dtype: KvDtype) -> None:
-        if self._shared.kv_dtype is None and is_quantized(kv_dtype):
+        if self._shared.kv_dtype is None and kv_dtype is not None:
             if self.is_initialized:
                 warnings.warn(
                     f"PagedCache: it already holds floats, so kv_dtype={kv_dtype} does not apply",

@@ -36,17 +36,18 @@ _HELD = (
 )
 
 
-def is_quantized(kv_dtype: KvDtype) -> bool:
-    """Whether the keys or the values are."""
+def is_lossy(kv_dtype: KvDtype, model_dtype: torch.dtype) -> bool:
+    """Whether the keys or the values are stored in another format than the model computes them in."""
     for_keys, for_values = for_keys_and_values(kv_dtype)
-    return for_keys in _QUANTIZED_DTYPES or for_values in _QUANTIZED_DTYPES
+    return for_keys not in (None, model_dtype) or for_values not in (None, model_dtype)
 
 
 def check_kv_dtype(kv_dtype: KvDtype, model_dtype: torch.dtype) -> None:
     if model_dtype not in KERNEL_DTYPES:
         raise ValueError(f"hf: model has dtype {model_dtype}, but needs float32, float16 or bfloat16")
-    if any(x not in (None, model_dtype, *_QUANTIZED_DTYPES) for x in for_keys_and_values(kv_dtype)):
-        choices = one_of([*map(repr, _QUANTIZED_DTYPES), f"the model's {model_dtype}"])
+    narrower = (*_QUANTIZED_DTYPES, *(x for x in KERNEL_DTYPES if x.itemsize < model_dtype.itemsize))
+    if any(x not in (None, model_dtype, *narrower) for x in for_keys_and_values(kv_dtype)):
+        choices = one_of([*map(repr, narrower), f"the model's {model_dtype}"])
         raise ValueError(f"hf: kv_dtype is {kv_dtype!r}, but needs {choices}, or a tuple of two of those")
 
 
@@ -88,8 +89,8 @@ class Store:
             keys, None if is_latent else values, page_size_for(keys), heads, *sizes, device
         )
         self.layout.check("PagedCache")
-        self.is_quantized = keys.quantized or values.quantized
-        self.holds_floats = not (keys.quantized and values.quantized)  # in the model's dtype
+        self.is_lossy = is_lossy(kv_dtype, shape.dtype)
+        self.holds_floats = not (keys.quantized and values.quantized)  # which suit only the model's dtype
         self.is_read_by_model = False  # whether the model's code has made a lazy tensor copy it
         # By the operators' names. Only the writes take the residuals.
         self.arrays: dict[str, Any] = {"value_cache": None} | self.layout.empty_pages(0)
@@ -137,7 +138,7 @@ class Store:
         return keys, values
 
     def read_step(self, pages: Any, by_model: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        self.is_read_by_model |= by_model and not self.is_quantized
+        self.is_read_by_model |= by_model and not self.is_lossy
         return self.read(pages.table, pages.table.length - pages.length)
 
     def rows_of(self, table: Table, first: int) -> dict[str, torch.Tensor]:

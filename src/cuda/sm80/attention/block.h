@@ -59,7 +59,7 @@ class AttentionBlock : BlockPart<T, Shape> {
     });
     // An int8 query runs in fp16 or fp32.
     if constexpr (!std::is_same_v<T, BFloat16>) {
-      if (!a.query_layout.holds_codes) return;
+      if (!a.query_layout.is_narrow) return;
       ptx::wait_for_copies();
       copy.expand();
     }

@@ -123,8 +123,8 @@ class Choice {
     a_.plan = plan;
     a_.list = list;
     a_.query_layout = layout_of(p.query, 3, p.keys.channels);
-    a_.key_layout = layout_of_cache(p.keys);
-    a_.value_layout = layout_of_cache(p.values);
+    a_.key_layout = layout_of_cache(p.keys, p.query.dtype);
+    a_.value_layout = layout_of_cache(p.values, p.query.dtype);
     a_.divides_by_rounded_sum = !kIsFloat32<T> && !p.addressing.has_tables();
     a_.unit = ScoreUnit::of<T>(p);
     if (!take_fixed_shape(launcher.multiprocessors())) take_general_shape();

@@ -27,7 +27,7 @@ ATTNKIT_DEVICE void locate_keys(const AttentionArguments<T>& arguments, unsigned
     const uint32_t present = __ballot_sync(~0U, place.page >= 0);
     if (lane_index() == 0) element<uint32_t>(&memory.present_keys[entry / 16]) = present;
     memory.key_rows[entry] = row_at(p.keys, place, h.kv_head);
-    if (a.key_layout.holds_codes) a.key_scales[entry] = RowScales(p.keys, place, h.kv_head);
+    if (a.key_layout.is_narrow) a.key_scales[entry] = RowScales(p.keys, place, h.kv_head);
     if (p.rule.slot_bias) {
       a.slot_biases[entry] =
           place.page >= 0 ? number(p.rule.slot_bias, place.page, place.slot) * scale_for(p.rule, h.sequence)
@@ -35,7 +35,7 @@ ATTNKIT_DEVICE void locate_keys(const AttentionArguments<T>& arguments, unsigned
     }
     if (a.values_in_keys) continue;
     memory.value_rows[entry] = row_at(p.values, place, h.kv_head);
-    if (a.value_layout.holds_codes) a.value_scales[entry] = RowScales(p.values, place, h.kv_head);
+    if (a.value_layout.is_narrow) a.value_scales[entry] = RowScales(p.values, place, h.kv_head);
   }
 }
 
@@ -69,9 +69,9 @@ class KvPipeline : BlockPart<T, Shape> {
     ptx::wait_for_groups<kPendingGroups>();
     // The batch before this one has been dead since the last tile's barriers.
     const bool locates = tile % kBatchTiles == 1;
-    if (locates | a.key_layout.holds_codes) {
+    if (locates | a.key_layout.is_narrow) {
       if (locates) locate_keys(a, tile + kBatchTiles - 1);
-      if (a.key_layout.holds_codes) {
+      if (a.key_layout.is_narrow) {
         key_copy(tile).template expand<kExpandedRows>(p.keys, a.key_channels, &a.key_scales[entry_of(tile)]);
       }
     }
@@ -90,7 +90,7 @@ class KvPipeline : BlockPart<T, Shape> {
       return keys_of(tile).from(0, chunk().first);
     }
     ptx::wait_for_groups<kPendingGroups>();
-    if (a.value_layout.holds_codes) {
+    if (a.value_layout.is_narrow) {
       value_copy(tile).template expand<kExpandedRows>(p.values, a.value_channels,
                                                       &a.value_scales[entry_of(tile)]);
     }

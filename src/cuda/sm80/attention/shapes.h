@@ -190,7 +190,7 @@ struct AttentionArguments {
     const int key_width = sizes.is_fixed() ? sizes.key_width : p.keys.channels;
     const int chunk = sizes.is_fixed() ? sizes.channels : smaller(p.values.channels, sizes.channels);
     const int located = kLocatedTiles * sizes.keys;
-    const bool expands_values = value_layout.holds_codes && !values_in_keys;
+    const bool expands_values = value_layout.is_narrow && !values_in_keys;
     chunks = static_cast<int>(ceil_div(p.values.channels, sizes.channels));
     // An int8 query's product stays one of whole numbers, and its keys have one scale for all channels.
     scales_keys = !p.int8_query;
@@ -199,10 +199,10 @@ struct AttentionArguments {
     SharedLayout layout(memory.bytes);
     row_rules = layout.array<RowRule>(unit.is_dot ? 0 : sizes.rows());
     levels = layout.array<float>(p.int8_query ? sizes.rows() : 0);
-    key_scales = layout.array<RowScales>(key_layout.holds_codes ? located : 0);
+    key_scales = layout.array<RowScales>(key_layout.is_narrow ? located : 0);
     value_scales = layout.array<RowScales>(expands_values ? located : 0);
     slot_biases = layout.array<float>(p.rule.slot_bias ? located : 0);
-    key_channels = ChannelScales(layout, key_layout.holds_codes ? key_width : 0);
+    key_channels = ChannelScales(layout, key_layout.is_narrow ? key_width : 0);
     value_channels = ChannelScales(layout, expands_values ? chunk : 0);
     return layout.bytes();
   }

@@ -142,7 +142,7 @@ class EstimateBlock {
     for (int k = thread_index(); k < round_up(count, kTileKeys) + kTileKeys; k += kTileKeys) {
       const Place place = k < count ? x_.key_place(list, begin + k) : kNowhere;
       memory().rows[k] = row_at(p_.keys, place, list.kv.kv_head);
-      if (x_.key_layout.holds_codes) a_.scales[k] = RowScales(p_.keys, place, list.kv.kv_head);
+      if (x_.key_layout.is_narrow) a_.scales[k] = RowScales(p_.keys, place, list.kv.kv_head);
     }
   }
 
@@ -169,7 +169,7 @@ class EstimateBlock {
 
   // Adds a chunk's part of the dot products, and returns the largest magnitude in it of the thread's key.
   ATTNKIT_DEVICE float multiply(Dots& dots, int first, int chunk) const {
-    if (x_.key_layout.holds_codes)
+    if (x_.key_layout.is_narrow)
       key_copy(first, chunk)
           .template expand<kIsFixed ? 2 : 1>(p_.keys, a_.channels, &a_.scales[first + warp_index() * kWarp]);
     __syncwarp();
@@ -223,8 +223,8 @@ void launch_for(const Indexer& x, Launcher& launcher) {
   const auto lay_out = [&](int width, bool is_fixed) {
     a.memory = {width, is_fixed};
     SharedLayout layout(a.memory.bytes);
-    a.scales = layout.array<RowScales>(x.key_layout.holds_codes ? kMostBlockKeys + kTileKeys : 0);
-    a.channels = ChannelScales(layout, x.key_layout.holds_codes ? width : 0);
+    a.scales = layout.array<RowScales>(x.key_layout.is_narrow ? kMostBlockKeys + kTileKeys : 0);
+    a.channels = ChannelScales(layout, x.key_layout.is_narrow ? width : 0);
     return layout.bytes();
   };
   const auto blocks = [&] { return x.lists * ceil_div(p.addressing.capacity, a.block_keys); };

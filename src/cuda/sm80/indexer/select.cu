@@ -57,8 +57,8 @@ ATTNKIT_DEVICE ErrorBound error_bound(const Indexer& x, const Indexer::List& lis
   bound.relative = static_cast<float>(p.keys.channels + p.group + 16) * 0x1p-22F;
   bound.absolute = FLT_MIN;
   // Codes times their scale are rounded to the query's dtype.
-  if (x.key_layout.holds_codes && p.query.dtype == DType::kBFloat16) bound.relative += 0x1.1p-8F;
-  if (x.key_layout.holds_codes && p.query.dtype == DType::kFloat16) {
+  if (x.key_layout.is_narrow && p.query.dtype == DType::kBFloat16) bound.relative += 0x1.1p-8F;
+  if (x.key_layout.is_narrow && p.query.dtype == DType::kFloat16) {
     bound.relative += 0x1.1p-11F;
     bound.absolute = 0x1p-24F;
   }
@@ -258,7 +258,7 @@ void launch(const detail::IndexerProblem& p, Launcher& launcher) {
             launcher.allocate<uint64_t>(lists * p.addressing.capacity),
             launcher.allocate<int>(lists),
             layout_of(p.query, 3, p.keys.channels),
-            layout_of_cache(p.keys)};
+            layout_of_cache(p.keys, p.query.dtype)};
   launcher.launch(find_sequences, 1, kListThreads, kListThreads / kWarp * sizeof(int64_t), sequences,
                   Stage::kPlan);
   for (; x.first_token < p.layout.tokens && p.layout.sequences > 0; x.first_token += pass_tokens) {
