@@ -18,13 +18,30 @@ class Limits(NamedTuple):
 
 # nvcc 13.0's counts for sm_90, and up to 2% more, as any edit moves them a little. Lower them with the code.
 LIMITS = {
-    "TODO": Limits(0, 0),
+    "attend<Prefill<64>>": Limits(794, 6),
+    "attend<Prefill<128>>": Limits(1050, 6),
+    "attend<Prefill<256>>": Limits(882, 6),
+    "attend<Decode<64>>": Limits(267, 6),
+    "attend<Decode<128>>": Limits(326, 6),
+    "attend<Decode<256>>": Limits(426, 6),
+    "attend<Latent<16>>": Limits(329, 6, loads=0.67),
+    "attend<Latent<64>>": Limits(580, 5, loads=0.42),
+    "sum_gradients<KeptQueries<64>>": Limits(485, 3),
+    "sum_gradients<KeptQueries<128>>": Limits(629, 3, share=0.3),
+    "sum_gradients<KeptQueries<256>>": Limits(593, 3, share=0.3),
+    "sum_gradients<KeptKeys<64>>": Limits(606, 3),
+    "sum_gradients<KeptKeys<128>>": Limits(828, 3, share=0.3),
+    "sum_gradients<KeptKeys<256>>": Limits(640, 3, share=0.3),
+    "sweep_cubes<output, 64>": Limits(500, 3),
+    "sweep_cubes<query gradient, 64>": Limits(496, 3),
+    "sweep_cubes<pair gradient, 64>": Limits(489, 5),
+    "estimate<128>": Limits(599, 3, share=0.2),
 }
 LIMITED_ARCHITECTURE = "sm_90"
 GEMM_KERNELS = ("attend", "estimate", "sum_gradients", "sum_mask_gradient", "sweep_cubes")
 TENSOR_CORE_PATH = ("HMMA", "LDSM", "LDGSTS")  # mma.sync, ldmatrix and cp.async
 # The indexer reads its finalists' keys 16 bytes at a time.
-OTHER_NEEDS = {"rescore": (r"LDG\.E\.128",)}
+OTHER_NEEDS = {"rescore": (r"LDG?\.E\.128",)}
 
 
 def without_dtype(kernel):

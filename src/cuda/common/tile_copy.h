@@ -82,11 +82,12 @@ struct alignas(8) LocatedRow {
   }
 };
 
-// Rows at equal distances, of which the first `count` are present.
+// Rows at equal distances, of which `count` are present after the `skipped` ones.
 struct StridedRows {
   const std::byte* first;
   int64_t stride;
   int count;
+  unsigned skipped = 0;  // apart from `first`, so that a thread adds its own row to it in 32 bits
 };
 
 // Eight threads take a row, and so read 128 bytes side by side.
@@ -124,13 +125,13 @@ class TileCopy {
   ATTNKIT_DEVICE void start(StridedRows rows) const {
     if constexpr (Width != kAnyWidth) {
       const std::byte* source =
-          ptx::as_base(rows.first + own_byte() + static_cast<unsigned>(own_row()) * rows.stride);
+          ptx::as_base(rows.first + own_byte() + (rows.skipped + own_row()) * rows.stride);
       const int count = rows.count - own_row();
 #pragma unroll
       for (int i = 0; i < kRowsEach; ++i, source = ptx::as_base(source + rows.stride))
         start_dense_row(i, source, i < count);
     } else {
-      start([&](int r) { return SourceRow{rows.first + r * rows.stride, r < rows.count}; });
+      start([&](int r) { return SourceRow{rows.first + (rows.skipped + r) * rows.stride, r < rows.count}; });
     }
   }
 

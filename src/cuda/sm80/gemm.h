@@ -130,21 +130,24 @@ struct Rounded {
 
 namespace gemm_steps {
 
-// Each adds the product over kStep of the depth. `ByRows` says that b's rows are the result's columns.
+// Each `add` takes one step of the depth. `ByRows` says that b's rows are the result's columns.
+
+// With a longer step, a's part would not fit the registers of Floyd attention's large blocks.
+inline constexpr int kFloatStep = kStep / 2;
 
 template <bool ByRows, int M, int N>
 ATTNKIT_DEVICE void add(Sums<M, N>& sums, Tile<float> a, Tile<float> b, int columns) {
-  float rows[2 * M][kStep];
+  float rows[2 * M][kFloatStep];
 #pragma unroll
-  for (int i = 0; i < 2 * M * kStep; ++i)
-    rows[i / kStep][i % kStep] = *a.at(sums.row_of(i / kStep), i % kStep);
+  for (int i = 0; i < 2 * M * kFloatStep; ++i)
+    rows[i / kFloatStep][i % kFloatStep] = *a.at(sums.row_of(i / kFloatStep), i % kFloatStep);
 #pragma unroll
   for (int i = 0; i < 2 * N; ++i) {
     if (i / 2 * 8 >= columns) break;
     const int column = sums.column_of(i);
     float parts[2 * M] = {};  // summed apart, which lessens the rounding error of a long product
 #pragma unroll
-    for (int k = 0; k < kStep; ++k) {
+    for (int k = 0; k < kFloatStep; ++k) {
       const float x = ByRows ? *b.at(column, k) : *b.at(k, column);
 #pragma unroll
       for (int slot = 0; slot < 2 * M; ++slot) parts[slot] = fmaf(rows[slot][k], x, parts[slot]);
@@ -207,7 +210,7 @@ ATTNKIT_DEVICE void add_tiles(Sums<M, N>& sums, Tile<T> a, Tile<T> b, int depth,
   const int end = Depth != kAnyWidth ? Depth : depth;
   if constexpr (kIsFloat32<T>) {
 #pragma unroll 1
-    for (int k = 0; k < end; k += kStep)
+    for (int k = 0; k < end; k += kFloatStep)
       add<ByRows>(sums, a.from(0, k), ByRows ? b.from(0, k) : b.from(k), columns);
   } else {
     const Fragments first = Fragments::by_columns(a);

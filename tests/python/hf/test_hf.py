@@ -320,8 +320,8 @@ def test_the_name_alone_serves_what_enable_would_refuse():
 
 def test_what_cannot_be_enabled_is_refused_and_left_as_it_was():
     stock, _ = tiny_pair()
-    with pytest.raises(ValueError, match=r"kv_dtype is torch\.float16"):
-        attnkit.hf.enable(stock, torch.float16)
+    with pytest.raises(ValueError, match=r"kv_dtype is torch\.float64"):
+        attnkit.hf.enable(stock, torch.float64)
     with pytest.raises(
         ValueError, match="model is a bloom, but needs to be one that uses transformers' attention"
     ):

@@ -48,7 +48,7 @@ def reached():
     calls = [
         (entry_name, entry.function, entry.draw_within(Draw(seed), 30_000))
         for entry_name, entry in ENTRY_POINTS.items()
-        for seed in range({"paged_attention": 120, "rope_quant_kvcache": 40}.get(entry_name, 20))
+        for seed in range({"paged_attention": 120, "rope_quant_kvcache": 80}.get(entry_name, 20))
     ]
     calls.append(("floydnet.pivotal_attention", train_with_floydnets_options, {}))
     ascend.set_profile("any")

@@ -186,7 +186,7 @@ class Call:
             *(ONE_HEAD, self.dtype, query, [keys], [values], scale),
             slot_bias=offset,
             biases=(mask,),
-            int8_dot_spread=query**2 @ as_operand(keys, widened).T ** 2,
+            code_dot_spread=query**2 @ as_operand(keys, widened).T ** 2,
         )
         return row.out_bound(row.weights**2 @ as_operand(values, widened) ** 2)[0, 0]
 

@@ -23,7 +23,7 @@ struct GradientSizes {
   constexpr bool is_fixed() const { return width != kAnyWidth; }
 };
 
-// The fixed shapes give a thread 128 sums, or 64 for the smallest head, and 32 scores.
+// The fixed shapes give a thread 128 sums, or 64 for the smallest head, and up to 32 scores.
 template <int Width>
 struct KeptQueries {
   static constexpr GradientSizes kSizes{
@@ -33,12 +33,10 @@ struct KeptQueries {
 template <int Width>
 struct KeptKeys {
   static constexpr GradientSizes kSizes{.keeps_keys = true,
-                                        .warps = Width == 128 ? 8 : 4,
-                                        .row_steps = Width <= 64 ? 2 : 1,
-                                        .swept_rows = Width == 128 ? 64 : 32,
+                                        .warps = Width <= 128 ? 8 : 4,
+                                        .swept_rows = Width <= 128 ? 64 : 32,
                                         .width = Width,
-                                        .channels = smaller(Width, 128),
-                                        .blocks = Width <= 64 ? 2 : 1};
+                                        .channels = smaller(Width, 128)};
 };
 
 template <int Channels, bool KeepsKeys>

@@ -27,9 +27,10 @@ class Block {
     cube_.n = next_digit(ceil_div(p_.n, kEdge)) * kEdge;
     cube_.head = next_digit(p_.heads);
     cube_.batch = static_cast<int>(index);
+    share_head();
     if constexpr (kIsFixed) load_first_cube();
 #pragma unroll 1
-    for (int left = static_cast<int>(kSweepsM ? p_.m : p_.pivots); left > 0; left -= kEdge) {
+    while (has_cube()) {
       if constexpr (Kind == Pass::kOutput) {
         add_to_output();
       } else {
@@ -87,15 +88,25 @@ class Block {
   ATTNKIT_DEVICE int columns() const { return kIsFixed ? Width : padded(cube_.chunk_of(chunk_).width); }
   ATTNKIT_DEVICE float& row_factor(int n, int m) const { return cube_.memory().row_factors[n * kEdge + m]; }
 
+  // The corner past the last cube may exceed the largest int.
+  ATTNKIT_DEVICE bool has_cube() const {
+    return static_cast<unsigned>(kSweepsM ? cube_.m : cube_.pivot) <
+           static_cast<unsigned>(kSweepsM ? p_.m : p_.pivots);
+  }
+
   static ATTNKIT_DEVICE void advance(Cube<T, Kind, Width>& cube) {
     int& swept = kSweepsM ? cube.m : cube.pivot;
     swept = static_cast<int>(static_cast<unsigned>(swept) + kEdge);
   }
 
-  ATTNKIT_DEVICE void load_first_cube() const {
+  ATTNKIT_DEVICE void share_head() const {
     if (const int operand = thread_index(); operand < kOperands)
       cube_.memory().heads[operand] = a_.operands[operand].at(cube_.batch, cube_.head);
+    if (thread_index() == 0) cube_.memory().batch_and_head[0] = cube_.find_batch_and_head();
     __syncthreads();
+  }
+
+  ATTNKIT_DEVICE void load_first_cube() const {
     cube_.template start<kQuery, kKey1, kKey2, kValue1, kValue2>();
     if constexpr (Kind != Pass::kOutput) cube_.template start<kGradOut>();
     ptx::wait_for_copies();
@@ -218,14 +229,16 @@ class Block {
   ATTNKIT_DEVICE void add_to_gradients() {
     Cells weights;
     Cells gradients;
-    Cells slopes;
-    find_both_dots(weights, gradients);
-    const bool is_plain = cube_.apply_rule(weights, slopes);
+    // Each pass draws its dropout where it has the registers for that.
     KeptWeights<Cells> kept;
+    if (kSweepsM && p_.rule.dropout) kept = cube_.draw_dropout();
+    find_both_dots(weights, gradients);
     if (p_.rule.dropout) {
-      kept = cube_.draw_dropout();
+      if constexpr (!kSweepsM) kept = cube_.draw_dropout();
       kept.apply(gradients, p_.rule.dropout.kept_gain);
     }
+    Cells slopes;
+    const bool is_plain = cube_.apply_rule(weights, slopes);
 #pragma unroll
     for (int slot = 0; slot < Cells::kSlots; ++slot) {
       const RowTerms terms = cube_.pair_terms(slot);
@@ -257,9 +270,9 @@ class Block {
   template <class FactorOf>
   ATTNKIT_DEVICE void write_slice(const View& view, int first, int64_t end, FactorOf factor_of) const {
     const int slice = cube_.n + warp_index();
+    const BatchAndHead own = cube_.batch_and_head();
     const auto line_of = [&](int row) {
-      return Line{view.at(cube_.batch, cube_.head, slice, first + row), view.dtype, view.strides[4],
-                  p_.channels};
+      return Line{view.at(own.batch, own.head, slice, first + row), view.dtype, view.strides[4], p_.channels};
     };
     const int rows = slice < p_.n ? static_cast<int>(smaller(end - first, kEdge)) : 0;
     write_tile(cube_.memory().results.slice(warp_index()), rows, cube_.chunk_of(chunk_), line_of, factor_of);
@@ -295,10 +308,9 @@ class Block {
       if (lane_index() % kQuad != 0) continue;
       row_factor(warp_index(), Cells::row_of(slot)) = sum == 0 ? 0 : p_.rule.dropout.kept_gain / divisor;
       if (!cube_.has_pair(slot) || chunk_ != 0) continue;
+      const BatchAndHead own = cube_.batch_and_head();
       const auto write = [&](const View& view, float x) {
-        if (view)
-          element<float>(
-              view.at(cube_.batch, cube_.head, cube_.n + warp_index(), cube_.m + Cells::row_of(slot))) = x;
+        if (view) element<float>(view.at(own.batch, own.head, cube_.own_n(), cube_.own_m(slot))) = x;
       };
       write(p_.softmax_max, sum == 0 ? -INFINITY : max_[slot]);
       write(p_.softmax_sum, sum);

@@ -97,11 +97,18 @@ struct Crossing {
   }
 };
 
+struct alignas(16) BatchAndHead {
+  int batch;
+  int head;
+  int64_t first_pair;  // the number of its first pair
+};
+
 // Where the arrays lie. In a fixed kernel they are constants.
 template <class T>
 struct Memory {
   Shared<float> row_factors;       // [n, m]
   Shared<const std::byte*> heads;  // where each operand starts for the block's batch and head
+  Shared<BatchAndHead> batch_and_head;
   Slices<T> operands[kOperands];
   Crossing crossing;
   Slices<float> results;  // takes the memory of the operands
@@ -114,10 +121,12 @@ struct Memory {
     SharedLayout layout;
     row_factors = layout.array<float>(kEdge * kEdge);
     heads = layout.array<const std::byte*>(kOperands);
+    batch_and_head = layout.array<BatchAndHead>(1);
     for (int operand = 0; operand < kOperands; ++operand) {
       const bool is_own = operand < kGradOut || (is_fixed && (operand != kGradOut || pass != Pass::kOutput));
-      operands[operand] = is_own ? Slices<T>(layout, width, operand == kValue2 ? Crossing::kGapVectors : 1)
-                                 : operands[operand - kGradOut];
+      // The keys and values all have the crossing's gap, so that one register addresses them.
+      const int gap = operand % 3 == 0 ? 1 : Crossing::kGapVectors;
+      operands[operand] = is_own ? Slices<T>(layout, width, gap) : operands[operand - kGradOut];
     }
     if (is_fixed && pass != Pass::kOutput) {
       // Six operands leave no room, but a warp has finished with its slice of value2 by then.
@@ -163,6 +172,15 @@ struct Cube {
     } else {
       return a.memory;
     }
+  }
+
+  ATTNKIT_DEVICE BatchAndHead find_batch_and_head() const {
+    return {batch, head, (batch * a.p.heads + head) * a.p.n * a.p.m};
+  }
+
+  // A sweep changes neither, and has no registers to keep them in.
+  ATTNKIT_DEVICE BatchAndHead batch_and_head() const {
+    return Kind == Pass::kMaskGradient ? find_batch_and_head() : memory().batch_and_head[0];
   }
 
   ATTNKIT_DEVICE Chunk chunk_of(int index) const { return Chunk::of(a.p.channels, index, a.chunk_channels); }
@@ -219,13 +237,16 @@ struct Cube {
     by_n.for_each([&](int slot, int i, float& x) { x += crossed.at[slot][i]; });
   }
 
+  // Unsigned, as in `start_slice`, or the compiler keeps each in 64 bits.
+  ATTNKIT_DEVICE unsigned own_n() const { return static_cast<unsigned>(n) + thread_number() / kWarp; }
+  ATTNKIT_DEVICE unsigned own_m(int slot) const { return static_cast<unsigned>(m) + Cells::row_of(slot); }
+
   ATTNKIT_DEVICE bool has_pair(int slot) const {
-    return n + warp_index() < a.p.n && m + Cells::row_of(slot) < a.p.m;
+    return own_n() < static_cast<unsigned>(a.p.n) && own_m(slot) < static_cast<unsigned>(a.p.m);
   }
 
   ATTNKIT_DEVICE int64_t pair_number(int slot) const {
-    return (batch * a.p.heads + head) * a.p.n * a.p.m + (n + warp_index()) * a.n_step +
-           (m + Cells::row_of(slot)) * a.m_step;
+    return batch_and_head().first_pair + own_n() * a.n_step + own_m(slot) * a.m_step;
   }
 
   ATTNKIT_DEVICE RowTerms pair_terms(int slot) const {
@@ -238,12 +259,13 @@ struct Cube {
     const int pivots = static_cast<int>(a.p.pivots) - pivot;
     if (!a.has_edits && pivots >= kEdge) return true;
     const ScoreRule& rule = ptx::read_anew(a).p.rule;
+    const BatchAndHead own = batch_and_head();
     const auto is_inside = [&](int slot, int i) { return has_pair(slot) && Cells::column_of(i) < pivots; };
     slopes.for_each([](int, int, float& x) { x = 1; });
     const auto each = [&](auto visit) {
 #pragma unroll
       for (int slot = 0; slot < Cells::kSlots; ++slot) {
-        const RowRule row{.mask = rule.mask.rows.at(batch, head, n + warp_index(), m + Cells::row_of(slot))};
+        const RowRule row{.mask = rule.mask.rows.at(own.batch, own.head, own_n(), own_m(slot))};
         const RowRule first = row.from_key(rule, pivot + Cells::first_column());
 #pragma unroll
         for (int i = 0; i < Cells::kLaneColumns; ++i)
@@ -274,14 +296,14 @@ struct Cube {
     constexpr bool kIsSecond = Which % 3 == 2;
     const View& view = a.operands[Which];
     // Each size is at most the largest int, which the corner of a cube past the end may exceed.
-    const unsigned slice = (kIsSecond ? m : n) + warp_index();
+    const unsigned slice = static_cast<unsigned>(kIsSecond ? m : n) + warp_index();
     const unsigned first = kIsOverPairs ? m : pivot;
     const bool has_slice = slice < static_cast<unsigned>(kIsSecond ? a.p.m : a.p.n);
     const int rows =
         has_slice ? static_cast<int>(static_cast<unsigned>(kIsOverPairs ? a.p.m : a.p.pivots) - first) : 0;
-    const std::byte* start = kIsFixed ? memory().heads[Which] : view.at(batch, head);
+    const std::byte* start = Kind == Pass::kMaskGradient ? view.at(batch, head) : memory().heads[Which];
     TileCopy<T, kEdge, kWarp, Width>(tile, a.layouts[Which], chunk_of(chunk))
-        .start(StridedRows{start + slice * view.strides[2] + first * view.strides[3], view.strides[3], rows});
+        .start(StridedRows{start + slice * view.strides[2], view.strides[3], rows, first});
   }
 };
 
