@@ -30,7 +30,7 @@ LIMITS = {
     "sum_gradients<KeptQueries<128>>": Limits(629, 3, share=0.3),
     "sum_gradients<KeptQueries<256>>": Limits(593, 3, share=0.3),
     "sum_gradients<KeptKeys<64>>": Limits(606, 3),
-    "sum_gradients<KeptKeys<128>>": Limits(828, 3, share=0.3),
+    "sum_gradients<KeptKeys<128>>": Limits(851, 3, share=0.3),
     "sum_gradients<KeptKeys<256>>": Limits(640, 3, share=0.3),
     "sweep_cubes<output, 64>": Limits(500, 3),
     "sweep_cubes<query gradient, 64>": Limits(496, 3),

@@ -93,9 +93,12 @@ struct StridedRows {
 // Eight threads take a row, and so read 128 bytes side by side.
 inline constexpr int kRowThreads = 8;
 
+// Whether a hot loop keeps a thread's place in the copy in registers, or has none and finds it in each turn.
+enum class CopyPlace : uint8_t { kKept, kFoundAnew };
+
 // Fills `Rows` rows of a tile. `Threads` is a block's, or one warp's. A fixed kernel's chunk is the whole
 // row.
-template <class T, int Rows, int Threads, int Width>
+template <class T, int Rows, int Threads, int Width, CopyPlace Place = CopyPlace::kKept>
 class TileCopy {
  public:
   ATTNKIT_DEVICE TileCopy(Tile<T> tile, const RowLayout& layout, Chunk chunk)
@@ -173,13 +176,14 @@ class TileCopy {
   }
   static ATTNKIT_DEVICE int vector() { return static_cast<int>(thread_number() % kRowThreads); }
 
+  static ATTNKIT_DEVICE unsigned own_thread() {
+    return Place == CopyPlace::kKept ? lasting_thread_number() : thread_number();
+  }
   // The first row, and the first byte in it, once more for the copies of a hot loop.
   static ATTNKIT_DEVICE int own_row() {
-    return static_cast<int>(lasting_thread_number() % Threads / kRowThreads) * kRowsEach;
+    return static_cast<int>(own_thread() % Threads / kRowThreads) * kRowsEach;
   }
-  static ATTNKIT_DEVICE int own_byte() {
-    return static_cast<int>(lasting_thread_number() % kRowThreads) * kVectorBytes;
-  }
+  static ATTNKIT_DEVICE int own_byte() { return static_cast<int>(own_thread() % kRowThreads) * kVectorBytes; }
 
   // Takes one instruction for each vector of the thread's row i, whatever the rows hold.
   ATTNKIT_DEVICE void start_dense_row(int i, const std::byte* source, bool present) const {

@@ -63,6 +63,7 @@ struct GradientTile {
 
   // A tile past the item's last head has no rows.
   ATTNKIT_DEVICE void start_swept(int chunk) const {
+    constexpr CopyPlace kPlace = kKeepsKeys && kWidth == 128 ? CopyPlace::kFoundAnew : CopyPlace::kKept;
     const GradientItem own = item();
     const int count =
         swept_head < own.end_head ? static_cast<int>(own.sequence.side(!kKeepsKeys).count - first_swept) : 0;
@@ -71,8 +72,8 @@ struct GradientTile {
       const View& view = a.swept[operand];
       const std::byte* first =
           own.swept_operands[operand] + first_swept * view.strides[1] + swept_head * view.strides[2];
-      TileCopy<T, kSweptRows, kThreads, kWidth>(swept(operand), a.swept_layouts[operand],
-                                                chunk_of(operand, chunk))
+      TileCopy<T, kSweptRows, kThreads, kWidth, kPlace>(swept(operand), a.swept_layouts[operand],
+                                                        chunk_of(operand, chunk))
           .start(StridedRows{first, view.strides[1], count});
     }
     if constexpr (kKeepsKeys) start_terms(turn * kSweptRows, kSweptRows, swept_head, first_swept, count);
