@@ -14,7 +14,7 @@ namespace {
 // Tensors that have been read, and are kept alive. They must not be resized.
 template <size_t Count>
 struct Held {
-  explicit Held(const nb::tuple& tensors) : objects(tensors) {
+  explicit Held(nb::tuple tensors) : objects(std::move(tensors)) {
     ArgumentReader reader("decode", objects);
     for (MutableTensor& view : views) reader({"a tensor"}, view);
     if (reader.gpu()) throw nb::value_error("decode: the tensors are on a GPU, but need to be on the CPU");
@@ -32,7 +32,7 @@ using StepTables = Held<3>;  // the slots, the block tables and the context leng
 
 // A layer's caches, and any scales that its writes choose. They are kept alive, and must not be resized.
 struct LayerPages {
-  explicit LayerPages(const nb::tuple& tensors) : objects(tensors) {
+  explicit LayerPages(nb::tuple tensors) : objects(std::move(tensors)) {
     ArgumentReader reader("decode", objects);
     reader({"key_cache"}, keys.pages);
     reader({"value_cache"}, values.pages);

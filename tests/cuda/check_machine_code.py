@@ -1,4 +1,4 @@
-"""`make cuda`'s report on a build's machine code. It fails if a kernel spills, or a hot loop has got worse."""
+"""`make cuda`'s report on the machine code. It fails if a kernel spills, or a hot loop has got worse."""
 
 import re
 import sys

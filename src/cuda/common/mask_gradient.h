@@ -71,7 +71,8 @@ class MaskGradientShare {
       int64_t index = term;
 #pragma unroll
       for (int axis = View::kAxes - 1; axis > 0; --axis) {
-        if (t_.sums_over(axis)) corner[axis] = static_cast<int>(peel(index, count(axis))) * t_.edges[axis];
+        if (t_.sums_over(axis))
+          corner[axis] = static_cast<int>(peel(index, tiles_of(extents[axis], axis))) * t_.edges[axis];
       }
       visit(corner);
     }

@@ -77,8 +77,13 @@ def taken_out(call, number):
     return alone, places
 
 
+def copy_in_same_layout(x):
+    """On a GPU the strides and the alignment choose the kernel, and so the bits."""
+    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+
+
 def nan_outside(x, place):
-    spoiled = torch.full_like(x, math.nan)
+    spoiled = copy_in_same_layout(x).fill_(math.nan)
     spoiled[place] = x[place]
     return spoiled
 
@@ -137,7 +142,7 @@ def test_what_is_not_finite_reaches_only_the_rows_that_see_it(isa, seeds, operan
     for seed in seeds(60):
         (call, marked, sees, weighs), (_, exact, bounds) = case_with_marked_keys(seed), case(seed)
         poison, channel = (math.nan, math.inf, -math.inf)[seed % 3], seed % call[operand].shape[-1]
-        label, spoiled = f"{label_of(seed, call)} with {poison}", call[operand].clone()
+        label, spoiled = f"{label_of(seed, call)} with {poison}", copy_in_same_layout(call[operand])
         spoiled[..., channel][marked] = poison
         clean_out, clean_lse = attnkit.attention(**call)
         out, lse = attnkit.attention(**call | {operand: spoiled})

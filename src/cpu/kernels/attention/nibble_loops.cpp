@@ -162,7 +162,7 @@ template <int Rows, class Columns>
                                                    Range vectors, const Target& whole,
                                                    Prefetcher& prefetcher) {
   constexpr int kVectors = Columns::kVectors;
-  const Target target = whole.at(first_row, 0);
+  const Matrix target = whole.matrix.at(first_row, 0);
   Prefetcher ahead = prefetcher;
   for (int64_t vector = vectors.begin; vector < vectors.end; vector += kVectors) {
     Ints sums[Rows * kVectors][kTerms];
@@ -198,10 +198,10 @@ template <int Rows, class Columns>
     if (!kByteSumsAreShort) add_up_sums();
     unroll<Rows * kVectors>([&](auto i) {
       constexpr int kRow = i / kVectors;
-      float* place = target.matrix.row(kRow) + (vector + i % kVectors) * kLanes;
+      float* place = target.row(kRow) + (vector + i % kVectors) * kLanes;
       const Vec product = to_float(totals[i] - a.offsets[first_row + kRow]);
-      store(place,
-            Columns::kAccumulates ? fma(product, splat(target.row_gains[kRow]), load(place)) : product);
+      store(place, Columns::kAccumulates ? fma(product, splat(whole.row_gains[first_row + kRow]), load(place))
+                                         : product);
     });
   }
   prefetcher = ahead;
@@ -258,7 +258,7 @@ void pv(float* weights, const float* gains, int rows, const TileRows& values, Ma
     shuffle_values(values, values.offset + head * values.head_stride, b);
     fetch_next_head(values, head);
     multiply(terms, rows, ValueColumns{b, octets_in(values.count)}, {0, 2 * int64_t{values.blocks}},
-             Target{outputs, true, gains}.at(head * rows, 0), prefetcher);
+             Target{outputs.at(head * rows, 0), true, gains + head * rows}, prefetcher);
   }
 }
 

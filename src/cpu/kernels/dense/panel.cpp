@@ -253,7 +253,7 @@ void Panel::write(const Results& results, int channels) const {
   store_columns(outputs(), {starts, 0, results.out.strides[2], results.out.dtype, columns(), channels});
   const auto write_statistic = [&](const View& tensor, auto of_lanes) {
     if (!tensor) return;
-    float numbers[kPanelRows];
+    float numbers[kPanelRows] = {};
     for (int v = 0; v < vectors_; ++v) store(numbers + v * kLanes, of_lanes(lanes_[v]));
     list_rows(tensor, starts);
     for (int r = 0; r < rows_; ++r) store(starts[r], numbers[r]);
