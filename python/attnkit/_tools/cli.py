@@ -10,6 +10,7 @@ from typing import Any
 import attnkit
 from attnkit import _core
 from attnkit._arrays import HAVE_TORCH
+from attnkit._kv_formats import KV_FORMATS
 from attnkit._tools.plan import command as plan_command
 from attnkit._tools.plan.operators import OPERATORS
 
@@ -87,7 +88,15 @@ def _add_bench_model(bench: argparse.ArgumentParser) -> None:
     bench.add_argument("--batches", nargs="+", **sizes, default=[1, 4, 16], help="default: 1 4 16")
     bench.add_argument("--new-tokens", **sizes, default=32, help="default: 32")
     bench.add_argument("--dtype", choices=_DTYPES, default="float32", help="default: float32")
-    bench.add_argument("--int8-cache", action="store_true", help="for attnkit's side")
+    cache = bench.add_mutually_exclusive_group()
+    cache.add_argument(
+        "--kv-dtype",
+        nargs="+",
+        choices=list(KV_FORMATS),
+        metavar="FORMAT",
+        help=f"of attnkit's cache, or of its keys and then its values: {', '.join(KV_FORMATS)}",
+    )
+    cache.add_argument("--int8-cache", action="store_true", help="the same as --kv-dtype int8")
     bench.add_argument(
         "--continuous", action="store_true", help="time generate_batch, on prompts of up to each length"
     )

@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Generat
 
 import attnkit.hf
 from attnkit._tools.bench.measure import machine
+from attnkit.hf._cache.store import kv_dtype_named
 
 _SHORT_PROMPT, _FIRST_LONG_PROMPT = 16, 512
 _REPEAT_SECONDS = 20  # a row that takes less is repeated, the two sides taking turns
@@ -127,11 +128,21 @@ def _shapes(arguments: Namespace, limit: int) -> list[tuple[int, int]]:
     )
 
 
+def _kv_dtype(arguments: Namespace) -> Any:
+    flag, names = ("--int8-cache", ["int8"]) if arguments.int8_cache else ("--kv-dtype", arguments.kv_dtype)
+    if names is None:
+        return None
+    if arguments.continuous:
+        raise ValueError(f"{flag} does not apply to --continuous, whose cache is transformers' own")
+    if len(names) > 2:
+        raise ValueError(f"{flag} has {len(names)} formats, but takes one, or the keys' and the values'")
+    return kv_dtype_named(names if len(names) == 2 else names[0])
+
+
 def run(arguments: Namespace) -> int:
     if arguments.new_tokens < 2:
         raise ValueError("--new-tokens is 1, but needs to be at least 2 for a rate")
-    if arguments.continuous and arguments.int8_cache:
-        raise ValueError("--int8-cache does not apply to --continuous, whose cache is transformers' own")
+    kv_dtype = _kv_dtype(arguments)
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     try:
@@ -143,10 +154,7 @@ def run(arguments: Namespace) -> int:
         stock.set_attn_implementation("eager")  # SDPA has no softcap
     stock.generation_config = GenerationConfig()  # greedy, and with no token that ends a sequence
     ours = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
-    models = {
-        "stock": stock,
-        "attnkit": attnkit.hf.enable(ours, torch.int8 if arguments.int8_cache else None),
-    }
+    models = {"stock": stock, "attnkit": attnkit.hf.enable(ours, kv_dtype)}
     shapes = _shapes(arguments, config.max_position_embeddings)
 
     generate = _generate_continuously if arguments.continuous else _generate

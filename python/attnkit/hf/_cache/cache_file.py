@@ -18,7 +18,7 @@ from transformers.cache_utils import DummyLayer, LinearAttentionLayer
 from attnkit._arrays import name_of_dtype
 from attnkit._kv_formats import format_name
 from attnkit.hf._cache.layer import PagedLayer
-from attnkit.hf._cache.store import QUANTIZED, KvDtype, RowShape
+from attnkit.hf._cache.store import KvDtype, RowShape, kv_dtype_named
 
 FORMAT = "attnkit.PagedCache"
 VERSION = 1
@@ -85,12 +85,6 @@ def _names_of(kv_dtype: KvDtype) -> Any:
         if isinstance(kv_dtype, tuple)
         else kv_dtype and format_name(kv_dtype)
     )
-
-
-def _kv_dtype_named(names: Any) -> Any:
-    if isinstance(names, list):
-        return tuple(map(_kv_dtype_named, names))
-    return names and (QUANTIZED[names] if names in QUANTIZED else getattr(torch, names))
 
 
 def save(path: Any, model: dict[str, Any], kv_dtype: KvDtype, layers: Sequence[Any]) -> None:
@@ -173,7 +167,7 @@ class CacheFile:
             description = json.loads(metadata["cache"])
             found = _differences(description["model"], json.loads(json.dumps(model)))
             self._entries: list[dict[str, Any]] = list(description["layers"])
-            self.kv_dtype = _kv_dtype_named(description["kv_dtype"])
+            self.kv_dtype = kv_dtype_named(description["kv_dtype"])
         if found:
             only_the_name = len(found) == 1 and found[0].startswith("its name ")
             advice = (

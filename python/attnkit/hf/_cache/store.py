@@ -36,6 +36,13 @@ _HELD = (
 )
 
 
+def kv_dtype_named(names: Any) -> Any:
+    """The ``kv_dtype`` for None, a format's name, or a list of the keys' and the values'."""
+    if isinstance(names, list):
+        return tuple(map(kv_dtype_named, names))
+    return names and (QUANTIZED[names] if names in QUANTIZED else getattr(torch, names))
+
+
 def is_lossy(kv_dtype: KvDtype, model_dtype: torch.dtype) -> bool:
     """Whether the keys or the values are stored in another format than the model computes them in."""
     for_keys, for_values = for_keys_and_values(kv_dtype)
