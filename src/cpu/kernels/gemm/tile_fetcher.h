@@ -18,12 +18,15 @@ class TileFetcher {
   void will_read(Matrix matrix, int rows, int columns) {
     list(reinterpret_cast<const std::byte*>(matrix.data), matrix.stride * 4, rows, padded(columns) * 4);
   }
-  void start_fetching() { prefetcher_ = list_.start(Prefetcher::kFullRate); }
+  void start_fetching() { prefetcher_ = list_.start(kRate); }
 
   Prefetcher& prefetcher() { return prefetcher_; }
 
  private:
   static constexpr int kMaxBundles = 4 * kTileKeys;
+  // With 16 registers a GEMM's steps are half as long and twice as many. Four new lines in each would be more
+  // than the core can keep in flight, and the prefetches would stall the products.
+  static constexpr int kRate = Prefetcher::kFullRate * kRegisters / 32;
 
   void list(const std::byte* start, int64_t stride, int rows, int64_t bytes) {
     if (rows == 0) return;
