@@ -16,8 +16,7 @@ inline constexpr DTypes kCacheTypes = [] {
 
 // Whether a cache of this dtype is quantised.
 constexpr bool holds_codes(DType dtype) {
-  const std::optional<Encoding> encoding = encoding_of(dtype);
-  return encoding && traits_of(*encoding).quantized;
+  return traits_of(encoding_of(dtype).value_or(Encoding::kFloat32)).quantized;
 }
 
 // Whether it is a 16-bit float cache for fp32 rows or queries.
