@@ -105,6 +105,8 @@ inline Ints dot_bytes(Factor a, Bits b, Ints sums) {
 // This is as in avx512.h, except that BFDOT rounds its two additions to odd: an error of a whole last place,
 // without bias.
 inline Vec dot_bf16(Vec a, Vec b, Vec sums) {
+  // GCC 12 would build a bf16 constant with an instruction for fp16, so it must not know the value.
+  if (__builtin_constant_p(b[0])) asm("" : "+w"(b));
   return vbfdotq_f32(sums, as<bfloat16x8_t>(a), as<bfloat16x8_t>(b));
 }
 inline Vec dot_bf16(Factor a, Vec b, Vec sums) {
