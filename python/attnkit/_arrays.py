@@ -127,6 +127,17 @@ def cast(array: AnyArray, dtype: DType) -> AnyArray:
     return array.astype(dtype, copy=False) if isinstance(array, np.ndarray) else array.to(dtype)
 
 
+def indexable(array: AnyArray) -> AnyArray:
+    """The array, or a view of its bytes if it is an fp8 tensor, which PyTorch 2.8 cannot index by arrays."""
+    is_fp8 = not isinstance(array, np.ndarray) and array.itemsize == 1 and array.is_floating_point()
+    return array.view(torch.uint8) if is_fp8 else array
+
+
+def picked(array: AnyArray, index: Any) -> AnyArray:
+    """``array[index]``, for any dtype."""
+    return indexable(array)[index].view(array.dtype)
+
+
 def dense_copy(array: AnyArray) -> AnyArray:
     if isinstance(array, np.ndarray):
         return array.copy()

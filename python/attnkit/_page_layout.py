@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnkit._arrays import AnyArray, DType, library_of
+from attnkit._arrays import AnyArray, DType, indexable, library_of
 from attnkit._devices import Device, lasting_empty, library_on
 from attnkit._kv_formats import KvFormat
 
@@ -80,7 +80,7 @@ class PageChanges(NamedTuple):
 
     def apply(self, pages: dict[str, AnyArray], residuals: dict[str, AnyArray]) -> None:
         if len(self.sources):
-            for x in pages.values():
+            for x in map(indexable, pages.values()):
                 x[self.targets] = x[self.sources]
         if len(self.emptied):
             _clear(pages["key_scale"], self.emptied)

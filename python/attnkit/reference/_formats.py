@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attnkit._arrays import AnyArray, name_of_dtype, values_per_element
+from attnkit._arrays import AnyArray, indexable, name_of_dtype, picked, values_per_element
 from attnkit.reference._conversions import as_f64, like
 
 # The least and the greatest code, by the cache's dtype.
@@ -27,7 +27,7 @@ def channels_of(cache: AnyArray) -> int:
 
 def _load_codes(cache: AnyArray, place: tuple[Any, ...]) -> Any:
     """[rows, D]."""
-    stored = as_f64(cache[place])
+    stored = as_f64(picked(cache, place))
     if values_per_element(cache) == 2:
         stored = np.stack([stored % 16, stored // 16], -1) - 8
     return stored.reshape(-1, channels_of(cache))
@@ -49,7 +49,8 @@ def _store_codes(cache: AnyArray, place: tuple[Any, ...], x: Any) -> None:
     codes = _nearest_codes(cache, x)
     if values_per_element(cache) == 2:
         codes = codes[..., ::2] + 8 + 16 * (codes[..., 1::2] + 8)
-    cache[place] = like(cache, codes.reshape(cache[place].shape), cache.dtype)
+    target = indexable(cache)
+    target[place] = indexable(like(cache, codes.reshape(target[place].shape), cache.dtype))
 
 
 def read_rows(cache: AnyArray, scale: Any, zero: Any, slots: Any, head: int, heads: int) -> Any:

@@ -6,6 +6,8 @@ import math
 import torch
 from drawing import CODE_RANGES, FLOATS, FP8, Draw, junk, unpacked
 
+from attnkit._arrays import picked
+
 HEAD_SIZES = (1, 8, 17, 32, 40, 64, 64, 72, 80, 128, 128, 256)
 ROW_SHAPES = ((1, 1), (4, 1), (2, 2), (1, 3), (2, 4), (2, 5), (1, 6), (4, 7), (1, 8), (1, 16), (1, 64))
 
@@ -187,7 +189,7 @@ def cached_rows(call, name, place, head, kv_heads):
     """The keys or values [slots, D] that one head holds at these slots, in fp64."""
     cache = call[f"{name}_cache"]
     scale, zero = quantization_of(call, name, place, head, kv_heads)
-    return (unpacked(cache[(*place, head % cache.shape[2])].flatten(1)) - zero) * scale
+    return (unpacked(picked(cache, (*place, head % cache.shape[2])).flatten(1)) - zero) * scale
 
 
 @dataclasses.dataclass

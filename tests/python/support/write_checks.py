@@ -8,6 +8,7 @@ from error_bounds import U, assert_within, code_bound, half_ulp, mean_bound, rop
 from write_cases import WRITTEN
 
 from attnkit import reference
+from attnkit._arrays import picked
 
 
 def with_own_caches(call):
@@ -94,7 +95,7 @@ def assert_cache_written(before, after, name, label):
     written = ~both[..., 0].isnan()
     exact, magnitudes = both[written].chunk(2, 1)
     bound = mean_bound(magnitudes) * holds_a_mean(before, pool)[written]
-    assert same_bits(cache[~written], before[f"{name}_cache"].flatten(3)[~written]), label
+    assert same_bits(picked(cache, ~written), picked(before[f"{name}_cache"].flatten(3), ~written)), label
     if cache.dtype not in CODE_RANGES:
         return assert_within(cache[written], exact, bound, label)
 
@@ -108,7 +109,7 @@ def assert_cache_written(before, after, name, label):
         exact = exact + (0 if zero is None else zero)
     clamped = exact.clamp(*CODE_RANGES[cache.dtype])
     half_step = half_ulp(clamped, cache.dtype) if cache.dtype in FP8 else 0.5
-    distance = (unpacked(cache[written]) - clamped).abs()
+    distance = (unpacked(picked(cache, written)) - clamped).abs()
     assert (distance <= half_step + bound + code_bound(magnitudes, exact)).all(), (
         f"{label}: {name} has a wrong code"
     )
