@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 
 # The folders, because an editable install lists their files.
 SOURCES := CMakeLists.txt $(shell find cmake include src python/binding -type f) \
-  $(shell find python/attnkit -type d -not -name __pycache__)
+  $(shell find python/attnkit python/_attnkit_vllm -type d -not -name __pycache__)
 CXX_FILES := $(shell find examples include python src tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 KERNEL_TESTS := $(wildcard tests/python/ops/test_*.py tests/python/gpu/test_*.py) \
   $(patsubst %,tests/python/ascend/test_ascend_%.py,attention cann)
@@ -18,7 +18,7 @@ SANITIZED_PYTEST = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) 
   ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --capture=sys
 
 .PHONY: install demo configure test-build test test-stand-in test-sanitized test-emulated test-arm test-packages \
-  cuda-package cuda gpu-check lint release-check
+  vllm-environment test-vllm cuda-package cuda gpu-check lint release-check
 
 install: .venv/installed
 
@@ -73,6 +73,21 @@ test-arm: install
 test-packages: install
 	$(BIN)/pytest tests/packaging
 
+# vLLM pins its own PyTorch and transformers. The wheel comes from the build that `make install` has made.
+VLLM_VERSION ?= 0.35.0
+VLLM_ENV = build/vllm/$(VLLM_VERSION)
+VLLM_INSTALL = $(BIN)/uv pip install --quiet --system-certs --python $(VLLM_ENV)/bin/python
+vllm-environment: install
+	test -x $(VLLM_ENV)/bin/python || $(PYTHON) -m venv --without-pip $(VLLM_ENV)
+	$(VLLM_INSTALL) --excludes tests/vllm/gpu_only.txt vllm==$(VLLM_VERSION) pytest setuptools
+	rm -f build/vllm/*.whl
+	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --config-settings=build-dir=$(BUILD) -w build/vllm .
+	rm -rf build/vllm/start_up && cp -r tests/vllm/start_up build/vllm
+	$(VLLM_INSTALL) --reinstall --no-deps build/vllm/*.whl build/vllm/start_up
+
+test-vllm: vllm-environment
+	PYTHONDONTWRITEBYTECODE= $(VLLM_ENV)/bin/pytest tests/vllm $(PYTEST_FLAGS)
+
 # The package with CUDA, in build/cuda/package. It downloads nothing: the Python in use has to have nanobind.
 # CUDAARCHS names other architectures than the default.
 PORTABLE_ONLY ?= OFF
@@ -106,6 +121,7 @@ lint: configure
 release-check: export ATTNKIT_ANALYSER_NODES = 225000
 release-check: export ATTNKIT_EVERY_MODEL = 1
 release-check: SANITIZED_ISAS = .*
-release-check: test-packages test test-sanitized test-emulated test-arm lint $(if $(shell command -v nvcc),cuda)
+release-check: test-packages test test-sanitized test-emulated test-arm test-vllm lint $(if $(shell command -v nvcc),cuda)
 	ATTNKIT_SEED_FACTOR=10 $(BIN)/pytest -m seeded
+	$(MAKE) test-vllm VLLM_VERSION=0.36.0
 	$(BIN)/attnkit bench

@@ -14,6 +14,7 @@ from transformers import DynamicCache
 
 import attnkit
 from attnkit._arrays import with_values_in_keys
+from attnkit._latent_costs import LatentSizes
 from attnkit.hf._attention import attend_densely
 from attnkit.hf._cache.store import KERNEL_DTYPES, MAX_HEAD_SIZE
 from attnkit.hf._indexer import select_keys
@@ -230,15 +231,9 @@ class _Layer:
         return kv.guarded(out) if paged else out
 
     def _expanding_is_cheaper(self, length: int, top_k: int | None = None) -> bool:
-        """Compares the multiplications that one head needs, expanded and absorbed."""
-        module, tokens = self._module, self._plain.shape[2]
-        seen = length - tokens / 2
-        projection = self._rank * (module.qk_nope_head_dim + module.v_head_dim)
-        expanded = length * projection + tokens * seen * (module.qk_head_dim + module.v_head_dim)
-        absorbed = tokens * (
-            projection + min(seen, top_k or seen) * (2 * self._rank + module.qk_rope_head_dim)
-        )
-        return bool(expanded < absorbed)
+        module = self._module
+        sizes = LatentSizes(self._rank, module.qk_nope_head_dim, module.qk_rope_head_dim, module.v_head_dim)
+        return bool(sizes.saved_by_expanding(self._plain.shape[2], length, top_k) > 0)
 
     @property
     def _weights(self) -> tuple[torch.Tensor, ...]:

@@ -5,7 +5,7 @@ import copy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-import attnkit.hf
+import attnkit
 
 VOCABULARY = 97
 WINDOW = 8
