@@ -138,6 +138,11 @@ def picked(array: AnyArray, index: Any) -> AnyArray:
     return indexable(array)[index].view(array.dtype)
 
 
+def rows_at(array: AnyArray, numbers: AnyArray) -> AnyArray:
+    """``array[numbers]`` for a vector of numbers, which PyTorch runs many times as fast in this form."""
+    return array[numbers] if isinstance(array, np.ndarray) else array.index_select(0, numbers)
+
+
 def dense_copy(array: AnyArray) -> AnyArray:
     if isinstance(array, np.ndarray):
         return array.copy()

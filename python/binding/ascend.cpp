@@ -53,7 +53,7 @@ void add_ascend_contracts(nb::module_& m) {
       .def_ro("values", &Description::values);
   nb::class_<PagedAttentionParam>(m, "PagedAttentionParam")
       .def(nb::init<int32_t, float, int32_t, int, bool, int, int, bool, int, int, int, int, uint32_t,
-                    std::vector<uint8_t>>());
+                    std::vector<uint8_t>, float>());
 
   using Paged = PagedAttentionOperation;
   nb::class_<Paged>(m, "PagedAttentionOperation")
@@ -73,15 +73,21 @@ void add_ascend_contracts(nb::module_& m) {
              new (self) Reshape({compress, config}, static_cast<Profile>(profile));
            })
       .def("input_names", &Reshape::input_names)
-      .def("setup", [](const Reshape& self, const Descriptions& inputs) { self.setup(inputs); });
+      .def("setup_leniently", [](const Reshape& self, const Descriptions& inputs) { self.setup(inputs); })
+      .def("setup", [](const Reshape& self, const Descriptions& inputs, const Descriptions& outputs) {
+        self.setup_strictly(inputs, outputs);
+      });
 
   nb::class_<Call>(m, "CannCall")
       .def(nb::init<std::string, decltype(Call::inputs), decltype(Call::attributes)>())
       .def("infer_shape",
-           [](const Call& self, int profile) { return infer_shape(self, static_cast<Profile>(profile)); })
-      .def("tiling", [](const Call& self, int64_t vector_cores, int64_t cube_cores, int64_t ub_bytes) {
-        return as_dict(tiling(self, {vector_cores, cube_cores, ub_bytes}));
-      });
+           [](const Call& self, int profile, bool strict) {
+             return (strict ? infer_shape_strictly : infer_shape)(self, static_cast<Profile>(profile));
+           })
+      .def("tiling",
+           [](const Call& self, int64_t vector_cores, int64_t cube_cores, int64_t ub_bytes, bool is_910b) {
+             return as_dict(tiling(self, {vector_cores, cube_cores, ub_bytes, is_910b}));
+           });
 }
 
 }  // namespace attnkit::python

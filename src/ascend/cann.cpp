@@ -56,12 +56,17 @@ std::vector<int64_t> work_of(const Tiling& shares, int64_t cores, int64_t factor
 }
 
 Shapes infer_shape(const Call& call, Profile profile) {
-  CannCall checked(call, profile);
+  CannCall checked(call, profile, /*strict=*/false);
+  return contract_of(checked, false).shapes(checked);
+}
+
+Shapes infer_shape_strictly(const Call& call, Profile profile) {
+  CannCall checked(call, profile, /*strict=*/true);
   return contract_of(checked, false).shapes(checked);
 }
 
 TilingPlan tiling(const Call& call, const Chip& chip) {
-  CannCall checked(call, Profile::k910B);
+  CannCall checked(call, Profile::k910B, chip.is_910b);
   const Contract& contract = contract_of(checked, true);
   contract.shapes(checked);
   const auto outside = [](int64_t value, int64_t most) { return value < 1 || value > most; };

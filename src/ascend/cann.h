@@ -22,10 +22,13 @@ inline Rule maths(std::string_view refused_when, bool broken) {
 inline Rule hardware(std::string_view refused_when, bool broken) {
   return {"hardware", kOnChips, Status::kInvalidParam, refused_when, broken};
 }
+inline Rule strictly(std::string_view refused_when, bool broken) {
+  return {"hardware", kOnChips | kStrictly, Status::kInvalidParam, refused_when, broken};
+}
 
 class CannCall : public Judge {
  public:
-  CannCall(const Call& call, Profile profile) : Judge(call.op, profile), call_(call) {}
+  CannCall(const Call& call, Profile profile, bool strict) : Judge(call.op, profile, strict), call_(call) {}
 
   bool is(std::string_view op) const { return call_.op == op; }
 

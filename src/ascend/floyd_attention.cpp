@@ -23,6 +23,7 @@ class FloydPlanner {
     add_split();
     add_pre();
     add_post();
+    add_requests();
     const int64_t scratch = chip_.vector_cores * 16 * 131072;
     const uint64_t dtype = query_.dtype == "bfloat16" ? 2 : query_.dtype == "float16" ? 3 : 1;
     return {.tiling_key = 10'000'000'000'000'000'000U + 100'000'000 * mask_ + 1000 * dtype + 20434,
@@ -103,6 +104,30 @@ class FloydPlanner {
       ends[core] = shares_.tile(core).end;
     }
     add("blocks.", {{"blockStarts", starts}, {"blockEnds", ends}});
+  }
+
+  // CANN has its own library tile six matrix products and the softmax. These are its requests, with sizes as
+  // (rows, columns, depth). The library's answers are not public.
+  void add_requests() {
+    const int64_t n = n_.size, m = m_.size, k = k_.size, d = d_.size, batch = d == 32 ? 16 : 8;
+    const auto product = [&](const std::string& name, Shape tile, Shape whole,
+                             const std::string& transposed) {
+      add("requests." + name + ".",
+          {{"tile", std::move(tile)},
+           {"whole", std::move(whole)},
+           {"transposed", transposed},
+           {"batch", name.starts_with("bmm") ? batch : 1},
+           {"operands", std::string(query_.dtype == "float32" ? "float32" : "bfloat16")},
+           {"result", std::string("float32")}});
+    };
+    product("mm1", {64, 128, d}, {m, k, d}, "right");
+    product("mm2", {128, d, 64}, {k, d, m}, "left");
+    product("mm3", {64, d, 128}, {m, d, k}, "neither");
+    product("bmm1", {16, 128, d}, {n, k, d}, "right");
+    product("bmm2", {16, d, 128}, {n, d, k}, "neither");
+    product("bmm3", {128, d, 16}, {k, d, n}, "left");
+    add("requests.softmax.", {{"shape", Shape{64, 128}}});
+    add("requests.softmaxGrad.", {{"shape", Shape{64, 128}}});
   }
 
   // Tiles CANN's first stage, which clears the accumulators.

@@ -23,6 +23,9 @@ struct Features : Judge {
   const bool nz = on(kOnNz);
   const bool masked = p.maskType != 0, norm = p.maskType == 1, alibi = p.maskType == 2,
              spec = p.maskType == 3;
+  // These two masks are fixed triangles that stand for causality.
+  const bool mask_free = p.maskType == 4, norm_compress = p.maskType == 5,
+             triangle = mask_free || norm_compress;
   const bool dynamic = p.batchRunStatusEnable;
   const bool quantised = p.quantType >= 1 && p.quantType <= 3, dequant = p.quantType == 1,
              qkv = quantised && !dequant;
@@ -67,14 +70,15 @@ struct Features : Judge {
        hq <= 0 || hkv < 0 || hq % hkv != 0},
       {"C3", kOnNz, kParam, "this chip has no dynamic batch, compression, MLA or quantisation",
        dynamic || compressed || mla || quantised},
-      {"C4", kOn910A, kParam, "this chip has no SPEC mask, calcType, scaleType or inputLayout",
-       spec || multi || p.scaleType != 0 || p.inputLayout != 0},
+      {"C3", kOn910B | kOn910A, kParam, "only the 310P has the NORM_COMPRESS mask", norm_compress},
+      {"C4", kOn910A, kParam, "this chip has no SPEC or MASK_FREE mask, calcType, scaleType or inputLayout",
+       spec || mask_free || multi || p.scaleType != 0 || p.inputLayout != 0},
       {"C5", kAlways, kParam, "compressType is outside 0 to 2, or scaleType outside 0 to 1",
        outside(p.compressType, 2) || outside(p.scaleType, 1)},
       {"C6", kOn910B, kParam, "KVHEAD_ROPE comes with a mask or dynamic batch", razor && (masked || dynamic)},
       {"C7", kOn910B, kParam, "multi-token comes with dynamic batch or compression", multi && (dynamic || compressed)},
       {"C8", kOn910B, kParam, "multi-token without MLA has no NORM or SPEC mask", multi && !mla && !norm && !spec},
-      {"C8", kOn310P, kParam, "multi-token has a mask other than SPEC", multi && masked && !spec},
+      {"C8", kOn310P, kParam, "multi-token has a NORM or ALIBI mask", multi && (norm || alibi)},
       {"C9", kOn910B, kParam, "multi-token comes with quantisation", multi && quantised},
       {"C10", kOnNd, kParam, "QKV quantisation has an outDataType other than float16 (1) or bfloat16 (27)",
        qkv && !is_one_of(p.outDataType, {1, 27})},
@@ -91,7 +95,7 @@ struct Features : Judge {
       {"C16", kOn910B, kParam, "MLA has a kvHeadNum other than 1", mla && p.kvHeadNum != 1},
       {"C17", kOn910B, kParam, "mlaVHeadSize is above 576", p.mlaVHeadSize > 576},
       {"X3", kAlways, kParam, "maskType, quantType, calcType or inputLayout is none of its values",
-       outside(p.maskType, 3) || outside(p.quantType, 3) || outside(p.calcType, 1) || outside(p.inputLayout, 1)},
+       outside(p.maskType, 5) || outside(p.quantType, 3) || outside(p.calcType, 1) || outside(p.inputLayout, 1)},
     });
     // clang-format on
   }
@@ -177,6 +181,13 @@ struct Pack : Features {
   void apply_shape_rules() const {
     apply({{"I1", kAlways, kRank, "the ranks of query, the caches, blockTables and contextLens are not 3, 4, 2 and 1",
             query.rank() != 3 || key.rank() != 4 || value.rank() != 4 || tables.rank() != 2 || lengths.rank() != 1}});
+    const bool is_square = elements(mask) == 2048 * 2048 && mask[-1] == 2048 && mask[-2] == 2048;
+    apply({
+      {"I16", kOn910B, kDim, "only the 310P has the MASK_FREE mask", mask_free},
+      {"I17", kAlways, kDim, "a MASK_FREE mask is not [1, 8, 128, 16], or a NORM_COMPRESS mask 2048 x 2048",
+       mask_free ? mask.shape != Shape{1, 8, 128, 16} : norm_compress && !is_square && mask.shape != Shape{1, 128, 2048, 16}},
+      {"I18", kOn310P, kParam, "MASK_FREE comes with a block size other than 128", mask_free && (bs != 128 || value[2] != 128)},
+    });
     if (head_major) {
       return apply({
         {"I2", kOnNd, kDim, "query and keyCache differ in head size, or the caches in blocks or block size",
@@ -224,7 +235,8 @@ struct Pack : Features {
   struct Lengths {
     bool known = false;
     int64_t rows = 0, most_queries = 0, longest = 0;
-    bool negative = false, any_empty = false, queries_exceed = false, stopped_with_keys = false;
+    bool negative = false, any_empty = false, queries_exceed = false, stopped_with_keys = false,
+         unaligned_past = false;
   };
 
   Lengths read_lengths() const {
@@ -243,6 +255,7 @@ struct Pack : Features {
       l.negative |= length < 0 || count < 0;
       l.any_empty |= length == 0;
       l.queries_exceed |= multi && count > length;
+      l.unaligned_past |= (length - count) % 128 != 0;
       l.stopped_with_keys |= has_values(status, entries) && (*status.values)[entry] == 0 && length != 0;
     }
     return l;
@@ -277,7 +290,7 @@ struct Pack : Features {
       {"K2", kOnNd, kFail, "a compressed cache has more than one head, or contextLens lacks one entry for each KV head",
        compressed && (key[head_major ? 1 : 2] != 1 || (!multi && entries != t * p.kvHeadNum) || entries % hkv != 0)},
       {"K3", kAlways, kFail, "the mask fits no form of its type or is too small, or the lengths are negative or all 0",
-       l.known && masked && !mla && (!mask_passes_atb(l) || (!nz && bad_lengths))},
+       l.known && masked && !triangle && !mla && (!mask_passes_atb(l) || (!nz && bad_lengths))},
       {"K4", kOnNd, kFail, "a descale, an offset or pScale has the wrong length",
        wrong_length("kDescale", dk) || wrong_length("kOffset", dk) || wrong_length("vDescale", dv) ||
        wrong_length("vOffset", dv) || wrong_length("pScale", 0)},
@@ -291,6 +304,8 @@ struct Pack : Features {
       {"K8", kOnChips, kParam, "several query tokens or a SPEC mask come with sizes or features beyond that kernel",
        (l.most_queries > 1 || spec) &&
        (b > 2000 || hq > 256 || bs > 128 || key.dtype == "int8" || bnsd || (!mla && (hq * dk > 16384 || dk != dv)))},
+      {"K9", kOn310P, kParam, "under MASK_FREE, the keys before a sequence's queries are not a multiple of 128",
+       mask_free && l.unaligned_past},
     });
   }
 
@@ -311,9 +326,9 @@ struct Pack : Features {
        l.stopped_with_keys || any_value(status, [](int64_t x) { return x != 0 && x != 1; })},
       {"X12", kAlways, kParam, "a compressed head has length 0", compressed && l.any_empty},
       {"X13", kAlways, kDim, "the active sequences' query tokens do not add up to the rows of query",
-       l.known && (l.rows > t || (l.rows < t && (nz || !l.any_empty)))},
+       l.known && (l.rows > t || (l.rows < t && (nz || (multi && !l.any_empty))))},
       {"X14", kAlways, kDim, "the mask's shape has no meaning for its type, or is too small",
-       l.known && masked && !mask_has_a_meaning(l)},
+       l.known && masked && !triangle && !mask_has_a_meaning(l)},
       {"X15", kAlways, Status::kInvalidTensorDtype, "contextLens, qSeqLens or batchRunStatus does not hold integers",
        !is_index(lengths) || !is_index(in["qSeqLens"]) || !is_index(status)},
     });

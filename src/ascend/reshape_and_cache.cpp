@@ -30,8 +30,33 @@ std::vector<std::string_view> ReshapeAndCacheOperation::input_names() const {
   return names;
 }
 
-void ReshapeAndCacheOperation::setup(std::span<const Description> inputs) const {
-  Judge in(kName, profile_);
+void ReshapeAndCacheOperation::setup(std::span<const Description> inputs) const { check(inputs, false); }
+
+void ReshapeAndCacheOperation::setup_strictly(std::span<const Description> inputs,
+                                              std::span<const Description> outputs) const {
+  const std::vector caches = infer_shape(inputs);
+  Judge out(kName, profile_);
+  for (const Description& output : outputs) out.show("output", output);
+  const auto differ = [&](auto Description::*member) {
+    return !std::ranges::equal(caches, outputs, {}, member, member);
+  };
+  // clang-format off
+  out.apply({
+    {"G1", kAlways, Status::kInvalidInTensorNum, "there is not one output for each cache", outputs.size() != caches.size()},
+    {"R10", kAlways, Status::kInvalidTensorIniMatch, "an output differs from its cache in dtype or format",
+     differ(&Description::dtype) || differ(&Description::is_nz)},
+    {"R10", kAlways, kDim, "an output differs from its cache in shape", differ(&Description::shape)},
+  });
+  // clang-format on
+}
+
+std::vector<Description> ReshapeAndCacheOperation::infer_shape(std::span<const Description> inputs) const {
+  return check(inputs, true);
+}
+
+std::vector<Description> ReshapeAndCacheOperation::check(std::span<const Description> inputs,
+                                                         bool strict) const {
+  Judge in(kName, profile_, strict);
   const std::vector names = input_names();
   if (inputs.size() != names.size()) {
     in.refuse("G1", Status::kInvalidInTensorNum, "it needs " + std::to_string(names.size()) + " inputs");
@@ -54,8 +79,15 @@ void ReshapeAndCacheOperation::setup(std::span<const Description> inputs) const 
   };
   const Shape entries{compressed ? in["seqLen"][0] * key[1] : key[0]};
   const auto wrong_length = [&](std::string_view name) { return in.has(name) && in[name].shape != entries; };
+  const auto has_wrong_format = [&](const auto& named) {
+    return named.second->is_nz != (nz && named.first.ends_with("Cache"));
+  };
   // clang-format off
   in.apply({
+    {"R4", kOnChips | kStrictly, Status::kInvalidTensorIniMatch, "a cache is not in this chip's format, or another tensor is not in ND",
+     std::ranges::any_of(in.shown(), has_wrong_format)},
+    {"R4", kOnChips | kStrictly, Status::kInvalidTensorIniMatch, "the values are int8 under KVHEAD_ROPE or K_CACHE_V_CACHE_NZ",
+     value.dtype == "int8" && (param_.compressType == 2 || (param_.kvCacheCfg == 2 && !in.on(kOnNz)))},
     {"R4", kOnChips, Status::kInvalidTensorIniMatch, "rows and their cache are not both float16, bfloat16 or int8, or an index is not int32",
      !typed(key, key_cache) || !typed(value, value_cache) || (key.dtype != value.dtype && param_.kvCacheCfg != 2) ||
      std::ranges::any_of(indices, [](const Description& x) { return x.dtype != "int32"; })},
@@ -70,8 +102,10 @@ void ReshapeAndCacheOperation::setup(std::span<const Description> inputs) const 
     {"R8", kOnChips, kDim, "an NZ block size is not a multiple of 16", nz && bs % 16 != 0},
     {"R9", kOnChips, kDim, "compression needs keys and values of one head size, a multiple of 32",
      compressed && (key[2] != value[2] || key[2] % 32 != 0)},
+    {"R9", kOnNz | kStrictly, kDim, "this chip needs keys and values of one head size", key[2] != value[2]},
   });
   // clang-format on
+  return bypass ? std::vector{key_cache} : std::vector{key_cache, value_cache};
 }
 
 }  // namespace attnkit::ascend

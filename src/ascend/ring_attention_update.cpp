@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "ascend/cann.h"
 
 namespace attnkit::ascend {
@@ -21,6 +23,56 @@ Fit fit(int64_t d, int64_t bytes_a_channel, int64_t ub_bytes) {
       (ub_bytes - 3584) / (8 * bytes_a_channel) / 64 * 64;  // the most channels at which 8 rows fit
   if (d >= widest) return {8, widest};
   return {ub_bytes / (448 + bytes_a_channel * round_up(d, 64)), round_up(d, 64)};
+}
+
+TilingPlan tiling_on_910b(const CannCall& in, const Chip& chip) {
+  const Description& out = in["prev_attn_out"];
+  const Mode mode = mode_of(in);
+  const int64_t cores = chip.vector_cores, n = in["prev_softmax_max"][1],
+                d = mode == kSbh ? out[2] / n : out[2];
+  in.apply({hardware("a tensor is empty", elements(out) == 0)});
+  const int64_t bytes_a_channel = 6 * element_bytes(out) + 8;  // as on the 950, and two fp32 temporaries
+  const uint64_t dtype = out.dtype == "float16" ? 0 : out.dtype == "bfloat16" ? 1 : 2;
+  TilingPlan plan{.tiling_key = (mode == kSbh ? 0 : 10) + dtype,
+                  .workspace = kLibraryWorkspace,
+                  .fields = {{"headNum", n}, {"headDim", d}, {"softmaxTailSize", 8}},
+                  .work_unit = "rows"};
+  const auto add = [&](std::initializer_list<std::pair<std::string, Value>> fields) {
+    plan.fields.insert(plan.fields.end(), fields);
+  };
+
+  if (mode == kSbh) {
+    const int64_t groups = std::gcd(out[1] * n, cores), pairs = out[1] * n / groups;
+    const Tiling tokens = shared_among(out[0], cores / groups);
+    const Fit loop = fit(d, bytes_a_channel, chip.ub_bytes);
+    plan.block_count = groups * used(tokens);
+    plan.work.resize(cores);
+    for (int64_t block = 0; block < plan.block_count; ++block)
+      plan.work[block] = tokens.tile(block % used(tokens)).size() * pairs;
+    add({{"batchSize", out[1]},
+         {"seqNum", out[0]},
+         {"coreNum", plan.block_count},
+         {"coreNumGroup", used(tokens)},
+         {"bnNumGroup", pairs},
+         {"seqNumCoreEach", tokens.length},
+         {"seqNumCoreTail", tail(tokens)},
+         {"seqNumLoopEach", std::min<int64_t>(loop.rows, 255) / 8 * 8},
+         {"headDimLoopEach", loop.width}});
+    return plan;
+  }
+
+  const Tiling tokens = shared_among(out[0], cores);
+  const int64_t most_heads = (196608 - 64 * bytes_a_channel - 3584) / (d * bytes_a_channel + 448);
+  plan.block_count = used(tokens);
+  plan.work = work_of(tokens, cores, n);
+  add({{"batchSize", in["actual_seq_qlen"][0] - 1},
+       {"tndSoftmaxLayout", mode == kTokenMajor ? 1 : 0},
+       {"coreNum", plan.block_count},
+       {"dimTCoreEach", tokens.length},
+       {"dimTCoreTail", tail(tokens)},
+       {"seqNumLoopEach", 1},
+       {"headNumLoopEach", mode == kTokenMajor || n == 1 ? most_heads : std::min(n, most_heads)}});
+  return plan;
 }
 
 }  // namespace
@@ -57,6 +109,8 @@ Shapes ring_shapes(CannCall& in) {
             mode != kSbh && (starts.rank() != 1 || starts[0] < 2)),
       hardware("the statistics' last axis is not 8", max[-1] != 8),
       hardware("actual_seq_qlen is not int64", mode != kSbh && starts.dtype != "int64"),
+      strictly("under TND, D is not 64, 128, ... or 768, or N is above 256",
+               mode != kSbh && (out[2] % 64 != 0 || out[2] > 768 || out[1] > 256)),
   });
   in.apply({maths("for head-major statistics, actual_seq_qlen does not rise from 0 to T",
                   mode == kHeadMajor && cu &&
@@ -72,6 +126,7 @@ TilingPlan ring_tiling(const CannCall& in, const Chip& chip) {
   in.apply({hardware("ub_bytes is below 16384, where no row may fit", chip.ub_bytes < 16384),
             hardware("head-major statistics have no heads, which CANN would divide by",
                      mode == kHeadMajor && n == 0)});
+  if (chip.is_910b) return tiling_on_910b(in, chip);
   const int64_t bytes_a_channel = 6 * element_bytes(out);  // three tensors, each double-buffered
   const Fit loop = fit(d, bytes_a_channel, chip.ub_bytes);
   TilingPlan plan{

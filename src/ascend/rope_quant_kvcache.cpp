@@ -1,9 +1,36 @@
 // RopeQuantKvcache, and the wider operator that torch_npu calls by that name. CANN checks almost nothing
-// here, so these rules are inferred from what it computes.
+// for the first, so its rules are inferred from what it computes.
 
 #include "ascend/cann.h"
 
 namespace attnkit::ascend {
+namespace {
+
+void apply_limits_of_wider_kernel(const CannCall& in, int64_t query_heads, int64_t rows) {
+  const Description &qkv = in["qkv"], &cos = in["cos"];
+  const int64_t heads = in["k_cache"][2], d = in["k_cache"][3];
+  const auto is_not_float32 = [&](std::string_view name) {
+    return in.has(name) && in[name].dtype != "float32";
+  };
+  // The unified buffer holds the scales and the offsets, and at least one token. bfloat16 is widened there.
+  const int64_t row = d * (qkv.dtype == "bfloat16" ? 4 : 2);
+  const int64_t scales = 8 * heads * d * (in.has("offset_k") && in.has("offset_v") ? 2 : 1);
+  const int64_t token = (2 * query_heads + 2 * heads + 2) * row + heads * (2 * round_up(d, 32) + 4 * d);
+  in.apply({
+      strictly("x, cos and sin are not all float16 or all bfloat16",
+               !is_16_bit_float(qkv) || cos.dtype != qkv.dtype || in["sin"].dtype != qkv.dtype),
+      strictly(
+          "a scale or an offset is not float32",
+          std::ranges::any_of(CannCall::Names{"scale_k", "scale_v", "offset_k", "offset_v"}, is_not_float32)),
+      strictly("the indices are not an int32 vector",
+               in["indice"].dtype != "int32" || in["indice"].shape != Shape{rows}),
+      strictly("cos and sin do not have two axes although x has", qkv.rank() == 2 && cos.rank() != 2),
+      strictly("the head size is not a multiple of 16", d % 16 != 0),
+      strictly("one token does not fit the unified buffer", 548 + scales + token > 196608),
+  });
+}
+
+}  // namespace
 
 Shapes rope_shapes(CannCall& in) {
   const bool npu = in.is("npu_rope_quant_kvcache");
@@ -46,12 +73,14 @@ Shapes rope_shapes(CannCall& in) {
       maths("only static quantisation in the BSND layout is described",
             npu && (in.attribute<int64_t>("quant_mode", 0) == 1 ||
                     in.attribute<std::string>("layout", "BSND") != "BSND")),
-      maths("the caches and qkv differ in sequences", !paged && cache[0] != b),
+      maths("the caches have fewer sequences than qkv, or for CANN's own operator more",
+            !paged && (npu ? cache[0] < b : cache[0] != b)),
       maths("the indices are not one integer for each sequence, or in page mode for each token",
             !is_index(indice) || elements(indice) != static_cast<double>(rows) || (!paged && indice[0] != b)),
       maths("an index leaves its sequence's cache",
             !paged && any_value(indice, [&](int64_t row) { return row < 0 || row + s > cache[1]; })),
   });
+  if (npu) apply_limits_of_wider_kernel(in, splits[0] / d, rows);
   const auto heads_of = [&](int64_t count) { return flat ? Shape{b, count, d} : Shape{b, s, count, d}; };
   return {{"q", heads_of(splits[0] / d)},
           {"k", heads_of(heads)},

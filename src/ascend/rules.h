@@ -18,6 +18,8 @@ enum Where : uint8_t {
   kOnChips = kOn910B | kOnNz,
   kOnNd = kOn910B | 8,
   kAlways = kOnChips | 8,
+  // With this bit, a rule applies only in a strict check. The first release computed what it refuses.
+  kStrictly = 16,
 };
 
 struct Rule {
@@ -33,7 +35,8 @@ using Shape = std::vector<int64_t>;
 // Applies rules to one call, and words the errors. Each error lists the tensors that were passed to `show`.
 class Judge {
  public:
-  Judge(std::string_view op, Profile profile) : op_(op), profile_(profile) {}
+  Judge(std::string_view op, Profile profile, bool strict = false)
+      : op_(op), profile_(profile), strict_(strict) {}
 
   // Returns a description with no dtype and no axes for an input that was not shown.
   const Description& operator[](std::string_view name) const;
@@ -42,13 +45,16 @@ class Judge {
   void show(std::string_view name, const Description& description);
   const auto& shown() const { return shown_; }
 
-  bool on(int where) const { return (where >> static_cast<int>(profile_) & 1) != 0; }
+  bool on(int where) const {
+    return (where >> static_cast<int>(profile_) & 1) != 0 && (strict_ || (where & kStrictly) == 0);
+  }
   void apply(std::initializer_list<Rule> rules) const;
   [[noreturn]] void refuse(std::string_view id, Status status, std::string_view reason) const;
 
  private:
   std::string_view op_;
   Profile profile_;
+  bool strict_;
   std::vector<std::pair<std::string_view, const Description*>> shown_;
 };
 

@@ -81,3 +81,9 @@ def profile():
     """Sets the Ascend profile for one test."""
     yield ascend.set_profile
     ascend.set_profile("910B")
+
+
+@pytest.fixture
+def set_strict():
+    yield ascend.set_strict
+    ascend.set_strict(False)

@@ -25,6 +25,7 @@ struct Chip {
   int64_t vector_cores = 0;
   int64_t cube_cores = 0;
   int64_t ub_bytes = 0;  // one core's unified buffer
+  bool is_910b = false;  // that chip plans the ring update in an older way than the 950
 };
 
 struct TilingPlan {
@@ -39,6 +40,9 @@ struct TilingPlan {
 
 // Checks the call, and gives each output's name and shape.
 ATTNKIT_API std::vector<std::pair<std::string, std::vector<int64_t>>> infer_shape(
+    const Call& call, Profile profile = Profile::k910B);
+// Also applies the 910B's limits on the ring update in TND and on npu_rope_quant_kvcache.
+ATTNKIT_API std::vector<std::pair<std::string, std::vector<int64_t>>> infer_shape_strictly(
     const Call& call, Profile profile = Profile::k910B);
 
 ATTNKIT_API TilingPlan tiling(const Call& call, const Chip& chip);

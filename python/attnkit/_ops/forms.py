@@ -93,6 +93,10 @@ class Form:
             self._check_kinds(arguments)
             raise
 
+    def call_untracked(self, arguments: Sequence[Any]) -> Any:
+        """Goes straight to the kernel, unseen by autograd, tracers and the arrays' version counters."""
+        return self._run(*arguments)
+
     def _call_with_tensor_for_float(self, arguments: Sequence[Any], index: int) -> Any:
         """PyTorch would make it a number before the dispatcher sees it, and so drop its derivative."""
         tensor, name = arguments[index], self.parameters[index].name

@@ -110,7 +110,8 @@ def lightning_indexer(
 
     Returns:
         int32 [T, Hkv, top_k]: by descending score, the lower position first among equals, NaN last, and
-        then -1. With ``return_scores``, that and the fp32 scores, -inf beside a -1.
+        then -1. With ``return_scores``, that and the fp32 scores, -inf beside a -1. The scores are
+        differentiable in the query, the weights and a cache of floats.
     """
 
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from attnkit._arrays import AnyArray, DType, empty, library_of, values_per_element
 from attnkit._ops.forms import Form
+from attnkit._ops.indexer_gradient import indexer_backward
 from attnkit._ops.plans import PLAN
-from attnkit._ops.tables import Argument, flag, option
+from attnkit._ops.tables import Argument, Gradient, Named, flag, option
 
 _MOST_TOP_K = 1 << 24
 
@@ -34,6 +35,11 @@ def check_out_dtype(out: AnyArray, query_scale: Any) -> None:
 
 def _lse(query: AnyArray) -> AnyArray:
     return empty(query, query.shape[:2], library_of(query).float32)
+
+
+def _keeping_choice(arguments: Named) -> tuple[Named, Named]:
+    indices, scores = LIGHTNING_INDEXER[1].call(*arguments.values())
+    return {"indices": indices, "scores": scores}, {"indices": indices}
 
 
 def _attention_forms(name: str, out: Any, *for_out: Argument, added: Sequence[str] = ()) -> list[Form]:
@@ -73,7 +79,7 @@ PAGED_ATTENTION = [
     ),
 ]
 SPARSE_ATTENTION = _attention_forms("sparse_attention", _out)
-LIGHTNING_INDEXER = [
+LIGHTNING_INDEXER: list[Form] = [
     Form(
         "lightning_indexer",
         {"indices": _indices},
@@ -86,6 +92,9 @@ LIGHTNING_INDEXER = [
         {"indices": _indices, "scores": _scores},
         extra=[flag("return_scores"), PLAN],
         added=["max_context_len"],
+        gradient=Gradient(
+            indexer_backward, ("query", "key_cache", "weights", "key_scale"), _keeping_choice, ("indices",)
+        ),
     ),
 ]
 _TOKEN_ZEROS = ("key_token_zero", "value_token_zero")

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from attnkit._arrays import AnyArray, cast, empty, indices, is_list, library_of
-from attnkit.ascend._contracts import AscendError, describe, get_profile, integer
-from attnkit.ascend._masks import ALIBI, SPEC
+from attnkit.ascend._contracts import NZ_PROFILES, AscendError, describe, get_profile, integer, require_mode
+from attnkit.ascend._layouts import is_nz_for
+from attnkit.ascend._masks import ALIBI, NORM_COMPRESS, SPEC
 from attnkit.ascend._paged_attention import PagedAttentionOperation
 from attnkit.ascend._reshape_and_cache import BYPASS, NZ, ReshapeAndCacheOperation
 
@@ -110,6 +111,26 @@ def _npu_paged_attention_splitfuse(
     op(query, key_cache, value_cache, block_table, context_lens, mask, seq_len, out=_required(out))
 
 
+def _npu_paged_attention_splitfuse_v2(
+    query: AnyArray,
+    key_cache: AnyArray,
+    value_cache: AnyArray,
+    block_table: AnyArray,
+    context_lens: AnyArray,
+    mask: AnyArray,
+    seq_len: AnyArray,
+    num_kv_heads: int,
+    num_heads: int,
+    scale_value: float,
+    *,
+    mask_type: int | None = NORM_COMPRESS,
+    out: AnyArray,
+) -> None:
+    require_mode("_npu_paged_attention_splitfuse_v2", "mask_type", mask_type, NORM_COMPRESS, None)
+    op = _operation(num_kv_heads, num_heads, scale_value, maskType=NORM_COMPRESS, calcType=1)
+    op(query, key_cache, value_cache, block_table, context_lens, mask, seq_len, out=_required(out))
+
+
 def _npu_paged_attention_v2(
     query: AnyArray,
     key_cache: AnyArray,
@@ -148,14 +169,8 @@ def _required(out: AnyArray) -> AnyArray:
 def _npu_reshape_and_cache(
     key: AnyArray, value: AnyArray, key_cache: AnyArray, value_cache: AnyArray, slot_indices: AnyArray
 ) -> None:
-    """A tensor has no format tag here, so a cache is taken for NZ where only that fits its shape."""
     rows, cache = describe("key", key).shape, describe("key_cache", key_cache).shape
-    is_nz = (
-        len(rows) == 3
-        and len(cache) == 4
-        and cache[2:] != rows[1:]
-        and cache[1] * cache[3] == rows[1] * rows[2]
-    )
+    is_nz = len(rows) == 3 and get_profile() not in NZ_PROFILES and is_nz_for(cache, *rows[1:])
     _reshape(get_profile(), kvCacheCfg=NZ if is_nz else 0)(key, value, key_cache, value_cache, slot_indices)
 
 

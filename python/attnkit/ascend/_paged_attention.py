@@ -7,7 +7,7 @@ from typing import Any
 
 import attnkit
 from attnkit import _core
-from attnkit._arrays import AnyArray, cast, dtype_named, empty, indices, library_of
+from attnkit._arrays import AnyArray, cast, dtype_named, empty, indices, is_array, library_of
 from attnkit.ascend import _layouts, _masks
 from attnkit.ascend._contracts import (
     NZ_PROFILES,
@@ -18,6 +18,8 @@ from attnkit.ascend._contracts import (
     refuse_descriptions,
     with_ascend_errors,
 )
+from attnkit.ascend._int8_rounding import attend_in_tiles
+from attnkit.ascend._sequences import require_triangle
 
 _NAME = "PagedAttentionOperation"
 _DEQUANT = 1
@@ -45,12 +47,14 @@ class _Param:
     inputLayout: int = 0
     mlaVHeadSize: int = 0
     rsv: Sequence[int] = ()
+    qScale: float = 0.0
 
     def for_rules(self) -> _core.PagedAttentionParam:
-        if not isinstance(self.qkScale, numbers.Real):
-            raise TypeError(f"qkScale has type {type(self.qkScale).__name__}, but needs to be a number")
-        if isinstance(self.qkScale, int):
-            integer("qkScale", self.qkScale)
+        for name, scale in ("qkScale", self.qkScale), ("qScale", self.qScale):
+            if not isinstance(scale, numbers.Real):
+                raise TypeError(f"{name} has type {type(scale).__name__}, but needs to be a number")
+            if isinstance(scale, int):
+                integer(name, scale)
         fields = {
             field.name: integer(field.name, value, 32) if field.type is int else value
             for field, value in zip(dataclasses.fields(self), vars(self).values(), strict=True)
@@ -58,7 +62,7 @@ class _Param:
         if self.mlaVHeadSize < 0:
             raise AscendError(f"{_NAME}: mlaVHeadSize is {self.mlaVHeadSize}, but needs to be at least 0")
         fields |= {name: bool(fields[name]) for name in ("batchRunStatusEnable", "hasQuantOffset")}
-        fields |= {"qkScale": float(self.qkScale), "rsv": [int(any(self.rsv))]}
+        fields |= {"qkScale": float(self.qkScale), "qScale": float(self.qScale), "rsv": [int(any(self.rsv))]}
         return _core.PagedAttentionParam(*fields.values())
 
 
@@ -73,6 +77,17 @@ def _dequantisation(tensors: dict[str, AnyArray], kv_heads: int) -> dict[str, An
         if offset is not None:
             options[f"{side}_zero"] = -cast(offset, library.float32).reshape(kv_heads, -1)
     return options
+
+
+def _without_zero_scales(options: dict[str, Any]) -> AnyArray:
+    """Our kernel refuses a scale of 0, so a tiny one takes its place. Returns where the values' were 0."""
+    is_zero = None
+    for name in "key_scale", "value_scale":
+        scale, is_zero = options[name], None
+        if is_array(scale) and not scale.all():
+            is_zero = scale == 0
+            options[name] = library_of(scale).where(is_zero, 2.0**-80, cast(scale, library_of(scale).float32))
+    return is_zero
 
 
 def _all_int8(tensors: dict[str, AnyArray]) -> dict[str, Any]:
@@ -98,6 +113,7 @@ class PagedAttentionOperation:
             raise TypeError(f"{_NAME}: {min(unknown)} is not one of {', '.join(_Param.__annotations__)}")
         self._param = _Param(**param)
         self._rules = _core.PagedAttentionOperation(self._param.for_rules(), profile_number(profile))
+        self._rounds_as_chip = profile != "any" and self._param.quantType > _DEQUANT
         self._nz = profile in NZ_PROFILES
         self._names = self._rules.input_names()
         self._readings = [(n, self._nz and n in _NZ_INPUTS, n in _HOST_INPUTS) for n in self._names]
@@ -190,25 +206,41 @@ class PagedAttentionOperation:
         if rows < query.shape[0]:
             query, out = query[:rows], out[:rows]
 
-        if p.maskType and rows:
+        scale = p.qkScale * (p.qScale or 1)
+        is_causal = p.maskType in (_masks.MASK_FREE, _masks.NORM_COMPRESS)
+        if is_causal:
             mask = tensors["mask"]
-            batch = _masks.Batch(p.headNum, counts, lengths, rows)
+            is_nz = mask.shape[-1] == 16
+            square = mask[0].swapaxes(0, 1).reshape(mask.shape[2], -1) if is_nz else mask
+            require_triangle(_NAME, "mask", square, square.shape[-1])
+        elif p.maskType and rows:
+            mask, batch = tensors["mask"], _masks.Batch(p.headNum, counts, lengths, rows)
+            # Other features change the scores or the mask's meaning, and are for decode.
+            is_plain = not (self._nz or p.mlaVHeadSize or p.quantType or p.compressType or p.scaleType)
+            is_causal = (
+                is_plain
+                and p.maskType == _masks.SPEC
+                and _masks.is_only_causal(
+                    mask, batch, lambda: abs(scale) * _masks.score_bound(query, keys, tables, lengths)
+                )
+            )
+        if p.maskType and rows and not is_causal:
             options["mask"] = (_masks.from_nz if self._nz else _masks.from_nd)(mask, p.maskType, batch)
             if p.mlaVHeadSize and p.calcType and p.maskType == _masks.SPEC and "bfloat16" in str(mask.dtype):
                 options["mask"] = options["mask"] * -3e38  # in this case alone, ATB's mask has 1 for hidden
+        is_zero = None
         if p.quantType:
             options |= _dequantisation(tensors, kv_heads) if p.quantType == _DEQUANT else _all_int8(tensors)
-        attnkit.paged_attention(
-            query,
-            keys,
-            values,
-            block_tables=tables,
-            context_lens=context_lens,
-            scale=p.qkScale,
-            causal=False,
-            sequence_scale=tensors.get("logN"),
-            slot_bias=tensors.get("razorOffset"),
-            out=out,
-            **options,
-        )
+            is_zero = _without_zero_scales(options)
+        options |= {"block_tables": tables, "context_lens": context_lens, "out": out}
+        options |= {"scale": scale, "causal": is_causal}
+        options |= {"sequence_scale": tensors.get("logN"), "slot_bias": tensors.get("razorOffset")}
+        if self._rounds_as_chip and rows:
+            attnkit.plan(attnkit.paged_attention, query, keys, values, **options)  # for its checks
+            attend_in_tiles(query, keys, values, lengths, tensors | options)
+        else:
+            attnkit.paged_attention(query, keys, values, **options)
+        if is_zero is not None:
+            by_head = is_zero[indices(query, range(p.headNum)) // (p.headNum // len(is_zero))]
+            out[:, library_of(out).broadcast_to(by_head, out.shape[1:])] = 0
         return rows

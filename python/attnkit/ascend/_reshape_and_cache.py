@@ -1,6 +1,6 @@
 """ATB's ReshapeAndCacheOperation, which fills the caches that PagedAttentionOperation reads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attnkit
@@ -9,10 +9,12 @@ from attnkit._arrays import AnyArray
 from attnkit.ascend import _layouts
 from attnkit.ascend._contracts import (
     NZ_PROFILES,
+    AscendError,
     describe,
     integer,
     profile_number,
     refuse_descriptions,
+    refuse_or_warn,
     with_ascend_errors,
 )
 
@@ -22,7 +24,11 @@ BYPASS, NZ = 1, 2
 class ReshapeAndCacheOperation:
     """``op(*inputs)`` writes the caches among its inputs in place, and returns them."""
 
-    def __init__(self, profile: str = "910B", *, compressType: int = 0, kvCacheCfg: int = 0) -> None:
+    def __init__(
+        self, profile: str = "910B", *, compressType: int = 0, kvCacheCfg: int = 0, rsv: Sequence[int] = ()
+    ) -> None:
+        if any(rsv):
+            raise AscendError("ReshapeAndCacheOperation: an rsv byte is not 0 (rule C1)", rule="C1")
         param = integer("compressType", compressType, 32), integer("kvCacheCfg", kvCacheCfg, 32)
         self._rules = _core.ReshapeAndCacheOperation(*param, profile_number(profile))
         self._nz = profile in NZ_PROFILES or kvCacheCfg == NZ
@@ -36,26 +42,28 @@ class ReshapeAndCacheOperation:
 
     def infer_shape(self, inputs: Sequence[Any]) -> list[dict[str, Any]]:
         layout = "fractal_nz" if self._nz else "nd"
-        return [
-            {"shape": x.shape, "dtype": x.dtype, "format": layout} for x in self._check(inputs)[self._caches]
-        ]
+        caches = self._check(inputs)[self._caches]
+        return [{"shape": x.shape, "dtype": x.dtype, "format": layout} for x in caches]
 
     def setup(self, inputs: Sequence[Any], outputs: Sequence[Any] = ()) -> int:
-        """The outputs are the caches among the inputs, and are not read. Returns 0 bytes of workspace."""
-        self._check(inputs)
+        """Any outputs have to be like the caches among the inputs. Returns 0 bytes of workspace."""
+        self._check(inputs, outputs)
         return 0
 
     def execute(
         self, inputs: Sequence[AnyArray], outputs: Sequence[AnyArray] = (), workspace: Any = None
     ) -> None:
-        self(*inputs)
+        self._write(inputs, outputs)
+
+    def __call__(self, *inputs: AnyArray) -> tuple[AnyArray, ...]:
+        return self._write(inputs, ())
 
     @with_ascend_errors
-    def __call__(self, *inputs: AnyArray) -> tuple[AnyArray, ...]:
-        self._check(inputs)
+    def _write(self, inputs: Sequence[AnyArray], outputs: Sequence[AnyArray]) -> tuple[AnyArray, ...]:
+        self._check(inputs, outputs)
         refuse_descriptions("ReshapeAndCacheOperation", inputs)
         tensors = dict(zip(self._names, inputs, strict=True))
-        key, caches = tensors["key"], inputs[self._caches]
+        key, caches = tensors["key"], tuple(inputs[self._caches])
         heads = key.shape[1]
         views = [_layouts.from_nz(cache, heads) for cache in caches] if self._nz else caches
         write = {
@@ -79,8 +87,17 @@ class ReshapeAndCacheOperation:
         )
         return caches
 
-    def _check(self, inputs: Sequence[Any]) -> list[_core.Description]:
+    def _check(self, inputs: Sequence[Any], outputs: Sequence[Any] = ()) -> list[_core.Description]:
         names = self._names if len(inputs) == len(self._names) else ["an input"] * len(inputs)
-        described = [describe(name, x) for name, x in zip(names, inputs, strict=True)]
-        self._rules.setup(described)
+        described = [self._described(name, x) for name, x in zip(names, inputs, strict=True)]
+        caches = [self._described("outputCache", x) for x in outputs] or described[self._caches]
+        try:
+            self._rules.setup(described, caches)
+        except AscendError as error:
+            refuse_or_warn(error, lambda: self._rules.setup_leniently(described))
         return described
+
+    def _described(self, name: str, x: Any) -> _core.Description:
+        """A cache has this operation's format, unless it is a description that names another."""
+        is_nz = self._nz and name.endswith("Cache")
+        return describe(name, {"format": "fractal_nz", **x} if is_nz and isinstance(x, Mapping) else x, is_nz)

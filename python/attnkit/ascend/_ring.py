@@ -1,8 +1,20 @@
-"""CANN's RingAttentionUpdate."""
+"""CANN's RingAttentionUpdate and AttentionUpdate, which merge attention over parts of the keys."""
 
+import math
+from collections.abc import Sequence
+
+import attnkit
 from attnkit._arrays import AnyArray
 from attnkit._ops import training_operators
-from attnkit.ascend._contracts import check_cann, with_ascend_errors
+from attnkit.ascend._contracts import (
+    check_cann,
+    require,
+    require_mode,
+    require_of_chip,
+    require_shape,
+    require_tensors,
+    with_ascend_errors,
+)
 
 
 @with_ascend_errors
@@ -48,3 +60,35 @@ def npu_ring_attention_update(
         sequence_starts=actual_seq_qlen if layout == "TND-head-major" else None,
     )
     return results.out, results.softmax_max, results.softmax_sum
+
+
+@with_ascend_errors
+def npu_attention_update(
+    lse: Sequence[AnyArray], local_out: Sequence[AnyArray], update_type: int
+) -> tuple[AnyArray, AnyArray]:
+    """Merges parts [R, D] by their log-sum-exps [R]. Only ``update_type`` 1 returns the merged one too."""
+    op = "npu_attention_update"
+    require_mode(op, "update_type", update_type, 0, 1)
+    if not all(isinstance(x, list | tuple) or getattr(x, "ndim", 0) for x in (lse, local_out)):
+        raise TypeError(f"{op}: lse and local_out need to be lists of tensors, or stacks of them")
+    require(
+        len(lse) == len(local_out) > 0, f"{op}: lse and local_out need the same number of parts, at least 1"
+    )
+    for part_lse, part in zip(lse, local_out, strict=True):
+        require_tensors(op, lse=part_lse, local_out=part)
+        require_shape(
+            op, "local_out", part, *(local_out[0].shape if local_out[0].ndim == 2 else (None, None))
+        )
+        require_shape(op, "lse", part_lse, len(part))
+    width = local_out[0].shape[1]
+    fits = len(lse) <= 16 and width % 8 == 0 and width <= 512
+    require_of_chip(fits, f"{op}: it takes up to 16 parts, whose head size is 8, 16, ... or 512")
+    # An NPU's attention gives +inf, where we give -inf, for a row that sees no key.
+    totals = [x.masked_fill(x == math.inf, -math.inf) for x in lse]
+    dtype = local_out[0].dtype
+    # Between merges the sum stays in fp32, so that it is rounded once.
+    parts = [x.float() for x in local_out] if len(lse) > 2 else local_out
+    out, total = parts[0].clone() if len(lse) == 1 else parts[0], totals[0]
+    for part, part_lse in zip(parts[1:], totals[1:], strict=True):
+        out, total = attnkit.merge_attention(out, total, part, part_lse)
+    return out.to(dtype), total if update_type else None

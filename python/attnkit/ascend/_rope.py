@@ -3,11 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 import attnkit
 from attnkit._arrays import AnyArray, dense_copy, empty, indices
 from attnkit.ascend._contracts import check_cann, with_ascend_errors
 
 Outputs = tuple[AnyArray, AnyArray, AnyArray, AnyArray, AnyArray]
+
+
+def _shaped(x: AnyArray, *shape: int) -> AnyArray:
+    """A view costs as much as rotating a token, so none is made that is not needed."""
+    return x if x.shape == shape else x.reshape(*shape)
+
+
+def _split(heads: AnyArray, query_heads: int, kv_heads: int) -> Sequence[AnyArray]:
+    if isinstance(heads, np.ndarray):
+        return np.split(heads, [query_heads, query_heads + kv_heads], 1)
+    parts: Sequence[AnyArray] = heads.split_with_sizes((query_heads, kv_heads, kv_heads), 1)
+    return parts
 
 
 def _write(
@@ -17,23 +31,23 @@ def _write(
     query_heads, (kv_heads, channels) = shapes["q"][-2], shapes["k"][-2:]
     sequences, each = qkv.shape[0], qkv.shape[1] if qkv.ndim == 3 else 1
     tokens = sequences * each
-    slots = inputs["indice"].reshape(-1)
+    slots = inputs["indice"].reshape(-1) if inputs["indice"].ndim != 1 else inputs["indice"]
     if not paged:  # a sequence's cache is one page
         first = [b * key_cache.shape[1] + row for b, row in enumerate(slots.tolist())]
         slots = indices(qkv, first)
         if each != 1:
             slots = (slots[:, None] + indices(qkv, range(each))).reshape(-1)
     heads = qkv.reshape(tokens, query_heads + 2 * kv_heads, channels)
-    query, key, value = heads[:, :query_heads], heads[:, query_heads:-kv_heads], heads[:, -kv_heads:]
-    cos, sin = inputs["cos"].reshape(tokens, channels), inputs["sin"].reshape(tokens, channels)
+    query, key, value = _split(heads, query_heads, kv_heads)
+    cos, sin = _shaped(inputs["cos"], tokens, channels), _shaped(inputs["sin"], tokens, channels)
     query, key = attnkit.rope_quant_kvcache(
         query, key, value, cos, sin, key_cache, value_cache, slots, **scales
     )
     if kv_output:
         key, value = key.reshape(shapes["k"]), dense_copy(value).reshape(shapes["v"])
     else:
-        key, value = empty(qkv, (0,)), empty(qkv, (0,))
-    return query.reshape(shapes["q"]), key, value, key_cache, value_cache
+        key = value = empty(qkv, (0,))
+    return _shaped(query, *shapes["q"]), key, value, key_cache, value_cache
 
 
 @with_ascend_errors
@@ -86,10 +100,11 @@ def npu_rope_quant_kvcache(
     """
     inputs = {"qkv": x, "cos": cos, "sin": sin, "k_cache": k_cache, "v_cache": v_cache, "indice": indices}
     inputs |= {"scale_k": scale_k, "scale_v": scale_v, "offset_k": offset_k, "offset_v": offset_v}
+    cache_mode = cache_mode.lower() if isinstance(cache_mode, str) else cache_mode
     attributes = {"layout": input_layout, "cache_mode": cache_mode, "quant_mode": quant_mode}
     shapes = check_cann("npu_rope_quant_kvcache", inputs, size_splits=size_splits, **attributes)
     scales = {"key_scale": scale_k, "value_scale": scale_v}
     if offset_k is not None and offset_v is not None:
         scales |= {"key_zero": offset_k, "value_zero": offset_v}
-    scales = {name: scale.reshape(shapes["k"][-2:]) for name, scale in scales.items()}
+    scales = {name: _shaped(scale, *shapes["k"][-2:]) for name, scale in scales.items()}
     return _write(inputs, shapes, cache_mode == "page", bool(kv_output), **scales)

@@ -1,10 +1,11 @@
 """CANN's shapes and plans, from descriptions alone."""
 
+import functools
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-from attnkit.ascend._contracts import AscendError, cann_call, get_profile, integer, profile_number
+from attnkit.ascend._contracts import AscendError, cann_call, integer, shapes_of
 
 PLATFORMS: Mapping[str, Mapping[str, int]] = MappingProxyType(
     {
@@ -18,7 +19,7 @@ def infer_shape(
     op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None
 ) -> dict[str, list[int]]:
     """Each output's shape, for a CANN operator's inputs by name: tensors, descriptions or None."""
-    return dict(cann_call(op, inputs, attrs or {}).infer_shape(profile_number(get_profile())))
+    return shapes_of(cann_call(op, inputs, attrs or {}))
 
 
 def tiling(
@@ -31,11 +32,12 @@ def tiling(
 
     Args:
         op: rope_quant_kvcache, ring_attention_update, lightning_indexer or fused_floyd_attention_grad.
-        platform: a name in ``PLATFORMS``, or a mapping like those.
+        platform: a name in ``PLATFORMS``, or a mapping like those, which gets the 950's plans.
 
     Returns:
         ``tiling_key`` (None where CANN sets none), ``block_count``, ``workspace`` and ``fields``; each core's
-        ``work`` in ``work_unit``; and ``inferred``, which lists the keys that CANN's source does not state.
+        ``work`` in ``work_unit``; the ``requests`` that CANN makes of its library's own planners; and
+        ``inferred``, which lists the keys that CANN's source does not state.
     """
     chip = PLATFORMS.get(platform) if isinstance(platform, str) else platform
     names = PLATFORMS["910B"].keys()
@@ -44,9 +46,10 @@ def tiling(
             f"platform is {platform!r}, but needs to be {' or '.join(PLATFORMS)}, "
             f"or to give {', '.join(names)}"
         )
-    plan = cann_call(op, inputs, attrs or {}).tiling(*(integer(name, chip[name]) for name in names))
+    vector_cores, cube_cores, ub_bytes = (integer(name, chip[name]) for name in names)
+    plan = cann_call(op, inputs, attrs or {}).tiling(vector_cores, cube_cores, ub_bytes, platform == "910B")
     fields: dict[str, Any] = {}
     for path, value in plan["fields"]:
-        group, _, name = path.rpartition(".")
-        (fields.setdefault(group, {}) if group else fields)[name] = value
-    return plan | {"fields": fields}
+        *groups, name = path.split(".")
+        functools.reduce(lambda outer, group: outer.setdefault(group, {}), groups, fields)[name] = value
+    return plan | {"requests": fields.pop("requests", {}), "fields": fields}

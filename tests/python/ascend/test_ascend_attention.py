@@ -15,6 +15,7 @@ from atb_cases import (
 )
 from drawing import as_numpy, same_bits
 from error_bounds import assert_within
+from recorder import Recorder
 
 from attnkit import ascend
 
@@ -154,6 +155,7 @@ def test_the_profile_decides_the_layout_of_the_functions(profile):
         ("310P", torch.float16, torch.float16, 16),
     ],
 )
+@pytest.mark.filterwarnings("ignore:an NPU would refuse")
 def test_reshape_and_cache(isa, profile, chip, key_dtype, value_dtype, key_group):
     profile(chip)
     slots = int32([47, -1, 3, 16, 4])
@@ -195,3 +197,89 @@ def test_compressing_writes(isa, merges):
     assert op.infer_shape(inputs) == [{"shape": [6, 16, 1, 32], "dtype": "float16", "format": "nd"}] * 2
     op.execute(inputs, inputs[2:4], op.setup(inputs, inputs[2:4]))
     torch.testing.assert_close(caches, wanted, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("side", ["kDescale", "vDescale"])
+def test_a_descale_of_0_makes_its_channel_0(side):
+    call = Call(param={"quantType": DEQUANT}, dtype=BF16)
+    inputs = call.logical()
+    inputs[side][::3] = 0
+    result, exact = call.operation()(*inputs.values()), call.exact(inputs)
+    assert_close(result, exact, call)
+    assert not result[exact == 0].any()
+
+
+@pytest.mark.parametrize(("chip", "wanted"), [("910B", 0), ("any", 12.06)])
+def test_the_chips_round_int8_probabilities_in_their_own_tiles(chip, wanted):
+    """The last of 128 keys scores 6 above the rest. In its tile they round to 0, and in another not."""
+    keys, values = torch.zeros(2, 1, 128, 1, 32, dtype=torch.int8)
+    keys[0, -1, 0, 0], values[0, :64] = 6, 100
+    op = ascend.PagedAttentionOperation(chip, headNum=1, kvHeadNum=1, quantType=3, outDataType=1)
+    query, scale = torch.ones(1, 1, 32, dtype=torch.int8), torch.ones(1)
+    out = op(query, keys, values, torch.zeros(1, 1).int(), torch.tensor([128]).int(), scale, scale)
+    assert out.unique().tolist() == [pytest.approx(wanted, abs=0.01)]
+
+
+def test_the_batch_is_that_of_the_lengths():
+    call = Call()
+    query, *others = call.logical().values()
+    out = torch.full((4, 4, 32), 7.0).half()
+    ascend._npu_paged_attention(torch.cat([query, query[:1]]), *others[:2], *HEADS, *others[2:], out)
+    assert same_bits(out[:3], call.operation()(query, *others))
+    assert (out[3] == 7).all()
+
+
+@pytest.mark.parametrize(("factor", "scale"), [(0, 0.25), (1, 0.25), (-0.5, -0.125)])
+def test_q_scale_multiplies_the_query_unless_it_is_0(factor, scale):
+    call = Call(param={"qkScale": scale})
+    inputs = call.logical()
+    assert_close(Call(param={"qScale": factor}).operation()(*inputs.values()), call.exact(inputs), call)
+
+
+def test_the_mask_free_mask_stands_for_causality():
+    call = Call("310P", {"maskType": 3, "calcType": 1}, (131, 1, 130), mask="TW", slots=128)
+    inputs = call.logical()
+    positions = torch.tensor([128, 129, 130, 0, 128, 129])
+    inputs["mask"] = (torch.arange(134) > positions[:, None]).half() * -60000
+    triangle = (torch.ones(1, 128, 128).triu(1).half() * -60000).view(1, 128, 8, 16).transpose(1, 2)
+    op = ascend.PagedAttentionOperation("310P", **call.param | {"maskType": 4})
+    assert_close(op(*(call.stored(inputs) | {"mask": triangle}).values()), call.exact(inputs), call)
+
+
+def with_entry(row, column, value):
+    def change(inputs):
+        inputs["mask"][row, column] = value
+
+    return change
+
+
+def with_a_key_that_outscores_the_mask(inputs):
+    inputs["query"][:] = 40
+    inputs["keyCache"][inputs["blockTables"][0, 1], 15] = 40
+
+
+@pytest.mark.parametrize(
+    ("change", "is_causal"),
+    [
+        (with_entry(0, 31, -torch.inf), True),
+        (with_entry(9, 2, -1), False),
+        (with_entry(9, 21, 0.5), False),
+        (with_entry(9, 22, 0), False),
+        (with_entry(0, 31, -3), False),
+        (with_entry(20, 15, -10000), False),
+        (with_a_key_that_outscores_the_mask, False),
+    ],
+)
+def test_a_mask_is_dropped_only_if_it_is_exactly_causal(monkeypatch, change, is_causal):
+    monkeypatch.setattr("attnkit.ascend._masks._LEAST_WORK_TO_LOOK", 0)
+    monkeypatch.setattr("attnkit.ascend._masks._ROWS_AT_ONCE", 8)
+    call = Call(param={"maskType": 3, "calcType": 1}, lengths=(32, 16), queries=(20, 1), mask="TW")
+    inputs, positions = call.logical(), torch.tensor([*range(12, 32), 15])
+    inputs["mask"] = (torch.arange(35) > positions[:, None]).half() * -10000
+    change(inputs)
+    with Recorder() as recorder:
+        result = call.operation()(*inputs.values())
+    assert_close(result, call.exact(inputs), call)
+    assert np.array_equal(call.operation()(*map(as_numpy, inputs.values())), as_numpy(result))
+    (_, arguments, _), *_ = recorder.calls
+    assert any(isinstance(x, torch.Tensor) and x.shape[-1:] == (35,) for x in arguments) != is_causal

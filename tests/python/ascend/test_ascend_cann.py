@@ -14,6 +14,9 @@ from training_cases import FLOYD_OPERANDS
 
 from attnkit import ascend
 
+# Some of these small calls are past limits that only a strict check refuses.
+pytestmark = pytest.mark.filterwarnings("ignore:an NPU would refuse")
+
 
 def check_rope(results, call, slots, offsets):
     heads = call["x"].double().reshape(len(slots), 7, 32)
@@ -203,8 +206,8 @@ MATHS = {
     "a scale or an offset": rope(scale_v=torch.ones(32)),
     "cache_mode": rope(cache_mode="paged"),
     "only static": rope(quant_mode=1),
-    "differ in sequences": rope(
-        **dict.fromkeys(("k_cache", "v_cache"), zeros(4, 9, 2, 32, dtype=torch.int8))
+    "fewer sequences than qkv": rope(
+        **dict.fromkeys(("k_cache", "v_cache"), zeros(2, 9, 2, 32, dtype=torch.int8))
     ),
     "one integer for each": rope(indices=int32([1, 2])),
     "leaves its sequence's cache": rope(indices=int32([1, 9, 2])),

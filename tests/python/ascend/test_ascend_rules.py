@@ -24,6 +24,8 @@ CREATION = [
     ("C2", MATHS, "310P", {"kvHeadNum": -1}),
     ("C2", MATHS, "910A", {"kvHeadNum": 3}),
     *(("C3", CHIP, "310P", param) for param in (DYNAMIC, KVHEAD, MLA, INT8)),
+    ("C3", CHIP, "910B", {"maskType": 5}),
+    ("C4", CHIP, "910A", {"maskType": 4}),
     *(("C4", CHIP, "910A", param) for param in ({"maskType": SPEC}, {"calcType": 1}, LOG_N, BNSD)),
     ("C5", MATHS, "910B", {"compressType": 3}),
     ("C5", MATHS, "310P", {"scaleType": 2}),
@@ -40,7 +42,7 @@ CREATION = [
     ("C15", CHIP, "910B", MLA | MULTI | {"maskType": NORM}),
     ("C16", CHIP, "910B", MLA | {"headNum": 1, "kvHeadNum": 0}),
     ("C17", CHIP, "910B", {"mlaVHeadSize": 577}),
-    *(("X3", MATHS, "910B", {name: 4}) for name in ("maskType", "quantType", "inputLayout")),
+    *(("X3", MATHS, "910B", {name: 6}) for name in ("maskType", "quantType", "inputLayout")),
 ]
 
 
@@ -64,6 +66,10 @@ def holding(*values):
 
 def on(param, **others):
     return Call(param=param, **others)
+
+
+def mask_free(**others):
+    return Call("310P", {"maskType": 4, "calcType": 1}, mask="TW", **others)
 
 
 def both_caches(*shape):
@@ -127,6 +133,10 @@ SETUP = [
     ("X7", DIM, MATHS, Call(), {"blockTables": shaped(2, 5)}),
     ("X8", DIM, MATHS, on(DYNAMIC), {"batchRunStatus": holding(1, 1)}),
     ("X8", DIM, MATHS, SPEC_CALL, {"qSeqLens": holding(3, 3)}),
+    ("I16", DIM, CHIP, on({"maskType": 4}, mask="1W"), {"mask": shaped(1, 8, 128, 16)}),
+    ("I17", DIM, MATHS, mask_free(), {}),
+    ("I18", PARAM, CHIP, mask_free(), {"mask": shaped(1, 8, 128, 16)}),
+    ("K9", PARAM, CHIP, mask_free(slots=128), {"mask": shaped(1, 8, 128, 16)}),
     ("X9", PARAM, MATHS, Call(), {"contextLens": holding(37, 5, 81)}),
     ("X9", PARAM, MATHS, Call(), {"contextLens": holding(37, -5, 70)}),
     ("X10", PARAM, MATHS, SPEC_CALL, {"contextLens": holding(2, 5, 70)}),
@@ -225,11 +235,65 @@ def test_reshape_and_cache(rule, status, chip, param, changes):
     assert (caught.value.rule, caught.value.status) == (rule, status)
 
 
+NZ_CACHE, CODES = shaped(4, 4, 16, 16), {"dtype": "int8"}
+STRICT_WRITES = [
+    ("R4", MATCH, "910B", {}, {"key": {"format": "fractal_nz"}}),
+    ("R4", MATCH, "310P", {}, {"keyCache": NZ_CACHE | {"format": "nd"}, "valueCache": NZ_CACHE}),
+    (
+        "R4",
+        MATCH,
+        "910B",
+        {"kvCacheCfg": 2},
+        {"keyCache": NZ_CACHE, "value": CODES, "valueCache": NZ_CACHE | CODES},
+    ),
+    (
+        *("R4", MATCH, "910B", RAZOR),
+        dict.fromkeys(("key", "value"), CODES)
+        | dict.fromkeys(CACHES, CODES | shaped(4, 16, 1, 32))
+        | {"slotMapping": shaped(2)},
+    ),
+    (
+        "R9",
+        DIM,
+        "310P",
+        {},
+        {"keyCache": NZ_CACHE, "value": shaped(5, 2, 16), "valueCache": shaped(4, 2, 16, 16)},
+    ),
+    ("R10", DIM, "910B", {}, {"output": shaped(4, 16, 2, 16)}),
+    ("R10", MATCH, "910B", {}, {"output": CODES}),
+]
+
+
+@pytest.mark.parametrize(("rule", "status", "chip", "param", "changes"), STRICT_WRITES)
+def test_what_the_first_release_computed_warns_unless_strict(set_strict, rule, status, chip, param, changes):
+    op = ascend.ReshapeAndCacheOperation(chip, **param)
+    shapes = {
+        "key": [5, 2, 32],
+        "value": [5, 2, 32],
+        "slotMapping": [5],
+        "wins": [2],
+        "seqLen": [1],
+        **CACHES,
+    }
+    inputs = [
+        {"shape": shapes.get(name, [2]), "dtype": "float16" if name.startswith(("key", "value")) else "int32"}
+        | changes.get(name, {})
+        for name in op.input_names
+    ]
+    outputs = [inputs[2], inputs[3] | changes.get("output", {})]
+    with pytest.warns(UserWarning, match=f"an NPU would refuse this call.*rule {rule},"):
+        assert op.setup(inputs, outputs) == 0
+    set_strict(True)
+    with pytest.raises(ascend.AscendError) as caught:
+        op.setup(inputs, outputs)
+    assert (caught.value.rule, caught.value.status) == (rule, status)
+
+
 def test_every_numbered_rule_is_tested_and_documented():
     root = pathlib.Path(__file__).parents[3]
     source = "".join(path.read_text() for path in root.glob("src/ascend/*.cpp"))
     rules = set(re.findall(r'"([CGISKXR]\d+)"', source))
-    assert rules == {row[0] for row in CREATION + SETUP + WRITES}
+    assert rules == {row[0] for row in CREATION + SETUP + WRITES + STRICT_WRITES}
     assert rules <= set(re.findall(r"\b[CGISKXR]\d+\b", (root / "docs/ascend.md").read_text()))
 
 

@@ -99,7 +99,7 @@ def assert_each_raises(routes, function, x, error, message):
             route(function, x)
 
 
-@pytest.mark.parametrize("name", [*SERVING, "rope_quant_kvcache"])
+@pytest.mark.parametrize("name", ["paged_attention", "sparse_attention", "rope_quant_kvcache"])
 def test_a_serving_operator_has_no_gradient(name):
     routes = dict(BACKWARD_ROUTES)
     if name in SERVING:

@@ -5,7 +5,8 @@ import inspect
 
 import pytest
 import torch
-from ascend_entry_points import ENTRY_POINTS
+from ascend_entry_points import ENTRY_POINTS, draw_paged_operation, run_paged_operation
+from atb_cases import CALLS
 from drawing import Draw
 from recorder import Recorder
 
@@ -49,6 +50,15 @@ def reached():
         (entry_name, entry.function, entry.draw_within(Draw(seed), 30_000))
         for entry_name, entry in ENTRY_POINTS.items()
         for seed in range({"paged_attention": 120, "rope_quant_kvcache": 80}.get(entry_name, 20))
+    ]
+    calls += [
+        (
+            "ascend.PagedAttentionOperation",
+            run_paged_operation,
+            draw_paged_operation(Draw(0), case) | {"profile": "any"},
+        )
+        for case in CALLS.values()
+        if case.qkv
     ]
     calls.append(("floydnet.pivotal_attention", train_with_floydnets_options, {}))
     ascend.set_profile("any")

@@ -148,9 +148,10 @@ def _one_seed_for_the_operator_and_the_reference(monkeypatch):
 
 
 def test_every_operator_is_in_the_table():
-    """The others compute nothing."""
+    """The others compute nothing. test_torch_npu_refusals.py accounts for torch_npu's functions."""
     others = {"check_errors", "isa", "plan", "Plan", "PLATFORMS", "AscendError", "get_profile", "set_profile"}
-    others |= {"infer_shape", "tiling", "_npu_paged_attention_get_workspace", "override_sdpa"}
+    others |= {"infer_shape", "tiling", "override_sdpa", "emulate_npu", "set_strict"}
+    others |= {name for name in ascend.__all__ if "npu_" in name}
     names = {*attnkit.__all__} - others | {f"ascend.{name}" for name in {*ascend.__all__} - others}
     assert names <= ENTRY_POINTS.keys()
 

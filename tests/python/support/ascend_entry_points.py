@@ -18,7 +18,9 @@ ATB_INPUTS = {name for call in CALLS.values() for name in call.operation().input
 def draw_paged_operation(draw, case=None):
     case = case or draw.choice(list(CALLS.values()))
     out = junk((sum(case.counts), case.heads, case.value_size), case.dtype)
-    return {"profile": case.profile, **case.param, **case.stored(case.logical()), "out": out}
+    # An all-int8 call runs on the kernels under "any", and in array operations under a chip's profile.
+    profile = "any" if case.qkv and draw.sometimes(0.7) else case.profile
+    return {"profile": profile, **case.param, **case.stored(case.logical()), "out": out}
 
 
 def parameters_and_inputs(call):

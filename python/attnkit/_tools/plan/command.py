@@ -103,7 +103,7 @@ def _print(plan: dict[str, Any]) -> None:
         (name.replace("_", " "), f"{value}{' (inferred)' * (name in plan['inferred'])}")
         for name, value in summary.items()
     ]
-    sections = [[*head, *_bars(plan["work"])], list(_field_rows(plan["fields"]))]
+    sections = [[*head, *_bars(plan["work"])], list(_field_rows(plan["fields"] | plan.get("requests", {})))]
     width = max(len(name) for rows in sections for name, _ in rows)
     print("\n\n".join("\n".join(f"{name:{width}}  {value}" for name, value in rows) for rows in sections))
 
