@@ -17,7 +17,7 @@ CONFIGURE_VARIANT = $(BIN)/cmake -S . -G Ninja -DATTNKIT_CUDA=OFF -DATTNKIT_BUIL
 SANITIZED_PYTEST = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --capture=sys
 
-.PHONY: install demo configure test-build test test-stand-in test-sanitized test-emulated test-arm test-packages \
+.PHONY: install demo configure test-build test test-stand-in test-amx test-sanitized test-emulated test-arm test-packages \
   vllm-environment test-vllm cuda-package cuda gpu-check lint release-check
 
 install: .venv/installed
@@ -42,7 +42,7 @@ test-build: configure
 test: test-build
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
 	$(BIN)/pytest
-	$(MAKE) test-stand-in
+	$(MAKE) test-stand-in test-amx
 
 # The kernels' tests again, with a quarter of the seeds, on the CUDA kernels as compiled for the host.
 test-stand-in: CORE = $(wildcard $(BUILD)/tests/cuda/_core*.so)
@@ -50,6 +50,13 @@ test-stand-in: export ATTNKIT_SEED_FACTOR ?= 0.25
 test-stand-in:
 	$(if $(CORE),ATTNKIT_TEST_CORE=$(CORE) ATTNKIT_TEST_CUDA=stand-in $(SANITIZED_PYTEST) $(KERNEL_TESTS) \
 	  $(PYTEST_FLAGS),@echo "This build has no stand-in for a GPU.")
+
+# The same on the AMX kernels, with a stand-in for their instructions.
+test-amx: CORE = $(wildcard $(BUILD)/tests/emulation/amx/_core*.so)
+test-amx: export ATTNKIT_SEED_FACTOR ?= 0.25
+test-amx:
+	$(if $(CORE),ATTNKIT_TEST_CORE=$(CORE) $(BIN)/pytest -k amx -m 'not large' $(KERNEL_TESTS) $(PYTEST_FLAGS), \
+	  @echo "This build has no stand-in for AMX.")
 
 # The kernels differ mainly in their lanes, so the narrowest and the widest stand for all.
 SANITIZED_ISAS ?= portable|$$($(BIN)/python -c 'import attnkit; print(attnkit.isa())')

@@ -21,7 +21,10 @@ def main() -> int:
     database = json.loads(pathlib.Path(sys.argv[1], "compile_commands.json").read_text())
     own = [e for e in database if any(pathlib.Path(e["file"]).is_relative_to(folder) for folder in folders)]
     # A kernel is checked once, as built for its last instruction set, which has the most code. One of
-    # them is checked for every set, to cover each set's own header.
+    # them is checked for every set and stand-in, to cover each one's own header.
+    own = [
+        e for e in own if "amx_stand_in.dir" not in e["command"] or e["file"].endswith("/formats/rows.cpp")
+    ]
     entries = {
         e["command"] if e["file"].endswith("/formats/rows.cpp") else e["file"]: e for e in own
     }.values()

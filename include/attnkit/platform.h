@@ -8,7 +8,17 @@
 
 namespace attnkit {
 
-enum class Isa : uint8_t { kPortable, kAvx2, kAvx512, kAvx512Bf16, kNeon, kNeonDot, kNeonBf16 };
+enum class Isa : uint8_t {
+  kPortable,
+  kAvx2,
+  kAvx512,
+  kAvx512Bf16,
+  kNeon,
+  kNeonDot,
+  kNeonBf16,
+  kAmx,
+  kNeonMmla
+};
 
 // The name that ATTNKIT_ISA takes.
 ATTNKIT_API std::string_view name_of(Isa isa);

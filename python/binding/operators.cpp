@@ -1,10 +1,11 @@
-// Gives Python each operator of the list: its table, a function that runs it, and one that plans it.
+// Gives Python each operator of the list: its table, and functions that run it, plan it and time it.
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include "arguments.h"
-#include "cpu/runtime/workspace.h"
+#include "cpu/runtime/operators.h"
 #include "gpu.h"
 #include "ops/operator_list.h"
 #include "plans.h"
@@ -71,8 +72,7 @@ void run_call(std::string_view name, void (*unplanned)(const Op&, const Platform
   if (const std::optional<int> gpu = reader.gpu()) return run_on_gpu(op, plan, *gpu);
   if (plan != nullptr) {
     const nb::gil_scoped_release released;
-    const cpu::ThreadWorkspace workspace(plan->workspace_bytes());
-    return run(op, *plan, workspace.memory());
+    return cpu::run_in_kept_workspace(op, *plan);
   }
   const Platform platform = platform_with(reader.threads());
   const nb::gil_scoped_release released;
@@ -92,6 +92,15 @@ OwnedPlan plan_call(std::string_view name, const nb::tuple& objects, std::option
   }()};
 }
 
+template <class Op>
+cpu::ItemTimes time_call(std::string_view name, const nb::tuple& objects, const OwnedPlan& owned) {
+  ArgumentReader reader(name, objects);
+  const Op op = read_call<Op>(reader);
+  if (reader.gpu()) throw nb::value_error("only a call on the CPU has items to time");
+  const nb::gil_scoped_release released;
+  return cpu::time_items(op, owned.plan);
+}
+
 }  // namespace
 
 void add_operators(nb::module_& m) {
@@ -104,7 +113,10 @@ void add_operators(nb::module_& m) {
       [](const nb::tuple& objects, std::optional<int> threads) {                                 \
         return plan_call<Op>(#function, objects, threads);                                       \
       },                                                                                         \
-      nb::arg(), nb::arg().none());
+      nb::arg(), nb::arg().none());                                                              \
+  m.def("time_" #function, [](const nb::tuple& objects, const OwnedPlan& owned) {                \
+    return time_call<Op>(#function, objects, owned);                                             \
+  });
   ATTNKIT_FOR_EACH_OPERATOR(ATTNKIT_ADD)
 #undef ATTNKIT_ADD
   m.attr("TABLES") = tables;

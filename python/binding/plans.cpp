@@ -31,6 +31,7 @@ void add_plans(nb::module_& m) {
   nb::class_<OwnedPlan>(m, "Plan")
       .def_ro("memory", &OwnedPlan::memory)
       .def("workspace_bytes", [](const OwnedPlan& self) { return self.plan.workspace_bytes(); })
+      .def("threads", [](const OwnedPlan& self) { return self.plan.threads(); })
       .def("describe", [](const OwnedPlan& self) { return self.plan.describe(); })
       .def("phases", phases)
       .def("cost_of_threads", [](const OwnedPlan& self) { return cpu_schedule(self).cost_of_threads(); });

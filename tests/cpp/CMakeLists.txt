@@ -13,6 +13,13 @@ attnkit_use_internals(attnkit_tests)
 target_link_libraries(attnkit_tests PRIVATE attnkit GTest::gtest_main)
 add_test(NAME cpp COMMAND attnkit_tests)
 
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  add_executable(attnkit_thread_tests threads_test.cpp)
+  target_link_libraries(attnkit_thread_tests PRIVATE attnkit::attnkit GTest::gtest_main)
+  add_test(NAME threads COMMAND attnkit_thread_tests)
+  set_tests_properties(threads PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+endif()
+
 # It sees only the public headers, as a user's program does.
 add_executable(attnkit_released_tests released_operators_test.cpp released_types_test.cpp)
 target_link_libraries(attnkit_released_tests PRIVATE attnkit::attnkit GTest::gtest_main)

@@ -5,7 +5,7 @@
 #include <numbers>
 
 #include "buffer.h"
-#include "cpu/schedule/latin_order.h"
+#include "cpu/schedule/training/latin_order.h"
 #include "error_of.h"
 
 namespace attnkit::testing {

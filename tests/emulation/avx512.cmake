@@ -2,4 +2,5 @@
 
 set(ATTNKIT_AVX512_FLAGS ${ATTNKIT_AVX2_FLAGS} -Wno-psabi "SHELL:-include ${CMAKE_CURRENT_LIST_DIR}/avx512.h")
 set(ATTNKIT_AVX512_DOT_FLAGS "")
-set_source_files_properties(src/cpu/runtime/platform.cpp PROPERTIES COMPILE_OPTIONS "-D__builtin_cpu_supports(x)=true")
+set_source_files_properties(${PROJECT_SOURCE_DIR}/src/cpu/runtime/cpu_features.cpp
+  PROPERTIES COMPILE_OPTIONS "-D__builtin_cpu_supports(x)=true")

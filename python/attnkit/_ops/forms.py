@@ -3,6 +3,7 @@
 NumPy arrays go straight to the kernel. Tensors go through ``torch.ops.attnkit``, where a form is one schema.
 """
 
+import functools
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -114,6 +115,12 @@ class Form:
         make_plan = getattr(_core, f"plan_{self.operator}")
         native: _core.Plan = make_plan(self._kernel_arguments(*arguments), threads)
         return native
+
+    def item_timer(self, arguments: Sequence[Any], plan: _core.Plan) -> Callable[[], list[list[float]]]:
+        """Returns a function that runs the call on one thread, and gives each item's seconds by phase."""
+        return functools.partial(
+            getattr(_core, f"time_{self.operator}"), self._kernel_arguments(*arguments), plan
+        )
 
     def _define_steps(
         self, table: Sequence[Argument], results: Mapping[str, Callable[..., AnyArray]]

@@ -14,5 +14,6 @@ void reserve_workspace(const Problem& problem, ScheduleOf<Problem>& schedule);
 
 float read_memory(const std::byte* memory, size_t bytes);
 double multiply_in_registers(DType dtype, int64_t steps);
+bool passes_self_check();
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

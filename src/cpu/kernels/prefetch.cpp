@@ -49,7 +49,7 @@ void FetchList::add(const std::byte* start, int64_t bytes, int64_t count, int64_
 
 Prefetcher FetchList::start(int rate) {
   if (streams_ > 0) close();
-  const Prefetcher prefetcher(room_, room_ + closed_, rate);
+  const Prefetcher prefetcher(room_, room_ + closed_, rate, level_);
   closed_ = 0;
   return prefetcher;
 }

@@ -7,10 +7,14 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-// Fetches a line into level 2. The empty statement has a side effect: without one, GCC takes a function that
-// only prefetches for one that does nothing, and drops the calls to it.
-[[gnu::always_inline]] inline void prefetch(const std::byte* address) {
-  __builtin_prefetch(address, 0, 2);
+// The cache that a line is fetched into. The values are the builtin's.
+enum class CacheLevel : uint8_t { kFirst = 3, kSecond = 2 };
+
+// The empty statement has a side effect: without one, GCC takes a function that only prefetches for one that
+// does nothing, and drops the calls to it.
+template <CacheLevel Level = CacheLevel::kSecond>
+[[gnu::always_inline]] inline void prefetch(const void* address) {
+  __builtin_prefetch(address, 0, static_cast<int>(Level));
   asm volatile("");
 }
 
@@ -37,8 +41,8 @@ class Prefetcher {
 
   Prefetcher() = default;
   // At less than the full rate it spreads the same lines over more steps.
-  Prefetcher(const Bundle* bundles, const Bundle* bundles_end, int rate)
-      : following_(bundles), bundles_end_(bundles_end), rate_(rate) {}
+  Prefetcher(const Bundle* bundles, const Bundle* bundles_end, int rate, CacheLevel level)
+      : following_(bundles), bundles_end_(bundles_end), rate_(rate), level_(level) {}
 
   // A loop calls this each time that it has consumed `Bytes`.
   template <int Bytes>
@@ -49,11 +53,7 @@ class Prefetcher {
       end_ = next_ + following_->bytes;
       ++following_;
     }
-    unroll<ceil_div(Bytes, kLeastBytes)>([&](auto line) {
-      unroll<Bundle::kStreams>([&](auto stream) {
-        prefetch(next_ + (stream == 0 ? 0 : following_[-1].offsets[stream]) + line * kCacheLine);
-      });
-    });
+    level_ == CacheLevel::kFirst ? fetch<Bytes, CacheLevel::kFirst>() : fetch<Bytes, CacheLevel::kSecond>();
     next_ += static_cast<uint64_t>(Bytes / Bundle::kStreams * rate_) / kFullRate;
   }
 
@@ -64,17 +64,28 @@ class Prefetcher {
   }
 
  private:
+  template <int Bytes, CacheLevel Level>
+  [[gnu::always_inline]] void fetch() const {
+    unroll<ceil_div(Bytes, kLeastBytes)>([&](auto line) {
+      unroll<Bundle::kStreams>([&](auto stream) {
+        prefetch<Level>(next_ + (stream == 0 ? 0 : following_[-1].offsets[stream]) + line * kCacheLine);
+      });
+    });
+  }
+
   const std::byte* next_ = nullptr;
   const std::byte* end_ = nullptr;
   const Bundle* following_ = nullptr;
   const Bundle* bundles_end_ = nullptr;
   int64_t rate_ = 0;
+  CacheLevel level_ = CacheLevel::kSecond;
 };
 
 // Bundles spans of memory, and leaves out those for which it has no room.
 class FetchList {
  public:
-  FetchList(Bundle* room, int capacity) : room_(room), capacity_(capacity) {}
+  FetchList(Bundle* room, int capacity, CacheLevel level = CacheLevel::kSecond)
+      : room_(room), capacity_(capacity), level_(level) {}
 
   // Adds `count` spans of `bytes`, which lie `stride` apart.
   void add(const std::byte* start, int64_t bytes, int64_t count, int64_t stride);
@@ -88,6 +99,7 @@ class FetchList {
 
   Bundle* room_;
   int capacity_;
+  CacheLevel level_;
   int closed_ = 0;
   int streams_ = 0;  // of the open bundle
 };

@@ -5,10 +5,14 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <chrono>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
+
+#include "cpu/runtime/redzones.h"
 
 namespace attnkit::cpu {
 namespace {
@@ -66,6 +70,49 @@ bool can_start(int count) {
   return started == count;
 }
 
+// The team has the platform's size however few of its threads have work. libgomp would end the others, and
+// PyTorch's next operator would have to start them again.
+void run_phases(std::span<const Phase> phases, int threads, int platform_threads, const Workspace& workspace,
+                TaskFunction function) {
+  const int team = threads > 1 ? usable_threads(platform_threads) : 1;
+  if (team == 1) {
+    [[maybe_unused]] const FloatMode mode;
+    for (int phase = 0; phase < std::ssize(phases); ++phase) {
+      for (int64_t item = 0; item < phases[phase].items; ++item)
+        function({phase, item, workspace.shared, workspace.scratch});
+    }
+    return;
+  }
+  // The phases use the two in turn, so that each is cleared while no thread needs it.
+  struct alignas(kCacheLine) {
+    std::atomic<int64_t> items = 0;
+  } taken[2];
+#pragma omp parallel num_threads(team)
+  {
+    [[maybe_unused]] const FloatMode mode;
+    const int thread = omp_get_thread_num();
+    const int workers = std::min(threads, omp_get_num_threads());
+    for (int phase = 0; phase < std::ssize(phases); ++phase) {
+      if (phase > 0) {
+#pragma omp barrier
+      }
+      if (thread == 0) taken[(phase + 1) % 2].items.store(0, std::memory_order_relaxed);
+      // A thread's first item is the same as in the last call, so its cache may still hold that memory.
+      const int64_t items = phases[phase].items;
+      for (int64_t item = thread; thread < workers && item < items;) {
+        function({phase, item, workspace.shared, workspace.scratch_of(thread)});
+        item =
+            workers + (items > workers ? taken[phase % 2].items.fetch_add(1, std::memory_order_relaxed) : 0);
+      }
+    }
+  }
+}
+
+void clear_redzones(const Schedule& schedule, const Workspace& workspace) {
+  cpu::clear_redzones(workspace.shared, schedule.shared_bytes);
+  cpu::clear_redzones(workspace.scratch, schedule.threads * workspace.scratch_stride);
+}
+
 }  // namespace
 
 int usable_threads(int wanted) {
@@ -80,41 +127,30 @@ void release_threads_for_fork() {
   if (!pool.lost && omp_pause_resource_all(omp_pause_soft) == 0) pool = {.released_for_fork = true};
 }
 
-void execute(const Schedule& schedule, std::span<std::byte> workspace, TaskFunction function,
-             const void* context) {
-  std::byte* shared =
-      workspace.data() + (-reinterpret_cast<uintptr_t>(workspace.data()) % detail::kCacheLine);
-  std::byte* scratch = shared + schedule.shared_bytes;
-  const auto phases = static_cast<int>(schedule.phases.size());
-  const int threads = usable_threads(schedule.threads);
-  if (threads == 1) {
-    [[maybe_unused]] const FloatMode mode;
-    for (int phase = 0; phase < phases; ++phase) {
-      for (int64_t item = 0; item < schedule.phases[phase].items; ++item) {
-        function(context, {phase, item, shared, scratch});
-      }
-    }
-    return;
-  }
-#pragma omp parallel num_threads(threads)
-  {
-    [[maybe_unused]] const FloatMode mode;
-    std::byte* own = scratch + omp_get_thread_num() * schedule.scratch_bytes;
-    for (int phase = 0; phase < phases; ++phase) {
-      if (phase > 0) {
-#pragma omp barrier
-      }
-      const int64_t items = schedule.phases[phase].items;
-      if (items <= threads) {
-        // An item goes to the same thread as in the last call, whose cache may still hold its memory.
-#pragma omp for schedule(static) nowait
-        for (int64_t item = 0; item < items; ++item) function(context, {phase, item, shared, own});
-        continue;
-      }
-#pragma omp for schedule(dynamic) nowait
-      for (int64_t item = 0; item < items; ++item) function(context, {phase, item, shared, own});
-    }
-  }
+void execute(const Schedule& schedule, const Workspace& workspace, TaskFunction function) {
+  run_phases(schedule.phases, schedule.threads, schedule.platform.threads, workspace, function);
+  clear_redzones(schedule, workspace);
+}
+
+ItemTimes execute_and_time(const Schedule& schedule, const Workspace& workspace, TaskFunction function) {
+  ItemTimes times;
+  for (const Phase& phase : schedule.phases) times.emplace_back(phase.items);
+  run_phases(schedule.phases, 1, 1, workspace, [&](const Task& task) {
+    const auto start = std::chrono::steady_clock::now();
+    function(task);
+    times[task.phase][task.item] =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  });
+  clear_redzones(schedule, workspace);
+  return times;
+}
+
+detail::Workers workers_of(int threads) {
+  return {threads, [](const detail::Workers& self, int parts, detail::FunctionRef<int> body) {
+            const Phase phase{"check", parts};
+            run_phases({&phase, 1}, parts, self.threads, {},
+                       [&](const Task& task) { body(static_cast<int>(task.item)); });
+          }};
 }
 
 }  // namespace attnkit::cpu

@@ -2,9 +2,11 @@
 
 // Runs a schedule's items on OpenMP's threads.
 
-#include <span>
+#include <vector>
 
+#include "core/workers.h"
 #include "cpu/runtime/kernel_table.h"
+#include "cpu/runtime/workspace.h"
 
 namespace attnkit::cpu {
 
@@ -17,16 +19,17 @@ int usable_threads(int wanted);
 // any other fork, the thread that made it works alone in the child.
 void release_threads_for_fork();
 
-using TaskFunction = void (*)(const void* context, const Task& task);
+using TaskFunction = detail::FunctionRef<const Task&>;
 
-// `workspace` has the plan's workspace_bytes.
-void execute(const Schedule& schedule, std::span<std::byte> workspace, TaskFunction function,
-             const void* context);
+void execute(const Schedule& schedule, const Workspace& workspace, TaskFunction function);
 
-template <class Body>
-void execute(const Schedule& schedule, std::span<std::byte> workspace, const Body& body) {
-  const auto call = [](const void* context, const Task& task) { (*static_cast<const Body*>(context))(task); };
-  execute(schedule, workspace, call, &body);
-}
+// The seconds that each item of each phase took.
+using ItemTimes = std::vector<std::vector<double>>;
+
+// The same on the calling thread alone, for the benchmark.
+ItemTimes execute_and_time(const Schedule& schedule, const Workspace& workspace, TaskFunction function);
+
+// Lends this many threads to an operator's checks.
+detail::Workers workers_of(int threads);
 
 }  // namespace attnkit::cpu

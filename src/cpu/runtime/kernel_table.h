@@ -3,11 +3,11 @@
 // The kernels of one instruction set, which a run chooses once at its top.
 
 #include "cpu/schedule/attention.h"
-#include "cpu/schedule/attention_grad.h"
-#include "cpu/schedule/floyd.h"
 #include "cpu/schedule/indexer.h"
 #include "cpu/schedule/kv_cache.h"
 #include "cpu/schedule/merge.h"
+#include "cpu/schedule/training/attention_grad.h"
+#include "cpu/schedule/training/floyd.h"
 #include "ops/operator_list.h"
 #include "ops/problems.h"
 
@@ -41,6 +41,8 @@ struct Kernels {
   float (*read_memory)(const std::byte* memory, size_t bytes);
   // Runs the instruction that GEMMs of `dtype` use, and returns the operations done.
   double (*multiply_in_registers)(DType dtype, int64_t steps);
+  // Whether the matrix kernels give the vector kernels' results. Null where there are none.
+  bool (*self_check)();
 };
 
 // Throws Error for an instruction set that this CPU lacks.

@@ -4,13 +4,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
+#include <mutex>
 #include <string>
 
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
-
+#include "cpu/runtime/cpu_features.h"
 #include "cpu/runtime/kernel_table.h"
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): a namespace's name
@@ -22,9 +21,22 @@ ATTNKIT_DECLARE_KERNELS(portable)
 ATTNKIT_DECLARE_KERNELS(avx2)
 ATTNKIT_DECLARE_KERNELS(avx512)
 ATTNKIT_DECLARE_KERNELS(avx512bf16)
+ATTNKIT_DECLARE_KERNELS(amx)
 ATTNKIT_DECLARE_KERNELS(neon)
 ATTNKIT_DECLARE_KERNELS(neondot)
 ATTNKIT_DECLARE_KERNELS(neonbf16)
+ATTNKIT_DECLARE_KERNELS(neonmmla)
+
+#if defined(__x86_64__) && !defined(ATTNKIT_PORTABLE_ONLY)
+#define ATTNKIT_ON_X86(isa) &cpu::isa::kKernels
+#else
+#define ATTNKIT_ON_X86(isa) nullptr
+#endif
+#if defined(__aarch64__) && !defined(ATTNKIT_PORTABLE_ONLY)
+#define ATTNKIT_ON_ARM(isa) &cpu::isa::kKernels
+#else
+#define ATTNKIT_ON_ARM(isa) nullptr
+#endif
 
 namespace attnkit {
 namespace {
@@ -33,35 +45,45 @@ struct IsaEntry {
   std::string_view name;
   Isa isa;
   Isa extends;
+  const cpu::Kernels* kernels;  // null if this build lacks them
 };
 
 // Each family from its slowest to its fastest.
-constexpr IsaEntry kIsas[] = {
-    {"portable", Isa::kPortable, Isa::kPortable}, {"avx2", Isa::kAvx2, Isa::kPortable},
-    {"avx512", Isa::kAvx512, Isa::kAvx2},         {"avx512bf16", Isa::kAvx512Bf16, Isa::kAvx512},
-    {"neon", Isa::kNeon, Isa::kPortable},         {"neondot", Isa::kNeonDot, Isa::kNeon},
-    {"neonbf16", Isa::kNeonBf16, Isa::kNeonDot}};
+constexpr IsaEntry kIsas[] = {{"portable", Isa::kPortable, Isa::kPortable, &cpu::portable::kKernels},
+                              {"avx2", Isa::kAvx2, Isa::kPortable, ATTNKIT_ON_X86(avx2)},
+                              {"avx512", Isa::kAvx512, Isa::kAvx2, ATTNKIT_ON_X86(avx512)},
+                              {"avx512bf16", Isa::kAvx512Bf16, Isa::kAvx512, ATTNKIT_ON_X86(avx512bf16)},
+                              {"amx", Isa::kAmx, Isa::kAvx512Bf16, ATTNKIT_ON_X86(amx)},
+                              {"neon", Isa::kNeon, Isa::kPortable, ATTNKIT_ON_ARM(neon)},
+                              {"neondot", Isa::kNeonDot, Isa::kNeon, ATTNKIT_ON_ARM(neondot)},
+                              {"neonbf16", Isa::kNeonBf16, Isa::kNeonDot, ATTNKIT_ON_ARM(neonbf16)},
+                              {"neonmmla", Isa::kNeonMmla, Isa::kNeonBf16, ATTNKIT_ON_ARM(neonmmla)}};
 
-// Null if this build or this CPU lacks the instruction set.
+const cpu::Kernels* find_kernels(Isa isa);
+
+bool is_usable(const IsaEntry& entry) {
+  if (entry.isa == Isa::kPortable) return true;
+  if (entry.kernels == nullptr || find_kernels(entry.extends) == nullptr ||
+      !cpu::has_extensions_of(entry.isa))
+    return false;
+  if (entry.kernels->self_check == nullptr || entry.kernels->self_check()) return true;
+  std::fprintf(stderr, "attnkit: the %s kernels failed their self-check, so the %s ones take their place\n",
+               entry.name.data(), name_of(entry.extends).data());
+  return false;
+}
+
+// Null if this build or this CPU lacks the instruction set. Each is tried once, and only when it is asked
+// for.
 const cpu::Kernels* find_kernels(Isa isa) {
-#if defined(__x86_64__) && !defined(ATTNKIT_PORTABLE_ONLY)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool dots = avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
-  if (isa == Isa::kAvx512Bf16 && dots) return &cpu::avx512bf16::kKernels;
-  if (isa == Isa::kAvx512 && avx512) return &cpu::avx512::kKernels;
-  if (isa == Isa::kAvx2 && avx2) return &cpu::avx2::kKernels;
-#elif defined(__aarch64__) && !defined(ATTNKIT_PORTABLE_ONLY)
-#ifdef __linux__
-  const bool dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-  const bool bf16 = dot && (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
-  if (isa == Isa::kNeonBf16 && bf16) return &cpu::neonbf16::kKernels;
-  if (isa == Isa::kNeonDot && dot) return &cpu::neondot::kKernels;
-#endif
-  if (isa == Isa::kNeon) return &cpu::neon::kKernels;
-#endif
-  return isa == Isa::kPortable ? &cpu::portable::kKernels : nullptr;
+  static struct {
+    std::once_flag tried;
+    bool is_usable = false;
+  } results[std::size(kIsas)];
+  const IsaEntry* entry = std::ranges::find(kIsas, isa, &IsaEntry::isa);
+  if (entry == std::end(kIsas)) return nullptr;
+  auto& result = results[entry - kIsas];
+  std::call_once(result.tried, [&] { result.is_usable = is_usable(*entry); });
+  return result.is_usable ? entry->kernels : nullptr;
 }
 
 Isa choose_isa() {

@@ -4,9 +4,9 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <numeric>
-#include <span>
 
 namespace attnkit::cpu {
 namespace {
@@ -20,10 +20,39 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 float least_of(const Candidate& c) { return c.error < kInfinity ? c.score - c.error : NAN; }
 bool may_reach(const Candidate& c, float bar) { return !(c.score + c.error < bar); }
 
-// The two functions below count where std::nth_element and std::sort would compare, and mispredict every
-// other branch.
+// Returns the end of the copies. It has no branch on the scores.
+Candidate* copy_reaching(std::span<const Candidate> candidates, float bar, Candidate* end) {
+  for (const Candidate candidate : candidates) {
+    *end = candidate;
+    end += static_cast<int>(may_reach(candidate, bar));
+  }
+  return end;
+}
 
-// Returns a rank that at least `wanted` of `ranks` reach. Unless many are equal, hardly more of them do.
+// Sorts by descending rank, and keeps equal ones in order. It counts where std::sort would compare, and
+// mispredict every other branch.
+template <class Element, class RankOf>
+void radix_sort(std::span<Element> elements, Element* spare, RankOf rank) {
+  const auto digit = [&](const Element& element, int place) { return ~rank(element) >> 8 * place & 0xff; };
+  std::array<std::array<int32_t, 256>, 4> starts{};
+  for (const Element& element : elements) {
+    for (int place = 0; place < 4; ++place) ++starts[place][digit(element, place)];
+  }
+  std::span other(spare, elements.size());
+  for (int place = 0; place < 4; ++place, std::swap(elements, other)) {
+    std::exclusive_scan(starts[place].begin(), starts[place].end(), starts[place].begin(), 0);
+    for (const Element& element : elements) other[starts[place][digit(element, place)]++] = element;
+  }
+}
+
+}  // namespace
+
+std::span<const Candidate> candidates_in(const std::byte* memory) {
+  const auto* count = reinterpret_cast<const int64_t*>(memory);
+  return {reinterpret_cast<const Candidate*>(count + 1), static_cast<size_t>(*count)};
+}
+
+// This too counts, where std::nth_element would compare.
 uint32_t rank_reached_by(std::span<const uint32_t> ranks, int64_t wanted) {
   constexpr int kBits = 9;
   const int64_t slack = wanted / 64 + 1;
@@ -45,22 +74,6 @@ uint32_t rank_reached_by(std::span<const uint32_t> ranks, int64_t wanted) {
   }
   return low;
 }
-
-// Sorts by descending score, and keeps equal ones in order.
-void radix_sort(std::span<Candidate> candidates, Candidate* spare) {
-  const auto digit = [](const Candidate& c, int place) { return ~rank_of(c.score) >> 8 * place & 0xff; };
-  std::array<std::array<int32_t, 256>, 4> starts{};
-  for (const Candidate& candidate : candidates) {
-    for (int place = 0; place < 4; ++place) ++starts[place][digit(candidate, place)];
-  }
-  std::span other(spare, candidates.size());
-  for (int place = 0; place < 4; ++place, std::swap(candidates, other)) {
-    std::exclusive_scan(starts[place].begin(), starts[place].end(), starts[place].begin(), 0);
-    for (const Candidate& candidate : candidates) other[starts[place][digit(candidate, place)]++] = candidate;
-  }
-}
-
-}  // namespace
 
 Shortlist::Shortlist(std::byte* memory, Candidate* spare, int64_t capacity, int64_t top_k)
     : count_(reinterpret_cast<int64_t*>(memory)),
@@ -86,12 +99,31 @@ void Shortlist::offer(const float* scores, detail::Range positions, float error,
   *count_ = end - candidates_;
 }
 
-void Shortlist::merge(const std::byte* memory, Rescorer rescorer) {
-  const auto* count = reinterpret_cast<const int64_t*>(memory);
-  for (const Candidate& candidate : std::span(reinterpret_cast<const Candidate*>(count + 1), *count)) {
+void Shortlist::merge(std::span<const Candidate> candidates, Rescorer rescorer) {
+  for (size_t first = 0; first < candidates.size(); first += kTileKeys) {
     make_room(rescorer);
-    if (may_reach(candidate, bar_)) candidates_[(*count_)++] = candidate;
+    const size_t count = std::min<size_t>(kTileKeys, candidates.size() - first);
+    *count_ = copy_reaching(candidates.subspan(first, count), bar_, candidates_ + *count_) - candidates_;
   }
+}
+
+void Shortlist::raise_bar(float bar) { bar_ = std::fmax(bar_, bar); }
+
+void Shortlist::take_samples(std::span<uint32_t> samples) {
+  drop_beaten();
+  const std::span ranks = least_ranks();
+  radix_sort(ranks, ranks.data() + ranks.size(), std::identity{});
+  for (size_t i = 0; i < samples.size(); ++i) {
+    const size_t count = (i + 1) * kCandidatesPerSample;
+    samples[i] = count <= ranks.size() ? ranks[count - 1] : 0;
+  }
+}
+
+std::span<uint32_t> Shortlist::least_ranks() const {
+  const std::span ranks(reinterpret_cast<uint32_t*>(spare_), *count_);
+  std::ranges::transform(std::span(candidates_, *count_), ranks.begin(),
+                         [](const Candidate& c) { return rank_of(least_of(c)); });
+  return ranks;
 }
 
 // Each compaction frees a fixed share of the list, so the time stays in proportion to the keys offered.
@@ -103,16 +135,8 @@ void Shortlist::make_room(Rescorer rescorer) {
 
 void Shortlist::drop_beaten() {
   if (*count_ <= top_k_) return;
-  const std::span candidates(candidates_, *count_);
-  const std::span ranks(reinterpret_cast<uint32_t*>(spare_), *count_);
-  std::ranges::transform(candidates, ranks.begin(), [](const Candidate& c) { return rank_of(least_of(c)); });
-  const float bar = bar_ = std::fmax(bar_, score_of_rank(rank_reached_by(ranks, top_k_)));
-  Candidate* end = candidates_;
-  for (const Candidate candidate : candidates) {
-    *end = candidate;
-    end += static_cast<int>(may_reach(candidate, bar));
-  }
-  *count_ = end - candidates_;
+  raise_bar(score_of_rank(rank_reached_by(least_ranks(), top_k_)));
+  *count_ = copy_reaching(std::span(candidates_, *count_), bar_, candidates_) - candidates_;
 }
 
 void Shortlist::keep_best(Rescorer rescorer) {
@@ -122,20 +146,16 @@ void Shortlist::keep_best(Rescorer rescorer) {
     run = std::find_if(first, end, is_exact);
     rescorer.rescore(rescorer.context, first, run - first);
   }
-  radix_sort({candidates_, static_cast<size_t>(*count_)}, spare_);
+  radix_sort(std::span(candidates_, *count_), spare_, [](const Candidate& c) { return rank_of(c.score); });
   if (*count_ <= top_k_) return;
-  bar_ = std::fmax(bar_, candidates_[top_k_ - 1].score);
+  raise_bar(candidates_[top_k_ - 1].score);
   *count_ = top_k_;
 }
 
-void Shortlist::finish(const detail::IndexerProblem& p, int64_t token, int64_t head, Rescorer rescorer) {
+std::span<const Candidate> Shortlist::finish(Rescorer rescorer) {
   drop_beaten();
   keep_best(rescorer);
-  for (int64_t rank = 0; rank < top_k_; ++rank) {
-    const Candidate best = rank < *count_ ? candidates_[rank] : Candidate{-kInfinity, 0, -1};
-    *reinterpret_cast<int32_t*>(p.best_positions.at(token, head, rank)) = best.position;
-    if (p.best_scores) *reinterpret_cast<float*>(p.best_scores.at(token, head, rank)) = best.score;
-  }
+  return {candidates_, static_cast<size_t>(*count_)};
 }
 
 }  // namespace attnkit::cpu

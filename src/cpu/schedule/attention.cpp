@@ -1,8 +1,10 @@
 #include "cpu/schedule/attention.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
+#include "cpu/schedule/attention_blocking.h"
 #include "cpu/schedule/shared_prefixes.h"
 
 namespace attnkit::cpu {
@@ -10,27 +12,32 @@ namespace {
 
 int64_t rows_per_head(const AttentionProblem& p, const KvSequence& kv) { return kv.tokens.size() * p.group; }
 
-// Counts multiply-adds. Fetching a key costs about as much as using it for several rows, and setting up a
-// row about as much as several keys.
-double cost_of(const AttentionProblem& p, int64_t heads, int64_t rows, int64_t keys) {
-  return static_cast<double>(heads * (p.keys.channels + p.values.channels)) * static_cast<double>(rows + 6) *
-         static_cast<double>(keys + 16);
-}
-
 // How many splits a KV sequence is cut into. This decides the bits of the result, so it depends on nothing
 // but the KV sequence itself. Each split is long enough that its states are small beside its keys, and the
 // states of one head are bounded, so the workspace does not grow with queries x keys.
-int64_t count_splits(int64_t rows, int64_t keys) {
-  // Each split costs about as much as 25 keys, so short ones serve only to give the first few threads work.
-  constexpr int64_t kShortKeys = 512;
-  constexpr int64_t kMostShortSplits = 4;
-  constexpr int64_t kUsualKeys = 2048;
-  constexpr int64_t kLeastKeysPerRow = 8;
+int64_t count_splits(int64_t rows, int64_t keys, bool in_panels = false) {
   constexpr int64_t kMostSplits = 64;
   constexpr int64_t kMostStates = 2048;
-  const int64_t wanted = std::max(keys / kUsualKeys, std::min(keys / kShortKeys, kMostShortSplits));
+  // A split costs about as much as 15 keys, so there are only as many short ones as 64 threads need,
+  // which share out the heads or the rows too. On the panel path it costs more, since each is an item of its
+  // own.
+  const int64_t shortest = in_panels ? 0 : std::min<int64_t>(keys / 256, rows > kMaxDecodeRows ? 8 : 32);
+  const int64_t wanted = std::max({shortest, std::min<int64_t>(keys / 512, in_panels ? 4 : 16), keys / 2048});
+  const int64_t least_keys_per_row = in_panels ? 8 : 2;
   return std::max<int64_t>(
-      std::min({wanted, keys / (kLeastKeysPerRow * rows), kMostSplits, kMostStates / rows}), 1);
+      std::min({wanted, keys / (least_keys_per_row * rows), kMostSplits, kMostStates / rows}), 1);
+}
+
+// AMX multiplies 16 rows in the time of one, so packing pays once the decode path would need a second pass
+// over the keys. That holds where the packed GEMMs run on it and read the cache as it is.
+int64_t most_decode_rows(const AttentionProblem& p, Isa isa) {
+  const auto is_plain = [](const detail::Cache& cache) {
+    return detail::values_per_element(cache.format.encoding) == 1 && !cache.format.scale_per_page();
+  };
+  const bool is_narrow = p.query.dtype == DType::kBFloat16 || p.int8_query;
+  return isa == Isa::kAmx && is_narrow && p.addressing.has_tables() && is_plain(p.keys) && is_plain(p.values)
+             ? 4
+             : kMaxDecodeRows;
 }
 
 // Dense attention has its rows in the lanes of vectors, unless they are too few to repay loading the keys as
@@ -39,63 +46,14 @@ bool takes_panel_path(const AttentionProblem& p, int64_t rows, int64_t keys) {
   return !p.addressing.has_tables() && (p.rule.dropout || rows > kMaxDecodeRows || keys <= 4 * rows);
 }
 
-struct Blocking {
-  int64_t head_blocks;
-  int64_t row_blocks;
-  int64_t row_step = 1;  // blocks of rows start at multiples of this
-};
-
-// The rows whose queries and outputs stay in the core's cache.
-int64_t row_budget(const AttentionProblem& p, int64_t fast_memory) {
-  return std::clamp<int64_t>(fast_memory / (int64_t{p.keys.channels + p.values.channels} * 4), 128, 512);
-}
-
-// Items are as large as the core's cache allows, because many heads read whole pages and many rows
-// share one packing, and then shrink until the threads can be balanced. No bit depends on this.
-Blocking choose_blocking(const AttentionProblem& p, const AttentionItem& whole, int64_t fast_memory,
-                         double thread_cost, int threads) {
-  constexpr int64_t kLeastPrefillRows = 48;
-  // Reading only some of a page's heads wastes a third of the bandwidth, so decode items shrink less.
-  const double largest_cost = whole.prefill && threads > 1 ? thread_cost / 4 : thread_cost;
-  int64_t rows = std::min(whole.rows.size(), row_budget(p, fast_memory));
-  int64_t heads = std::min(row_budget(p, fast_memory) / rows, whole.kv_heads.size());
-  while (cost_of(p, heads, rows, whole.keys.size() / whole.splits) > largest_cost) {
-    if (heads > 1) {
-      heads = ceil_div(heads, 2);
-    } else if (rows >= 2 * kLeastPrefillRows) {
-      rows = ceil_div(rows, 2);
-    } else {
-      break;
-    }
-  }
-  return {ceil_div(whole.kv_heads.size(), heads), ceil_div(whole.rows.size(), rows)};
-}
-
-// The panel path takes an item's heads one after another, so they need no room in the cache. Many heads
-// prefetch one another, and share one scan of the mask.
-Blocking choose_panel_blocking(const AttentionProblem& p, const AttentionItem& whole, int64_t fast_memory,
-                               double thread_cost, int threads) {
-  constexpr int64_t kRowStep = 64;  // whole panels on any instruction set
-  constexpr int kItemsPerThread = 16;
-  const int64_t steps = ceil_div(whole.rows.size(), kRowStep);
-  int64_t item_steps = std::min(steps, row_budget(p, fast_memory) / kRowStep);
-  int64_t heads = whole.kv_heads.size();
-  const auto exceeds = [&](int items) {
-    const int64_t rows = std::min(item_steps * kRowStep, whole.rows.size());
-    return threads > 1 && cost_of(p, heads, rows, whole.keys.size() / whole.splits) * items > thread_cost;
-  };
-  while (p.heads_share_mask_rows() && item_steps > 2 && exceeds(kItemsPerThread))
-    item_steps = ceil_div(item_steps, 2);
-  while (heads > 1 && exceeds(kItemsPerThread)) heads = ceil_div(heads, 2);
-  while (item_steps > 1 && exceeds(kItemsPerThread / 4)) item_steps = ceil_div(item_steps, 2);
-  return {ceil_div(whole.kv_heads.size(), heads), ceil_div(steps, item_steps), kRowStep};
-}
-
 // Cuts a call into items, one KV sequence or shared prefix at a time.
 class Planner {
  public:
   Planner(const AttentionProblem& problem, AttentionSchedule& schedule, double total_cost)
-      : p_(problem), schedule_(schedule), most_states_(kMostStateBytes / state_bytes()) {
+      : p_(problem),
+        schedule_(schedule),
+        most_states_(kMostStateBytes / state_bytes()),
+        later_cost_(total_cost) {
     schedule.choose_threads(total_cost);
     thread_cost_ = total_cost / schedule.threads;
   }
@@ -103,38 +61,33 @@ class Planner {
   // Adds a KV sequence that shares no keys.
   void add_alone(const KvSequence& kv) {
     AttentionItem whole = whole_of(kv, rows_per_head(p_, kv), kv.keys);
-    whole.splits = count_splits(kv.sequence_tokens * p_.group, kv.keys.size());
-    if (whole.splits > 1 && !whole.in_panels && states_ + states_of(kv, whole.splits) > most_states_) {
-      AttentionItem unsplit = whole;
-      unsplit.splits = 1;
-      const Blocking blocking = blocking_for(unsplit);
-      const double item_cost = cost_of(p_, ceil_div(kv.kv_heads.size(), blocking.head_blocks),
-                                       ceil_div(whole.rows.size(), blocking.row_blocks), kv.keys.size());
-      // A longer item would leave threads idle, and the threads can have only a few of those.
-      whole.in_turn = schedule_.threads == 1 || item_cost <= thread_cost_ / 2;
-      schedule_.any_in_turn |= whole.in_turn;
-      if (whole.in_turn) return add_items(whole, blocking, {0, 1});
-    }
-    if (whole.splits > 1) whole.first_state = take_states(kv, whole.splits);
-    add_items(whole, blocking_for(whole), {0, whole.splits});
+    whole.splits = count_splits(kv.sequence_tokens * p_.group, kv.keys.size(), whole.in_panels);
+    whole.cut_splits = {0, whole.splits};
+    const Blocking blocking = blocking_for(whole, states_ + states_of(kv, whole.splits) > most_states_);
+    whole.in_turn = whole.splits > 1 && blocking.runs == 1;
+    schedule_.any_in_turn |= whole.in_turn;
+    if (blocking.runs > 1) whole.first_state = take_states(kv, whole.splits);
+    add_items(whole, blocking);
+    if (blocking.runs > 1) add_merges(whole);
   }
 
   // Adds the keys that a KV sequence has after those that it shares, which take its first splits.
   void add_after_prefixes(const Sharer& sharer, Range keys) {
     AttentionItem whole = whole_of(sharer.kv, rows_per_head(p_, sharer.kv), keys);
-    whole.splits = sharer.splits - sharer.first_split;
-    const Blocking blocking = blocking_for(whole);
     whole.splits = sharer.splits;
+    whole.cut_splits = {sharer.first_split, sharer.splits};
     whole.first_state = sharer.first_state;
-    add_items(whole, blocking, {sharer.first_split, sharer.splits});
+    add_items(whole, blocking_for(whole));
+    add_merges(whole);
   }
 
   void add_prefix(const AttentionSchedule::Prefix& prefix, int64_t splits) {
     const Sharer& last = prefix.sharers.back();
     AttentionItem whole = whole_of(last.kv, last.first_row + rows_per_head(p_, last.kv), prefix.keys);
     whole.splits = splits;
+    whole.cut_splits = {0, splits};
     whole.sharers = prefix.sharers.data();
-    add_items(whole, blocking_for(whole), {0, splits});
+    add_items(whole, blocking_for(whole));
   }
 
   // Returns the first of the KV sequence's partial states.
@@ -171,17 +124,19 @@ class Planner {
             .kv_heads = kv.kv_heads,
             .rows = {0, rows},
             .keys = keys,
-            .prefill = !in_panels && rows > kMaxDecodeRows,
+            .cut_keys = keys,
+            .prefill = !in_panels && rows > most_decode_rows(p_, schedule_.platform.isa),
             .in_panels = in_panels};
   }
 
-  Blocking blocking_for(const AttentionItem& whole) const {
-    const auto choose = whole.in_panels ? choose_panel_blocking : choose_blocking;
-    return choose(p_, whole, schedule_.platform.fast_memory_bytes, thread_cost_, schedule_.threads);
+  Blocking blocking_for(const AttentionItem& whole, bool saves_states = false) {
+    later_cost_ -= cost_of(p_, whole.kv_heads.size(), whole.rows.size(), whole.keys.size());
+    return choose_blocking(
+        p_, whole,
+        {schedule_.platform.fast_memory_bytes, schedule_.threads, thread_cost_, later_cost_, saves_states});
   }
 
-  // Cuts `whole` into items. Its keys are shared out among `splits`.
-  void add_items(const AttentionItem& whole, Blocking blocking, Range splits) {
+  void add_items(const AttentionItem& whole, Blocking blocking) {
     const KvSequence& kv = whole.kv;
     const bool is_shared = whole.sharers != nullptr;
     schedule_.any_prefill |= whole.prefill;
@@ -196,8 +151,12 @@ class Planner {
                                 ? whole.keys
                                 : p_.visible_keys(kv, {kv.tokens.begin + item.rows.begin / p_.group,
                                                        kv.tokens.begin + ceil_div(item.rows.end, p_.group)});
-      for (item.split = splits.begin; item.split < splits.end; ++item.split) {
-        item.keys = split_keys(whole.keys, splits.size(), item.split - splits.begin).intersect(visible);
+      for (int64_t index = 0; index < blocking.runs; ++index) {
+        const Range run =
+            even_share(whole.cut_splits.size(), blocking.runs, index).shifted(whole.cut_splits.begin);
+        item.split = run.begin;
+        item.run = run.size();
+        item.keys = whole.keys_of(run.begin).hull(whole.keys_of(run.end - 1)).intersect(visible);
         for (int64_t head_block = 0; head_block < blocking.head_blocks; ++head_block) {
           const Range heads = even_share(whole.kv_heads.size(), blocking.head_blocks, head_block);
           item.kv_heads = heads.shifted(whole.kv_heads.begin);
@@ -207,9 +166,20 @@ class Planner {
           schedule_.attend.push_back(item);
         }
       }
-      if (whole.splits == 1 || whole.in_turn || is_shared) continue;
-      for (int64_t head = whole.kv_heads.begin; head < whole.kv_heads.end; ++head) {
-        item.kv_heads = {head, head + 1};
+    }
+  }
+
+  // A sequence's merge is shared by about as many threads as attend to it.
+  void add_merges(const AttentionItem& whole) {
+    constexpr int64_t kMostRows = 256;
+    const double head_threads = cost_of(p_, 1, whole.rows.size(), whole.kv.keys.size()) / thread_cost_;
+    const int64_t blocks = std::clamp<int64_t>(std::lround(head_threads),
+                                               ceil_div(whole.rows.size(), kMostRows), whole.rows.size());
+    AttentionItem item = whole;
+    for (int64_t head = whole.kv_heads.begin; head < whole.kv_heads.end; ++head) {
+      item.kv_heads = {head, head + 1};
+      for (int64_t block = 0; block < blocks; ++block) {
+        item.rows = even_share(whole.rows.size(), blocks, block);
         schedule_.merge.push_back(item);
       }
     }
@@ -218,6 +188,7 @@ class Planner {
   const AttentionProblem& p_;
   AttentionSchedule& schedule_;
   int64_t most_states_;
+  double later_cost_;
   double thread_cost_;
   int64_t states_ = 0;
 };
@@ -287,6 +258,10 @@ Range split_keys(Range keys, int64_t splits, int64_t split) {
   const int64_t first_tile = keys.begin / kTileKeys;
   const Range tiles = even_share(ceil_div(keys.end, kTileKeys) - first_tile, splits, split);
   return keys.intersect({(first_tile + tiles.begin) * kTileKeys, (first_tile + tiles.end) * kTileKeys});
+}
+
+Range AttentionItem::keys_of(int64_t index) const {
+  return split_keys(cut_keys, cut_splits.size(), index - cut_splits.begin).intersect(keys);
 }
 
 void order_by_cost(std::vector<AttentionItem>& items, const Schedule& schedule) {

@@ -14,7 +14,8 @@ using detail::KvSequence;
 // A *row* is one query head of one token. A KV sequence has tokens * group rows for each KV head, ordered
 // token by token. Up to this many take the decode path, which reads keys straight from the cache. More rows
 // repay the prefill path, which first packs each tile of keys for the GEMM. Dense attention has the panel
-// path in place of that, and takes it for fewer rows too if it has few keys, or dropout.
+// path in place of that, and takes it for fewer rows too if it has few keys, or dropout. With AMX, fewer rows
+// repay packing.
 inline constexpr int64_t kMaxDecodeRows = 16;
 
 // Split-KV: a long KV sequence is cut into *splits*, which threads take separately. Each split leaves an
@@ -30,14 +31,24 @@ struct Sharer {
   int64_t splits;       // all that it has
 };
 
-// Some rows of some KV heads, over one KV split.
+// Cuts `keys` into even splits at the edges of tiles, and returns one of them.
+Range split_keys(Range keys, int64_t splits, int64_t split);
+
+// Some rows of some KV heads, over a *run* of neighbouring KV splits.
 struct AttentionItem {
+  // The keys of one of its splits.
+  Range keys_of(int64_t index) const;
+
   KvSequence kv;  // for a shared prefix, any of those whose tables list it
   Range kv_heads;
   Range rows;  // the same ones of each head
   Range keys;
-  int64_t split = 0;
-  int64_t splits = 1;
+  int64_t split = 0;   // its first
+  int64_t splits = 1;  // all that the KV sequence has
+  int64_t run = 1;     // how many it takes; on the panel path always one
+  // These keys are shared out among these splits, which include the item's.
+  Range cut_keys = {};
+  Range cut_splits = {0, 1};
   int64_t first_state = 0;  // where the KV sequence's partial states start; they lie as [head][row][split]
   bool prefill = false;     // whether it takes the prefill path
   bool in_panels = false;   // whether it takes dense attention's panel path instead of either
@@ -68,8 +79,6 @@ struct AttentionSchedule : Schedule {
   bool any_in_turn = false;
 };
 
-// Cuts `keys` into even splits at the edges of tiles, and returns one of them.
-Range split_keys(Range keys, int64_t splits, int64_t split);
 // Puts the costliest items first, where several threads share them.
 void order_by_cost(std::vector<AttentionItem>& items, const Schedule& schedule);
 

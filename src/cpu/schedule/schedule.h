@@ -21,6 +21,11 @@ using detail::Tiling;
 // The keys of a tile, which go through one step of the online softmax together.
 inline constexpr int kTileKeys = 64;
 
+// The share of the threads' time that this many equal items keep busy.
+constexpr double busy_share(int64_t items, int threads) {
+  return items > 0 ? static_cast<double>(items) / static_cast<double>(round_up(items, threads)) : 1;
+}
+
 // Independent work items. A barrier stands between one phase and the next.
 struct Phase {
   std::string_view name;

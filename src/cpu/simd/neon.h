@@ -1,7 +1,7 @@
 #pragma once
 
-// AArch64's NEON; with ATTNKIT_BYTE_DOT also SDOT, and with ATTNKIT_BF16_DOT also BFDOT and BFCVT.
-// portable.h defines each primitive but those.
+// AArch64's NEON; with ATTNKIT_BYTE_DOT also SDOT, with ATTNKIT_BF16_DOT also BFDOT and BFCVT, and with
+// ATTNKIT_MATRIX_UNIT also BFMMLA and SMMLA. portable.h defines each primitive but those.
 
 #include <arm_neon.h>
 
@@ -28,7 +28,7 @@ inline Vec fma(Factor a, Vec b, Vec c) { return vfmaq_lane_f32(c, b, a, 0); }
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 inline Vec max_magnitude(Vec a, Vec b) { return as<Vec>(vmaxq_s32(as<Ints>(a), as<Ints>(b))); }
-inline bool any_greater(Vec a, Vec b) { return vmaxvq_u32(vcgtq_f32(a, b)) != 0; }
+inline uint32_t lanes_greater(Vec a, Vec b) { return vaddvq_u32(vcgtq_f32(a, b) & Bits{1, 2, 4, 8}); }
 inline Vec round_even(Vec x) { return vrndnq_f32(x); }
 inline Ints round_to_ints(Vec x) { return vcvtnq_s32_f32(x); }
 
@@ -66,15 +66,28 @@ inline Vec pack_i16(Ints first, Ints second) {
 inline int16x8_t unpair(Vec pairs) {
   return __builtin_shufflevector(as<int16x8_t>(pairs), as<int16x8_t>(pairs), 0, 2, 4, 6, 1, 3, 5, 7);
 }
+#ifdef __clang__
+inline Ints dot_i16(Vec a, Vec b, Ints sums) {
+  return vmlal_high_s16(vmlal_s16(sums, vget_low_s16(unpair(b)), vget_low_s16(unpair(a))), unpair(b),
+                        unpair(a));
+}
+inline Ints dot_i16(Factor a, Vec b, Ints sums) {
+  const auto pair = as<int16x4_t>(a);
+  return vmlal_high_lane_s16(vmlal_lane_s16(sums, vget_low_s16(unpair(b)), pair, 0), unpair(b), pair, 1);
+}
+#else
 // This is assembly, since GCC 12 copies each sum between the two intrinsics.
 inline Ints dot_i16(Vec a, Vec b, Ints sums) {
-  asm("smlal %0.4s, %1.4h, %2.4h; smlal2 %0.4s, %1.8h, %2.8h" : "+&w"(sums) : "w"(unpair(b)), "w"(unpair(a)));
+  asm("smlal %0.4s, %1.4h, %2.4h\n smlal2 %0.4s, %1.8h, %2.8h"
+      : "+&w"(sums)
+      : "w"(unpair(b)), "w"(unpair(a)));
   return sums;
 }
 inline Ints dot_i16(Factor a, Vec b, Ints sums) {
-  asm("smlal %0.4s, %1.4h, %2.h[0]; smlal2 %0.4s, %1.8h, %2.h[1]" : "+&w"(sums) : "w"(unpair(b)), "x"(a));
+  asm("smlal %0.4s, %1.4h, %2.h[0]\n smlal2 %0.4s, %1.8h, %2.h[1]" : "+&w"(sums) : "w"(unpair(b)), "x"(a));
   return sums;
 }
+#endif
 
 inline Bytes look_up(Bytes table, Bytes indices) { return vqtbl1q_u8(table, indices); }
 inline Vec load_chunks(const std::byte* const* rows, int64_t offset) { return load(rows[0] + offset); }
@@ -114,6 +127,17 @@ inline Vec dot_bf16(Factor a, Vec b, Vec sums) {
 }
 inline Vec pack_bf16(Vec first, Vec second) {
   return as<Vec>(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(first), second));
+}
+#endif
+
+#ifdef ATTNKIT_MATRIX_UNIT
+// `a` holds two words of each of two rows, and `b` of two columns. Their 2 x 2 dot products are added to
+// `sums`, row by row.
+inline Vec matrix_multiply_add(Vec a, Vec b, Vec sums) {
+  return vbfmmlaq_f32(sums, as<bfloat16x8_t>(a), as<bfloat16x8_t>(b));
+}
+inline Ints matrix_multiply_add(Vec a, Vec b, Ints sums) {
+  return vmmlaq_s32(sums, as<int8x16_t>(a), as<int8x16_t>(b));
 }
 #endif
 

@@ -24,9 +24,10 @@ inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 // The larger of two magnitudes. They compare as their bits do, and by its bits a NaN is the largest.
 inline Vec max_magnitude(Vec a, Vec b) { return as<Ints>(a) > as<Ints>(b) ? a : b; }
 
-inline bool any_greater(Vec a, Vec b) {
-  const Ints greater = a > b;
-  return (greater[0] | greater[1] | greater[2] | greater[3]) != 0;
+// Has a bit for each lane in which a > b.
+inline uint32_t lanes_greater(Vec a, Vec b) {
+  const Ints bits = (a > b) & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
 }
 
 // Rounds half to even, for magnitudes below 2^22.

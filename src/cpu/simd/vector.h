@@ -93,6 +93,8 @@ inline Vec lane_numbers() {
   return numbers;
 }
 
+inline bool any_greater(Vec a, Vec b) { return lanes_greater(a, b) != 0; }
+
 inline Vec abs(Vec x) { return as<Vec>(as<Bits>(x) & 0x7fffffff); }
 
 // x rounded to bf16, half to even, in the upper half of each lane.

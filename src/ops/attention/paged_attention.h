@@ -2,12 +2,14 @@
 
 #include "attnkit/paged_attention.h"
 #include "attnkit/sparse_attention.h"
+#include "core/workers.h"
 #include "ops/attention/problem.h"
 
 namespace attnkit::detail {
 
 AttentionProblem make_problem(const PagedAttention& op, Memory memory = Memory::kHost);
-AttentionProblem make_problem(const SparseAttention& op, Memory memory = Memory::kHost);
+AttentionProblem make_problem(const SparseAttention& op, Memory memory = Memory::kHost,
+                              const Workers& workers = {});
 
 // The steps of paged attention's checks, which sparse attention and the indexer share.
 

@@ -244,3 +244,18 @@ def test_bad_flags(capsys, flags, message):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", *flags])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "request_flags",
+    [
+        "paged_attention --length 8192",
+        "paged_attention --length 4096 --heads 128 --kv-heads 1 --head-size 576",
+        "lightning_indexer --length 32768",
+    ],
+)
+def test_one_request_gives_64_cores_work(capsys, request_flags):
+    assert main(["plan", *request_flags.split(), "--batch", "1", "--threads", "64", "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["idle_cores"] <= 8
+    assert max(plan["work"]) < 2 * 100 / 64

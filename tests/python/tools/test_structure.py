@@ -33,7 +33,7 @@ OWNERS = {
     "names an encoding": (r"Encoding::k(?!Float32)", r"kv_format\.h|/codec\.h"),
     "treats int8 apart": (
         r"DType::kInt8",
-        r"kv_format\.h|/codec\.h|cache_check\.cpp|paged_attention\.cpp|gemm/registry\.h"
+        r"kv_format\.h|/codec\.h|cache_check\.cpp|paged_attention\.cpp|gemm/registry\.h|self_check\.cpp"
         r"|code_range\.h|narrow_codes\.h|tile_reader\.cpp|tensor\.cpp|views\.cpp|formats/rows\.|numbers\.h|launcher\.h",
     ),
     "reads a score edit's terms": (
@@ -41,10 +41,10 @@ OWNERS = {
         r"src/ops/|score_edits\.h|simd/",
     ),
     "reads a block table": (r"block_tables\.integer", r"addressing\.h"),
-    "names a dot instruction": (r"\b(Float|Integer|Byte|Bf16)Dot\b", r"kernels/gemm/"),
+    "names a dot instruction": (r"\b(Float|Integer|Byte|Bf16)Dot\b", r"kernels/(gemm|matrix)/"),
     "knows the packed layout of B": (
         r"\bkPanel(Width|Vectors)\b",
-        r"kernels/gemm/(register_tile|vector_micro_kernel)\.",
+        r"kernels/gemm/(register_tile|vector_micro_kernel|panel_packing)\.|kernels/matrix/",
     ),
     "keeps state for a thread": (r"\bthread_local\b", r"runtime/(executor|workspace)\.cpp"),
 }
@@ -74,7 +74,7 @@ def test_a_concept_has_one_owner(deed):
 
 def test_every_micro_kernel_is_registered():
     folder = "src/cpu/kernels/gemm/"
-    texts = [text for name, text in SOURCES.items() if name.startswith(folder)]
+    texts = [text for name, text in SOURCES.items() if name.startswith((folder, "src/cpu/kernels/matrix/"))]
     # A micro-kernel, and also a dot instruction, says which operands it takes.
     bodies = [
         found
@@ -82,7 +82,7 @@ def test_every_micro_kernel_is_registered():
         for found in re.findall(r"(?ms)^(?:struct|class) (\w+)[^;{]*\{$(.*?)^\};", text)
     ]
     types = [name for name, body in bodies if "Operands kOperands" in body]
-    assert {"VectorMicroKernel", "FloatDot"} <= set(types)
+    assert {"VectorMicroKernel", "MatrixMicroKernel", "FloatDot"} <= set(types)
     assert [name for name in types if not re.search(rf"\b{name}\b", SOURCES[folder + "registry.h"])] == []
 
 

@@ -54,11 +54,11 @@ class DecodePath {
     s_.planner.before_softmax(following);
     // Every head has the same tokens, and so sees the same keys.
     const TileRule rule = s_.rule_for(tile, visibility_of(s_.all.rows, s_.head_rows, tile.keys()));
-    for_heads(false, [&](Range heads, int64_t row) {
+    for_heads(!KeyTerms::differ_by_head(s_.p), [&](Range heads, int64_t row) {
       s_.terms.load(s_.p, tile, heads.begin);
       OnlineSoftmax<Gemm>(s_.p, rule, s_.terms)
-          .step(s_.all.rows + row, s_.head_rows, scores.at(row, 0), s_.all.outputs.at(row, 0), gains + row,
-                &prefetcher);
+          .step(s_.all.rows + row, static_cast<int>(heads.size()) * s_.head_rows, scores.at(row, 0),
+                s_.all.outputs.at(row, 0), gains + row, &prefetcher);
     });
     const int value_step = value_loops_.subtile_keys;
     for (int lane = tile.begin & -value_step; lane < tile.end; lane += value_step) {
@@ -106,7 +106,11 @@ class PrefillPath {
 
   const ChannelOrder& output_order() const { return value_packers_.column_order; }
 
-  void load_rows() { load_queries(s_.p, s_.item, QueryPacking::of<Gemm>(key_packers_.depth_order), s_.all); }
+  void load_rows() {
+    load_queries(s_.p, s_.item,
+                 QueryPacking::of<Gemm>(key_packers_.depth_order, static_cast<bool>(s_.p.rule.mask)), s_.all);
+    seen_by_all_ = visibility_of(s_.all.rows, s_.head_rows, s_.item.keys).to_all;
+  }
 
   void attend(const KvTile& tile, const KvTile& /*following*/) {
     for (int64_t head = s_.item.kv_heads.begin; head < s_.item.kv_heads.end; ++head) attend_head(tile, head);
@@ -125,7 +129,8 @@ class PrefillPath {
     for (int64_t row = s_.first_row(head); row < end; row += kBlockRows<Gemm>) {
       Row* rows = s_.all.rows + row;
       const auto count = static_cast<int>(std::min<int64_t>(kBlockRows<Gemm>, end - row));
-      const Visibility visible = visibility_of(rows, count, tile.keys());
+      const Visibility visible = seen_by_all_.contains(tile.keys()) ? Visibility{tile.keys(), tile.keys()}
+                                                                    : visibility_of(rows, count, tile.keys());
       const TileRule rule = s_.rule_for(tile, visible);
       if (rule.kind == TileKind::kHidden || skipper.can_skip_tile(rule, rows, count)) continue;
       if (values.words == nullptr) {
@@ -136,8 +141,14 @@ class PrefillPath {
       const auto seen = static_cast<int>(visible.to_any.end - tile.first_key);
       const Matrix outputs = s_.all.outputs.at(row, 0);
       Gemm::multiply(s_.all.queries.at(row, 0), count, keys.first_columns(seen), {scores}, prefetcher);
-      OnlineSoftmax<Gemm>(s_.p, rule, s_.terms).step(rows, count, scores, outputs, s_.scratch.gains);
-      Gemm::multiply(scores, count, values.first_rows(seen), {outputs, true, s_.scratch.gains}, prefetcher);
+      // A GEMM on floats applies the decays as it adds to the outputs.
+      float* factors = s_.scratch.gains;
+      OnlineSoftmax<Gemm>(s_.p, rule, s_.terms)
+          .step(rows, count, scores, Gemm::kIsInteger ? outputs : Matrix{}, factors);
+      Gemm::multiply(
+          scores, count, values.first_rows(seen),
+          {outputs, true, Gemm::kIsInteger ? factors : nullptr, Gemm::kIsInteger ? nullptr : factors},
+          prefetcher);
       if (s_.fallback != nullptr) s_.fallback->add_back<Gemm>(scores, count, outputs);
     }
   }
@@ -145,6 +156,7 @@ class PrefillPath {
   ItemState& s_;
   const Packers& key_packers_;
   const Packers& value_packers_;
+  Range seen_by_all_;  // the keys
 };
 
 template <class Path>
@@ -156,41 +168,49 @@ void run_item(const AttentionProblem& p, const AttentionItem& item, const Readin
   Path path(s);
   const int64_t rows = s.first_row(item.kv_heads.end);
   const int64_t output_floats = rows * s.all.outputs.stride;
-  const auto sweep = [&](NonFiniteFallback * fallback) __attribute__((noinline)) {
+  // Takes the walk's tiles up to the end of these keys.
+  const auto sweep = [&](KvTileWalk & walk, Range keys, NonFiniteFallback * fallback)
+      __attribute__((noinline)) {
     s.fallback = fallback;
     __builtin_memset(s.all.outputs.data, 0, output_floats * sizeof(float));
     for (Row* row = s.all.rows; row != s.all.rows + rows; ++row) {
       row->sum = row->zero_sum = Vec{};
       row->max = kNoMaximum;
     }
-    KvTileWalk walk(p, item);
-    while (const KvTile* tile = walk.next()) {
+    while (const KvTile* tile = walk.next(keys.end)) {
       s.keys.locate(*tile);
       s.values.locate(*tile);
       s.planner.before_tile(walk.following());
       path.attend(*tile, walk.following());
     }
   };
+  // One walk goes through all the item's splits, so the prefetching never pauses between them.
+  KvTileWalk walk(p, item, item.keys);
+  s.planner.before_item(walk.following());
   path.load_rows();
   // Widened codes may count in larger units, which the scores and the outputs make up for.
   for (int64_t r = 0; r < rows; ++r) s.all.rows[r].rule.dot_scale *= reading.keys.unit;
-  sweep(nullptr);
-  if (!all_finite(s.all.outputs.data, output_floats)) {
-    NonFiniteFallback fallback(reading.values.encoding, path.output_order());
-    sweep(&fallback);
+  for (AttentionItem split = item; split.split < item.split + item.run; ++split.split) {
+    const Range keys = item.keys_of(split.split);
+    sweep(walk, keys, nullptr);
+    if (!all_finite(s.all.outputs.data, output_floats)) {
+      NonFiniteFallback fallback(reading.values.encoding, path.output_order());
+      KvTileWalk again(p, item, keys);
+      sweep(again, keys, &fallback);
+    }
+    for (int64_t r = 0; divides_by_rounded_sum<Gemm>(p) && r < rows; ++r) {
+      const SoftmaxState state{s.all.outputs.row(r), s.all.rows[r].max, reduce_sum(s.all.rows[r].sum)};
+      state.adjust_to(reduce_sum(s.all.rows[r].zero_sum), static_cast<int>(s.all.outputs.stride));
+    }
+    for (int64_t i = 0; reading.values.unit != 1 && i < output_floats; i += kLanes) {
+      store(s.all.outputs.data + i, load(s.all.outputs.data + i) * reading.values.unit);
+    }
+    finish_rows(p, split, path.output_order(), s.all, states);
   }
-  for (int64_t r = 0; divides_by_rounded_sum<Gemm>(p) && r < rows; ++r) {
-    const SoftmaxState state{s.all.outputs.row(r), s.all.rows[r].max, reduce_sum(s.all.rows[r].sum)};
-    state.adjust_to(reduce_sum(s.all.rows[r].zero_sum), static_cast<int>(s.all.outputs.stride));
-  }
-  for (int64_t i = 0; reading.values.unit != 1 && i < output_floats; i += kLanes) {
-    store(s.all.outputs.data + i, load(s.all.outputs.data + i) * reading.values.unit);
-  }
-  finish_rows(p, item, path.output_order(), s.all, states);
 }
 
-void run_split(const AttentionProblem& p, const AttentionItem& item, const AttentionScratch& scratch,
-               float* states) {
+void run_on_path(const AttentionProblem& p, const AttentionItem& item, const AttentionScratch& scratch,
+                 float* states) {
   const Reading reading = reading_for_attention(p, item.prefill);
   detail::with_constant(reading.operands, [&]<Operands Kind>(Constant<Kind>) {
     if (item.prefill) return run_item<PrefillPath<MicroKernelFor<Kind>>>(p, item, reading, scratch, states);
@@ -220,11 +240,7 @@ void run_task(const AttentionProblem& problem, const AttentionSchedule& schedule
   // Each path keeps to its own memory, since the redzones of one would lie inside the other's arrays.
   take_panel_memory(problem, schedule, arena);
   const AttentionScratch scratch(problem, schedule, arena);
-  if (!item.in_turn) return run_split(problem, item, scratch, states);
-  for (AttentionItem part = item; part.split < item.splits; ++part.split) {
-    part.keys = split_keys(item.kv.keys, item.splits, part.split).intersect(item.keys);
-    run_split(problem, part, scratch, scratch.running_states);
-  }
+  run_on_path(problem, item, scratch, item.in_turn ? scratch.running_states : states);
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -12,16 +12,16 @@ void KvTile::load_per_slot(const View& values, int64_t head, float* target) cons
   }
 }
 
-KvTileWalk::KvTileWalk(const AttentionProblem& problem, const AttentionItem& item)
-    : problem_(problem), item_(item) {
-  locate(item.keys.begin / kTileKeys * kTileKeys, tiles_[1]);
+KvTileWalk::KvTileWalk(const AttentionProblem& problem, const AttentionItem& item, Range keys)
+    : problem_(problem), item_(item), keys_(keys) {
+  locate(keys.begin / kTileKeys * kTileKeys, tiles_[1]);
 }
 
 void KvTileWalk::locate(int64_t first_key, KvTile& tile) const {
   tile.run_count = tile.begin = tile.end = 0;
   // Only a tile of indices can come out empty before the end.
   for (; tile.run_count == 0; first_key += kTileKeys) {
-    const Range keys = item_.keys.intersect({first_key, first_key + kTileKeys});
+    const Range keys = keys_.intersect({first_key, first_key + kTileKeys});
     if (keys.empty()) return;
     tile.first_key = first_key;
     tile.begin = tile.end = static_cast<int>(keys.begin - first_key);
@@ -45,10 +45,10 @@ int KvTileWalk::add_run(int64_t position, int64_t most, KvTile& tile) const {
   return count;
 }
 
-const KvTile* KvTileWalk::next() {
+const KvTile* KvTileWalk::next(int64_t end_key) {
+  const KvTile& tile = following();
+  if (tile.run_count == 0 || tile.first_key >= end_key) return nullptr;
   current_ ^= 1;
-  const KvTile& tile = tiles_[current_];
-  if (tile.run_count == 0) return nullptr;
   locate(tile.first_key + kTileKeys, tiles_[current_ ^ 1]);
   return &tile;
 }

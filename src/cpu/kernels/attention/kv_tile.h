@@ -42,13 +42,13 @@ struct KvTile {
   void load_per_slot(const View& values, int64_t head, float* target) const;
 };
 
-// Steps through an item's tiles, and knows the one after the current one.
+// Steps through the tiles of some of an item's keys, and knows the one after the current one.
 class KvTileWalk {
  public:
-  KvTileWalk(const AttentionProblem& problem, const AttentionItem& item);
+  KvTileWalk(const AttentionProblem& problem, const AttentionItem& item, Range keys);
 
-  // Returns null after the last tile.
-  const KvTile* next();
+  // Returns null, and stays where it is, if no tile is left that starts before this key.
+  const KvTile* next(int64_t end_key = INT64_MAX);
   const KvTile& following() const { return tiles_[current_ ^ 1]; }
 
  private:
@@ -58,6 +58,7 @@ class KvTileWalk {
 
   const AttentionProblem& problem_;
   const AttentionItem& item_;
+  Range keys_;
   int current_ = 0;
   KvTile tiles_[2];
 };

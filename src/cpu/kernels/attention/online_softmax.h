@@ -18,7 +18,7 @@ struct Row {
   float max;
   float key_offset;         // the query's dot product with the keys' zero point
   float probability_scale;  // 0 to choose one for each tile
-  // An upper bound on the query's norm. It is set only on the prefill path, and only if there is a mask.
+  // An upper bound on the query's norm. Set only for the indexer, and beside a mask on the prefill path.
   float query_norm;
   RowRule rule;  // its keys are limited to the item's
 };
@@ -50,6 +50,11 @@ struct KeyTerms {
   float value_scale[kTileKeys + kLanes];
   float value_zero[kTileKeys + kLanes];
 
+  static bool differ_by_head(const AttentionProblem& p) {
+    return p.keys.format.scale_per_token() || p.keys.format.zero_per_token() ||
+           p.values.format.scale_per_token() || p.values.format.zero_per_token();
+  }
+
   void load(const AttentionProblem& p, const KvTile& tile, int64_t head) {
     static_assert(detail::kScalesArePerChannelTokenOrPage);
     if (p.rule.slot_bias) tile.load_per_slot(p.rule.slot_bias, 0, slot_bias);
@@ -72,32 +77,29 @@ class OnlineSoftmax {
   OnlineSoftmax(const AttentionProblem& problem, const TileRule& tile, const KeyTerms& terms)
       : p_(problem), tile_(tile), terms_(terms) {}
 
-  // Replaces the dot products in `scores` with weights, packed as the A of the PV product, and rescales the
-  // outputs of rows whose maximum moves. An integer weight stands for itself times its row's gain. It steps
-  // any prefetcher that it is given.
-  [[gnu::flatten, gnu::noinline]] void step(Row* rows, int count, Matrix scores, Matrix outputs, float* gains,
-                                            Prefetcher* prefetcher = nullptr) const {
-    // The local copy tells the compiler that no store in the loop changes it.
-    const TileRule tile = tile_;
-    const bool has_mask = static_cast<bool>(p_.rule.mask);
-    const bool dequantizes_keys = p_.keys.format.dequantizes_each_key();
+  // Replaces the dot products in `scores` with weights, packed as the A of the PV product. An integer weight
+  // stands for itself times its row's factor. The outputs of rows whose maximum moves have to decay: that is
+  // done here if `outputs` has data, and otherwise each row's factor is its decay. It steps any prefetcher
+  // that it is given.
+  [[gnu::flatten, gnu::noinline]] void step(Row* rows, int count, Matrix scores, Matrix outputs,
+                                            float* factors, Prefetcher* prefetcher = nullptr) const {
+    const bool is_plain = tile_.kind == TileKind::kPlain && !p_.keys.format.dequantizes_each_key();
     const bool edits_weights = Gemm::kIsInteger || p_.int8_query || p_.values.format.dequantizes_each_key();
-    const bool adds_rounded = divides_by_rounded_sum<Gemm>(p_);
-    for (int r = 0; r < count; ++r) {
-      Row& row = rows[r];
-      if (prefetcher != nullptr) prefetcher->step<kRowPrefetchBytes>();
-      if (has_mask) prefetch_next_mask(tile, row);
-      const RowEdits edits(tile, row.rule);
-      Lanes x;
-      each([&](int v) { x[v] = load(scores.row(r) + v * kLanes); });
-      if (dequantizes_keys) dequantize_dots(row, x);
-      edits.apply(0, x);
-      exponentiate(row, x, outputs.at(r, 0));
-      if (edits_weights) gains[r] = edit_weights(row, x);
-      unroll<kVectors / 2>([&](auto block) {
-        if (adds_rounded) row.zero_sum = Gemm::add_rounded(row.zero_sum, x[2 * block], x[2 * block + 1]);
-        Gemm::pack_a_block(scores.row(r), block * kBlock, x[2 * block], x[2 * block + 1]);
-      });
+    // One row alone would be a single chain of some hundred cycles, with a branch on its maximum. In three
+    // short loops over several rows, the core overlaps their chains.
+    for (int first = 0; first < count; first += kLanes) {
+      const int some = std::min(+kLanes, count - first);
+      Vec tops[kLanes];
+      const bool moves = is_plain ? score_rows<true>(rows + first, some, scores.at(first, 0), tops)
+                                  : score_rows<false>(rows + first, some, scores.at(first, 0), tops);
+      const Vec decays = moves ? raise_maxima(rows + first, some, tops) : splat(1);
+      for (int r = 0; outputs.data == nullptr && r < some; ++r) factors[first + r] = decays[r];
+      if (outputs.data != nullptr && moves) decay_outputs(decays, outputs.at(first, 0));
+      if (edits_weights) {
+        weigh_rows<true>(rows + first, some, scores.at(first, 0), factors + first, prefetcher);
+      } else {
+        weigh_rows<false>(rows + first, some, scores.at(first, 0), factors + first, prefetcher);
+      }
     }
   }
 
@@ -131,27 +133,87 @@ class OnlineSoftmax {
     return top;
   }
 
-  static void exponentiate(Row& row, Lanes& x, Matrix output) {
-    Vec top = splat(row.max);
-    if (const Vec tile_top = largest(x); any_greater(tile_top, top)) {
-      const Vec old_top = top;
-      top = reduce_max(max(tile_top, top));
-      const Vec decay = exp(old_top - top);
-      row.max = top[0];
-      row.sum *= decay;
-      row.zero_sum *= decay;
-      for (float* block = output.data; block != output.row(1); block += kBlock) {
-        store(block, VecPair{load(block) * decay, load(block + kLanes) * decay});
+  // Turns dot products into scores, in place. Each of `tops` gets its row's largest, lane by lane. Returns
+  // whether any is above its row's maximum.
+  template <bool IsPlain>
+  bool score_rows(const Row* rows, int count, Matrix scores, Vec* tops) const {
+    // The local copy tells the compiler that no store in the loop changes it.
+    const TileRule tile = tile_;
+    const bool has_mask = static_cast<bool>(p_.rule.mask);
+    const bool dequantizes_keys = p_.keys.format.dequantizes_each_key();
+    Bits changes{};
+    for (int r = 0; r < count; ++r) {
+      const Row& row = rows[r];
+      Lanes x;
+      each([&](int v) { x[v] = load(scores.row(r) + v * kLanes); });
+      if constexpr (IsPlain) {
+        each([&](int v) { x[v] *= row.rule.dot_scale; });
+      } else {
+        if (has_mask) prefetch_next_mask(tile, row);
+        const RowEdits edits(tile, row.rule);
+        if (dequantizes_keys) dequantize_dots(row, x);
+        edits.apply(0, x);
       }
+      // A NaN never replaces the maximum.
+      tops[r] = max(largest(x), splat(row.max));
+      changes |= as<Bits>(tops[r]) ^ as<Bits>(splat(row.max));
+      each([&](int v) { store(scores.row(r) + v * kLanes, x[v]); });
     }
-    Vec sum{};
-    unroll<kVectors / kTogether>([&](auto group) {
-      Vec* some = x + group * kTogether;
-      unroll<kTogether>([&](auto i) { some[i] -= top; });
-      exp_each<kTogether>(some);
-      sum += (some[0] + some[1]) + (some[2] + some[3]);
-    });
-    row.sum += sum;
+    return any_greater(abs(to_float(as<Ints>(changes))), Vec{});
+  }
+
+  // Returns what each row has added up so far is to be multiplied by. That is exactly 1 where its maximum
+  // stays, and in the lanes without a row.
+  static Vec raise_maxima(Row* rows, int count, Vec (&tops)[kLanes]) {
+    for (int r = count; r < kLanes; ++r) tops[r] = Vec{};
+    const Vec top = fold<kLanes>(tops, [](Vec a, Vec b) { return max(a, b); });
+    Vec old_top{};
+    for (int r = 0; r < count; ++r)
+      old_top = lane_numbers() == static_cast<float>(r) ? splat(rows[r].max) : old_top;
+    const Vec decays = top > old_top ? exp(old_top - top) : splat(1);
+    for (int r = 0; r < count; ++r) {
+      rows[r].max = top[r];
+      rows[r].sum *= decays[r];
+      rows[r].zero_sum *= decays[r];
+    }
+    return decays;
+  }
+
+  static void decay_outputs(Vec decays, Matrix outputs) {
+    for (uint32_t rows = lanes_greater(splat(1), decays); rows != 0; rows &= rows - 1) {
+      const int r = __builtin_ctz(rows);
+      const Vec decay = splat(decays[r]);
+      for (float* block = outputs.row(r); block != outputs.row(r + 1); block += kBlock)
+        store(block, VecPair{load(block) * decay, load(block + kLanes) * decay});
+    }
+  }
+
+  // Turns scores into packed weights.
+  template <bool EditsWeights>
+  void weigh_rows(Row* rows, int count, Matrix scores, float* gains, Prefetcher* prefetcher) const {
+    const bool adds_rounded = divides_by_rounded_sum<Gemm>(p_);
+    for (int r = 0; r < count; ++r) {
+      Row& row = rows[r];
+      if (prefetcher != nullptr) prefetcher->step<kRowPrefetchBytes>();
+      Lanes x;
+      Vec sum = row.sum;
+      unroll<kVectors / kTogether>([&](auto group) {
+        Vec* some = x + group * kTogether;
+        unroll<kTogether>(
+            [&](auto i) { some[i] = load(scores.row(r) + (group * kTogether + i) * kLanes) - row.max; });
+        exp_each<kTogether>(some);
+        sum += (some[0] + some[1]) + (some[2] + some[3]);
+      });
+      row.sum = sum;
+      if constexpr (EditsWeights) {
+        const float gain = edit_weights(row, x);
+        if (Gemm::kIsInteger) gains[r] = gain;
+      }
+      unroll<kVectors / 2>([&](auto block) {
+        if (adds_rounded) row.zero_sum = Gemm::add_rounded(row.zero_sum, x[2 * block], x[2 * block + 1]);
+        Gemm::pack_a_block(scores.row(r), block * kBlock, x[2 * block], x[2 * block + 1]);
+      });
+    }
   }
 
   // Folds the values' per-token scales and their zero points into the weights. A hidden key's weight is

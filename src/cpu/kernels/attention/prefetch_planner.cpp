@@ -49,7 +49,7 @@ PrefetchPlanner::PrefetchPlanner(const AttentionProblem& p, const AttentionItem&
     // the GEMMs would wait for memory.
     const int64_t step_bytes = p.keys.format.bytes(gemm_tile.depth * gemm_tile.columns);
     const int64_t share =
-        ceil_div(rate_ * step_bytes / Prefetcher::kLeastBytes, ceil_div(item.rows.size(), gemm_tile.rows));
+        ceil_div(rate_ * step_bytes / gemm_tile.prefetch_bytes, ceil_div(item.rows.size(), gemm_tile.rows));
     rate_ = static_cast<int>(std::clamp<int64_t>(share, rate_ / 8, rate_));
   } else {
     const int64_t rows = item.rows.size();
@@ -92,6 +92,18 @@ void PrefetchPlanner::list(Footprint& footprint, const KvTile& tile, Range lanes
 
 void PrefetchPlanner::list_terms(const KvTile& tile) {
   for (int term = 0; term < term_count_; ++term) list(terms_[term], tile, {0, kTileKeys});
+}
+
+// The first keys arrive while the queries are loaded.
+void PrefetchPlanner::before_item(const KvTile& first) {
+  if (first.run_count == 0) return;
+  if (by_subtile_) {
+    list(keys_, first, {first.subtile_lane(0), first.subtile_lane(1)});
+    prefetcher_ = list_.start(rate_);
+  } else {
+    before_tile(first);
+  }
+  prefetcher_.drain();
 }
 
 void PrefetchPlanner::before_tile(const KvTile& following) {

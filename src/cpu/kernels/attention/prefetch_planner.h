@@ -5,6 +5,7 @@
 #include "cpu/kernels/attention/kv_tile.h"
 #include "cpu/kernels/attention/reading.h"
 #include "cpu/kernels/gemm/micro_kernel.h"
+#include "cpu/runtime/cpu_features.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -20,6 +21,7 @@ class PrefetchPlanner {
   Prefetcher& prefetcher() { return prefetcher_; }
 
   // Each is called before the work that it names. The `following` tile may hold no keys.
+  void before_item(const KvTile& first);
   void before_tile(const KvTile& following);
   void before_softmax(const KvTile& following);
   // `step` counts the tile's subtiles of keys and then its subtiles of values.
@@ -44,7 +46,8 @@ class PrefetchPlanner {
   int term_count_ = 0;
   Footprint terms_[kMaxTerms];  // what each slot or page has besides its keys and values
   Bundle bundles_[kMaxBundles];
-  FetchList list_{bundles_, kMaxBundles};
+  FetchList list_{bundles_, kMaxBundles,
+                  streams_faster_into_level_1() ? CacheLevel::kFirst : CacheLevel::kSecond};
   Prefetcher prefetcher_;
 };
 

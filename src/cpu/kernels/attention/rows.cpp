@@ -113,7 +113,8 @@ void merge_in_turn(const AttentionProblem& p, const AttentionItem& item, const R
   SoftmaxState state = stored_state(running, channels);
   state.merge(split, channels);
   if (item.split + 1 == item.splits) return write_result(p, place, state);
-  store_state(state, channels, running);
+  running[channels] = state.max;
+  running[channels + 1] = state.sum;
 }
 
 }  // namespace
@@ -152,8 +153,8 @@ void load_queries(const AttentionProblem& p, const AttentionItem& item, const Qu
         }
         row.key_offset = reduce_sum(offset);
       }
-      if (p.rule.mask && item.prefill) row.query_norm = norm_of(query, channels);
-      packing.order.apply(query, channels);
+      if (packing.finds_norms) row.query_norm = norm_of(query, channels);
+      if (!packing.order.is_natural) packing.order.apply(query, channels);
       packing.pack_row(query, channels, rows.queries.row(place.index));
     });
   }
@@ -169,8 +170,8 @@ void finish_rows(const AttentionProblem& p, const AttentionItem& item, const Cha
     for_each_row(p, item, kv_head, [&](const RowPlace& place) {
       const Row& row = rows.rows[place.index];
       float* output = rows.outputs.row(place.index);
-      if (item.prefill) prefetch_later_row(p, place, p.out, channels);
-      order.undo(output, channels);
+      if (item.prefill && item.split + 1 == item.splits) prefetch_later_row(p, place, p.out, channels);
+      if (!order.is_natural) order.undo(output, channels);
       if (values.format.zero_per_channel() || values.format.zero_per_token()) {
         const Vec share = splat(-reduce_sum(row.zero_sum));
         const float* zeros = values.format.zero_per_channel()

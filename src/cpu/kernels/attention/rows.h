@@ -19,16 +19,17 @@ struct QueryPacking {
   bool is_integer;
   Vec (*rounded)(Vec values);
   void (*pack_row)(const float* query, int channels, float* packed);
+  bool finds_norms;  // of the rows, as they are just before they are packed
 
   template <class Gemm>
-  static QueryPacking of(const ChannelOrder& order) {
+  static QueryPacking of(const ChannelOrder& order, bool finds_norms = false) {
     const auto pack_row = [](const float* query, int channels, float* packed) {
       for (int c = 0; c < channels; c += kBlock)
         Gemm::pack_a_block(packed, c, load(query + c), load(query + c + kLanes));
       for (int c = padded(channels); c % Gemm::kTile.depth != 0; c += kBlock)
         Gemm::pack_a_block(packed, c, Vec{}, Vec{});
     };
-    return {order, Gemm::kIsInteger, Gemm::rounded, pack_row};
+    return {order, Gemm::kIsInteger, Gemm::rounded, pack_row, finds_norms};
   }
 };
 

@@ -194,7 +194,7 @@ class DenseForward {
       if (!panel.has_outputs() && outputs.accumulate) clear(outputs.matrix, output_rows_, kPanelRows);
       panel.step(panel.reads_mask() ? p_.rule : unmasked_rule_, keys, scores_, mask_, output_rows_);
       if (tile.non_finite != 0) add_non_finite(head.values(keys), tile.non_finite >> first, panel);
-      Gemm::multiply_transposed(tile.value_columns.at(Gemm::a_words(first), 0), output_rows_,
+      Gemm::multiply_transposed(Gemm::transposed_from(tile.value_columns, first), output_rows_,
                                 Gemm::pack_b(scores_, count, panel.columns()), outputs,
                                 fetcher_.prefetcher());
     });

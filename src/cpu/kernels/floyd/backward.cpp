@@ -20,12 +20,12 @@ class FloydBackward {
         tile_keys_(p.pivots < kTileKeys ? p.pivots : kTileKeys),
         mask_planes_(shared.take<float>(s.plane_floats)),
         gemm_(p.inputs.query.dtype, p.channels, scratch),
-        scores_(take_scores(scratch)),
-        gradients_(take_scores(scratch)),
-        query_sums_(s.keys.count() > 1, s.heads_at_once * s.n.count() * s.m.count(),
+        cube_floats_(Cube::floats(s.n.length, s.m.length, score_width(p))),
+        cubes_(s.shares > 1, s.tiles_at_once, 2 * cube_floats_, shared, scratch),
+        query_sums_(s.keys.count() > 1 || s.shares > 1, s.heads_at_once * s.n.count() * s.m.count(),
                     Cube::floats(s.n.length, s.m.length, width_), shared, scratch),
-        terms_(s.keys.count() > 1, s.heads_at_once * s.n.count() * s.m.count(), s.n.length * s.m.length,
-               shared, scratch),
+        terms_(s.keys.count() > 1 || s.shares > 1, s.heads_at_once * s.n.count() * s.m.count(),
+               s.n.length * s.m.length, shared, scratch),
         first_sums_(s.m.count() > 1, s.heads_at_once * s.stripe_tiles * p.n, 2 * tile_keys_ * width_, shared,
                     scratch),
         second_sums_(s.n.count() > 1, s.heads_at_once * s.stripe_tiles * p.m, 2 * tile_keys_ * width_, shared,
@@ -36,23 +36,31 @@ class FloydBackward {
     const FloydTile tile{p_, item.head, item.n, item.m, item.keys};
     const int64_t pairs = (item.member * s.n.count() + item.block[0]) * s.m.count() + item.block[1];
     const int64_t pivots = item.member * s.stripe_tiles + item.block[2];
-    const Sums sums{.query = {query_sums_[pairs], s.m.length, width_},
+    const auto cube = [&](int index) {
+      return Cube(cubes_[item.tile] + index * cube_floats_, s.m.length, score_width(p_));
+    };
+    const Sums sums{.scores = cube(0),
+                    .gradients = cube(1),
+                    .query = {query_sums_[pairs], s.m.length, width_},
                     .terms = terms_[pairs],
                     .first_slice = pivots * p_.n + tile.n.begin,
                     .second_slice = pivots * p_.m + tile.m.begin,
                     .query_turn = item.along_keys,
                     .first_turn = item.along_m,
                     .second_turn = item.along_n};
+    share_ = item.share;
     gemm_.set_up_and_run([&] {
-      score_first_pair(tile, sums);
-      differentiate_second_pair(tile, sums);
-      differentiate_first_pair(tile, sums);
+      if (item.crossings.contains({0, 1})) score_first_pair(tile, sums);
+      if (item.crossings.contains({1, 2})) differentiate_second_pair(tile, sums);
+      if (item.crossings.contains({2, 3})) differentiate_first_pair(tile, sums);
     });
   }
 
  private:
-  // A tile's share of the sums.
+  // A tile's scores and their gradients, and its share of the sums.
   struct Sums {
+    Cube scores;
+    Cube gradients;
     Cube query;
     RowTerms* terms;  // [m][n]
     int64_t first_slice;
@@ -71,10 +79,7 @@ class FloydBackward {
     Matrix value_sums() const { return key_sums.at(key.rows, 0); }
   };
 
-  Cube take_scores(Arena& arena) const {
-    const int64_t m = schedule_.m.length;
-    return {arena.take<float>(Cube::floats(schedule_.n.length, m, score_width(p_))), m, score_width(p_)};
-  }
+  Range own_slices(Range axis) const { return even_share(axis.size(), schedule_.shares, share_); }
 
   Pair first_pair(const FloydTile& t, const Sums& sums, int i) const {
     return {t.by_n(in_.query, i),
@@ -83,8 +88,8 @@ class FloydBackward {
             t.first_pair(in_.value1, i),
             t.first_pair(p_.gradients.key1, i),
             t.first_pair(p_.gradients.value1, i),
-            scores_.of_n(i),
-            gradients_.of_n(i),
+            sums.scores.of_n(i),
+            sums.gradients.of_n(i),
             sums.query.of_n(i),
             {first_sums_[sums.first_slice + i], width_},
             sums.first_turn};
@@ -97,8 +102,8 @@ class FloydBackward {
             t.second_pair(in_.value2, j),
             t.second_pair(p_.gradients.key2, j),
             t.second_pair(p_.gradients.value2, j),
-            scores_.of_m(j),
-            gradients_.of_m(j),
+            sums.scores.of_m(j),
+            sums.gradients.of_m(j),
             sums.query.of_m(j),
             {second_sums_[sums.second_slice + j], width_},
             sums.second_turn};
@@ -145,7 +150,7 @@ class FloydBackward {
       gemm_.will_read(pair.value);
       if (sums.query_turn.first) gemm_.will_read(t.by_n(p_.out, i));
     };
-    cross(gemm_, t.ns(), reads, [&](int i) {
+    cross(gemm_, own_slices(t.n), reads, [&](int i) {
       const Pair pair = first_pair(t, sums, i);
       score(pair, false);
       if (!sums.query_turn.first) return;
@@ -167,7 +172,7 @@ class FloydBackward {
       if (t.mask_varies_with_m()) gemm_.will_read(t.scores(j).mask_entries());
       will_add_to(pair);
     };
-    cross(gemm_, t.ms(), reads, [&](int j) {
+    cross(gemm_, own_slices(t.m), reads, [&](int j) {
       const Pair pair = second_pair(t, sums, j);
       score(pair, true);
       scores_to_gradients(t.scores(j, kLanes), sums.terms + j * t.ns(), pair.scores, pair.gradients,
@@ -182,7 +187,7 @@ class FloydBackward {
       will_use(pair);
       will_add_to(pair);
     };
-    cross(gemm_, t.ns(), reads, [&](int i) {
+    cross(gemm_, own_slices(t.n), reads, [&](int i) {
       const Pair pair = first_pair(t, sums, i);
       add_gradients(pair, true);
       if (sums.query_turn.last) gemm_.write_sums(pair.query_sums, t.by_n(p_.gradients.query, i));
@@ -196,12 +201,13 @@ class FloydBackward {
   int64_t tile_keys_;
   float* mask_planes_;
   TileGemm gemm_;
-  Cube scores_;
-  Cube gradients_;
+  int64_t cube_floats_;
+  SumBlocks<float> cubes_;
   SumBlocks<float> query_sums_;
   SumBlocks<RowTerms> terms_;
   SumBlocks<float> first_sums_;  // a block is one slice's keys and then its values
   SumBlocks<float> second_sums_;
+  int64_t share_ = 0;
 };
 
 }  // namespace

@@ -60,7 +60,7 @@ class FloydForward {
       gemm_.will_read(t.by_n(in_.query, i));
       gemm_.will_read(scores_.of_n(i), t.ms(), t.keys());
     };
-    cross(gemm_, t.ns(), reads, [&](int i) {
+    cross(gemm_, {0, t.ns()}, reads, [&](int i) {
       gemm_.qk(t.by_n(in_.query, i), gemm_.pack_transposed(t.first_pair(in_.key1, i)), {scores_.of_n(i)});
     });
   }
@@ -74,13 +74,13 @@ class FloydForward {
       gemm_.will_read(outputs_.of_m(j), t.ns(), p_.channels);
       if (t.mask_varies_with_m()) gemm_.will_read(t.scores(j).mask_entries());
     };
-    cross(gemm_, t.ms(), reads, [&](int j) {
+    cross(gemm_, {0, t.ms()}, reads, [&](int j) {
       const Matrix scores = scores_.of_m(j);
       alignas(kCacheLine) float decays[kTileKeys];
       gemm_.qk(t.by_m(in_.query, j), gemm_.pack_transposed(t.second_pair(in_.key2, j)), {scores, true});
-      scores_to_weights(t.scores(j), scores, states_[j], rounds_weights_, decays);
-      gemm_.pv(scores, t.ns(), gemm_.pack(t.second_pair(in_.value2, j)),
-               {.matrix = outputs_.of_m(j), .accumulate = t.pivots.begin > 0, .row_decays = decays});
+      scores_to_weights(t.scores(j), gemm_.operands(), scores, states_[j], rounds_weights_, decays);
+      gemm_.pv_packed(scores, t.ns(), gemm_.pack(t.second_pair(in_.value2, j)),
+                      {.matrix = outputs_.of_m(j), .accumulate = t.pivots.begin > 0, .row_decays = decays});
     });
   }
 
@@ -88,12 +88,14 @@ class FloydForward {
     const bool last = t.pivots.end == p_.pivots;
     const auto reads = [&](int i) {
       gemm_.will_read(t.first_pair(in_.value1, i));
-      gemm_.will_read(scores_.of_n(i), t.ms(), t.keys());
+      gemm_.will_read(scores_.of_n(i), t.ms(),
+                      gemm_.with_gemm([&](auto gemm) { return gemm.a_words(t.keys()); }));
       gemm_.will_read(outputs_.of_n(i), t.ms(), p_.channels);
       if (last) gemm_.will_read(t.by_n(p_.out, i));
     };
-    cross(gemm_, t.ns(), reads, [&](int i) {
-      gemm_.pv(scores_.of_n(i), t.ms(), gemm_.pack(t.first_pair(in_.value1, i)), {outputs_.of_n(i), true});
+    cross(gemm_, {0, t.ns()}, reads, [&](int i) {
+      gemm_.pv_packed(scores_.of_n(i), t.ms(), gemm_.pack(t.first_pair(in_.value1, i)),
+                      {outputs_.of_n(i), true});
       if (last) finish(t, i);
     });
   }

@@ -83,9 +83,9 @@ inline int score_width(const detail::FloydProblem& p) {
 
 // Runs work(slice) for each slice, while the memory that reads(slice + 1) lists is on its way.
 template <class Reads, class Work>
-void cross(TileGemm& gemm, int slices, Reads reads, Work work) {
-  for (int slice = 0; slice < slices; ++slice) {
-    if (slice + 1 < slices) reads(slice + 1);
+void cross(TileGemm& gemm, Range slices, Reads reads, Work work) {
+  for (auto slice = static_cast<int>(slices.begin); slice < slices.end; ++slice) {
+    if (slice + 1 < slices.end) reads(slice + 1);
     gemm.start_fetching();
     work(slice);
   }

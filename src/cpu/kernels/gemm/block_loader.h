@@ -13,8 +13,9 @@ struct BlockLoader {
 
   // The order in which `load_block` leaves a key's channels, and in which ValuesInCache leaves a value's.
   static constexpr int kKeyRun = Dot::kDepth == 1 ? AnyCodec::kFloatRun : kLanes;
+  static constexpr int kValueRun = Dot::kDepth == 2 ? 4 : kKeyRun;
   static constexpr ChannelOrder kKeyOrder = kDealtOrder<kKeyRun>;
-  static constexpr ChannelOrder kValueOrder = kDealtOrder<(Dot::kDepth == 2 ? 4 : kKeyRun)>;
+  static constexpr ChannelOrder kValueOrder = kDealtOrder<kValueRun>;
 
   static void load_block(const std::byte* source, Vec* operands) {
     AnyCodec::load_block(Constant<Dot::kOperands>{}, source, operands);

@@ -58,12 +58,13 @@ struct TileShape {
   int rows;
   int columns;
   int depth;
+  int prefetch_bytes;  // by how much a step advances a prefetcher at its full rate
 };
 
-// The rows that go through a packed tile of keys together. With the vector micro-kernels their scores take 12
-// KiB of level 1, beside a panel's 16.
+// The rows that go through a packed tile of keys together. Their scores take about 12 KiB of level 1, beside
+// a panel's 16.
 template <class Gemm>
-inline constexpr int kBlockRows = 8 * Gemm::kTile.rows;
+inline constexpr int kBlockRows = round_up(48, Gemm::kTile.rows);
 
 // The largest magnitude of a 16-bit fixed-point operand. It is 127 * 256 + 127, so that an operand is also
 // two int8 terms.
@@ -129,6 +130,8 @@ concept TrainingMicroKernel = MicroKernel<Gemm> && requires(Matrix a, PackedB b,
   // Its rows have zeros up to whole vectors.
   { Gemm::pack_a(a, size, size, memory) } -> std::same_as<Matrix>;
   { Gemm::pack_a_transposed(a, size, size, memory) } -> std::same_as<Matrix>;
+  // The part of a transposed A from some depth on, which is a multiple of kTile.depth.
+  { Gemm::transposed_from(a, size) } -> std::same_as<Matrix>;
   Gemm::multiply_transposed(a, size, b, c, prefetcher);
   // Packs, in place, a matrix of floats with some rows and columns, whose rows lie kTile.columns apart. It has room
   // for its rows rounded up to kTile.depth.

@@ -3,6 +3,9 @@
 // Which micro-kernel this instruction set has for each kind of operands. Every GEMM is chosen here.
 
 #include "cpu/kernels/gemm/vector_micro_kernel.h"
+#ifdef ATTNKIT_MATRIX_UNIT
+#include "cpu/kernels/matrix/matrix_micro_kernel.h"
+#endif
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -54,14 +57,15 @@ constexpr auto vector_kernel_for() {
 template <Operands Kind>
 using VectorKernelFor = decltype(vector_kernel_for<Kind>());
 
-// The kernel for a packed B. A micro-kernel on matrix instructions is registered by specialising this.
+// The kernel for a packed B. No matrix instruction takes fp32.
+#ifdef ATTNKIT_MATRIX_UNIT
 template <Operands Kind>
-struct Registered {
-  using Gemm = VectorKernelFor<Kind>;
-};
-
+using MicroKernelFor =
+    std::conditional_t<Kind == Operands::kFloat32, VectorKernelFor<Kind>, MatrixMicroKernel<Kind>>;
+#else
 template <Operands Kind>
-using MicroKernelFor = typename Registered<Kind>::Gemm;
+using MicroKernelFor = VectorKernelFor<Kind>;
+#endif
 
 // Returns body(the micro-kernel for these operands).
 template <class Body>

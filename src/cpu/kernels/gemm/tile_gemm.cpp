@@ -4,6 +4,14 @@
 #include "cpu/kernels/gemm/tile_io.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
+namespace {
+
+// Whether each row is dense, and has whole blocks.
+bool is_whole(const TileView& tile) {
+  return tile.channel_stride == size_of(tile.dtype) && tile.channels % kBlock == 0;
+}
+
+}  // namespace
 
 TileGemm::TileGemm(DType dtype, int most_channels, Arena& arena)
     : TileFetcher(arena),
@@ -27,7 +35,7 @@ TileRows TileGemm::locate(const TileView& tile) {
   const int size = size_of(dtype_);
   const std::byte* first = tile.data;
   int64_t stride = tile.row_stride;
-  if (tile.channel_stride != size || tile.channels % kBlock != 0) {
+  if (!is_whole(tile)) {
     first = staging_;
     stride = int64_t{padded(tile.channels)} * size;
     for (int r = 0; r < tile.rows; ++r) {
@@ -38,8 +46,10 @@ TileRows TileGemm::locate(const TileView& tile) {
       copy_elements(tile.row(r), tile.channel_stride, staging_ + r * stride, size, size, tile.channels);
     }
   }
-  for (int r = 0; r < kTileKeys; ++r) table_[r] = first + (r < tile.rows ? r : 0) * stride;
-  return {table_, 0, 0, 1, tile.rows, padded(tile.channels) / kBlock};
+  const TileRows rows{table_, 0, 0, 1, tile.rows, padded(tile.channels) / kBlock};
+  for (int r = 0; r < rows.count; ++r) table_[r] = first + r * stride;
+  for (int r = rows.count; r < rows.lanes_read(); ++r) table_[r] = first;
+  return rows;
 }
 
 PackedB TileGemm::pack_transposed(const TileView& keys, float* memory) {
@@ -53,15 +63,24 @@ PackedB TileGemm::pack(const TileView& values, float* memory) {
 }
 
 void TileGemm::qk(const TileView& rows, const PackedB& keys, const Target& scores) {
-  const Matrix a = packers_.a_rows(locate(rows), packed_a_);
+  // Dense rows of the micro-kernel's own operands are a packed A as they lie.
+  const bool holds_operands =
+      dtype_ == (operands_ == Operands::kBFloat16 ? DType::kBFloat16 : DType::kFloat32) &&
+      with_gemm([&](auto gemm) { return gemm.kOperands == operands_; });
+  const bool in_place = holds_operands && is_whole(rows) && rows.row_stride % 4 == 0;
+  const Matrix a = in_place ? Matrix{reinterpret_cast<float*>(rows.data), rows.row_stride / 4}
+                            : packers_.a_rows(locate(rows), packed_a_);
   with_gemm([&](auto gemm) { gemm.multiply(a, rows.rows, keys, scores, prefetcher()); });
 }
 
 void TileGemm::pv(Matrix weights, int rows, const PackedB& values, const Target& sums) {
+  pv_packed(with_gemm([&](auto gemm) { return gemm.pack_a(weights, rows, values.depth, packed_a_); }), rows,
+            values, sums);
+}
+
+void TileGemm::pv_packed(Matrix weights, int rows, const PackedB& values, const Target& sums) {
   if (values.depth == 0 && !sums.accumulate) clear(sums.matrix, rows, values.columns);
-  with_gemm([&](auto gemm) {
-    gemm.multiply(gemm.pack_a(weights, rows, values.depth, packed_a_), rows, values, sums, prefetcher());
-  });
+  with_gemm([&](auto gemm) { gemm.multiply(weights, rows, values, sums, prefetcher()); });
 }
 
 void TileGemm::pv_transposed(Matrix weights, int keys, const TileView& rows, const Target& sums) {

@@ -19,6 +19,8 @@ class TileGemm : public TileFetcher {
   TileGemm(const TileGemm&) = delete;
   TileGemm& operator=(const TileGemm&) = delete;
 
+  Operands operands() const { return operands_; }
+
   // Returns body(the micro-kernel).
   template <class Body>
   decltype(auto) with_gemm(Body body) const {
@@ -45,6 +47,8 @@ class TileGemm : public TileFetcher {
   void qk(const TileView& rows, const PackedB& keys, const Target& scores);
   // sums[r] (+)= the sum over k of weights[r][k] * values[k]
   void pv(Matrix weights, int rows, const PackedB& values, const Target& sums);
+  // The same for weights that are packed already.
+  void pv_packed(Matrix weights, int rows, const PackedB& values, const Target& sums);
   // sums[k] (+)= the sum over r of weights[r][k] * rows[r]
   void pv_transposed(Matrix weights, int keys, const TileView& rows, const Target& sums);
 

@@ -26,6 +26,12 @@ template <class Dot, int Rows, int Vectors, ALayout Layout>
   Prefetcher ahead = prefetcher;
   for (Target target = first_target; tiles > 0;
        --tiles, a = a_at<Layout>(a, Rows, 0), target = target.at(Rows, 0)) {
+    if (target.accumulate) {
+      unroll<Rows>([&](auto row) {
+        unroll<ceil_div(Vectors * kVectorBytes, kCacheLine)>(
+            [&](auto line) { prefetch<CacheLevel::kFirst>(target.matrix.row(row) + line * kCacheLine / 4); });
+      });
+    }
     multiply_tile<Dot, Rows, Vectors, Layout>(a, panel, depth, target, ahead);
   }
   prefetcher = ahead;
@@ -45,7 +51,7 @@ void VectorMicroKernel<Dot>::multiply_as(Matrix a, int rows, const PackedB& b, c
   const auto vectors = static_cast<int>(round_up(b.columns, kVectorStep * kLanes) / kLanes);
   for (int vector = 0; vector < vectors; vector += kPanelVectors) {
     for (int word = 0; word < depth; word += kResidentWords) {
-      const PanelOfB panel{packed + b_offset(vector, word, words)};
+      const PanelOfB panel{packed + Packing::b_offset(vector, word, words)};
       const int stretch = std::min(+kResidentWords, depth - word);
       for_row_tiles<kTileRows>(rows, [&](int row, auto length, int tiles) {
         Target part = c.at(row, int64_t{vector} * kLanes);

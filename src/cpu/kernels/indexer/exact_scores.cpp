@@ -1,7 +1,7 @@
 #include "cpu/kernels/indexer/exact_scores.h"
 
 #include "cpu/kernels/formats/codec.h"
-#include "cpu/kernels/prefetch.h"
+#include "cpu/kernels/gemm/tile_io.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
@@ -11,6 +11,11 @@ constexpr int kKeys = 6;
 constexpr int kPanelHeads = kLanes;  // two vectors of doubles
 
 int64_t padded_heads(const detail::IndexerProblem& p) { return round_up(p.group, kPanelHeads); }
+
+Doubles doubles(const float* floats) {
+  using HalfVec = float __attribute__((vector_size(kVectorBytes / 2)));
+  return __builtin_convertvector(load<HalfVec>(floats), Doubles);
+}
 
 // Adds each head's weight * relu(q . k) to a lane of its key's total.
 [[gnu::flatten]] void add_panel(const double* queries, const double* weights, int heads, const double* keys,
@@ -31,7 +36,7 @@ int64_t padded_heads(const detail::IndexerProblem& p) { return round_up(p.group,
     unroll<kKeys>([&](auto key) {
       const Doubles term =
           (dots[key][v] < 0 ? Doubles{} : dots[key][v]) * load<Doubles>(weights + v * (kLanes / 2));
-      // A padding head's zeros would make NaN of an infinite key.
+      // The lanes past the last head repeat it.
       totals[key] += head < heads ? term : Doubles{};
     });
   });
@@ -60,20 +65,29 @@ Rescorer ExactScores::for_token(int64_t token) {
 
 void ExactScores::load_query() {
   const int channels = p_.keys.channels;
-  FloatRow row;
   FloatRow buffer;
   const float* scales = p_.keys.format.scale_per_channel()
                             ? channel_values(p_.keys.scale, item_.kv_heads.begin, channels, buffer)
                             : nullptr;
-  __builtin_memset(weights_, 0, (keys_ - weights_) * sizeof(double));
-  for (int64_t member = 0; member < p_.group; ++member) {
-    const int64_t head = item_.kv_heads.begin * p_.group + member;
-    weights_[member] = p_.weights.number(token_, head);
-    load_row(p_.query.at(item_.kv.sequence, token_, head), p_.query.dtype, p_.query.strides[3], channels,
-             row.values);
-    double* lane = queries_ + member / kPanelHeads * kPanelHeads * channels + member % kPanelHeads;
-    for (int64_t c = 0; c < channels; ++c) {
-      lane[c * kPanelHeads] = double{row.values[c]} * (scales != nullptr ? scales[c] : 1);
+  const View& query = p_.query;
+  for (int64_t first = 0; first < p_.group; first += kPanelHeads) {
+    std::byte* starts[kPanelHeads];
+    for (int64_t lane = 0; lane < kPanelHeads; ++lane) {
+      const int64_t head = item_.kv_heads.begin * p_.group + std::min(first + lane, p_.group - 1);
+      weights_[first + lane] = p_.weights.number(token_, head);
+      starts[lane] = query.at(item_.kv.sequence, token_, head);
+    }
+    for (int channel = 0; channel < channels; channel += kLanes) {
+      const int count = std::min(+kLanes, channels - channel);
+      alignas(kCacheLine) float square[kLanes][kPanelHeads];
+      load_columns({starts, channel * query.strides[3], query.strides[3], query.dtype, kPanelHeads, count},
+                   {square[0], kPanelHeads});
+      for (int64_t c = 0; c < count; ++c) {
+        double* lanes = queries_ + first * channels + (channel + c) * kPanelHeads;
+        const double scale = scales != nullptr ? scales[channel + c] : 1;
+        unroll<2>(
+            [&](auto v) { store(lanes + v * kLanes / 2, doubles(square[c] + v * kLanes / 2) * scale); });
+      }
     }
   }
   loaded_token_ = token_;
@@ -91,8 +105,6 @@ void ExactScores::load_key(int64_t position, double* target) const {
   decode_row(keys, keys.rows.at(page, slot, item_.kv_heads.begin), row.values);
   double scale = 1;
   if (keys.format.scale_per_token()) scale = keys.scale.number(page, slot, item_.kv_heads.begin);
-  using HalfVec = float __attribute__((vector_size(kVectorBytes / 2)));
-  const auto doubles = [](const float* x) { return __builtin_convertvector(load<HalfVec>(x), Doubles); };
   for (int c = 0; c < keys.channels; c += kLanes / 2) store(target + c, doubles(row.values + c) * scale);
   if (!keys.format.scale_per_page()) return;
   alignas(kCacheLine) float buffer[PageScales::floats_for(detail::kMaxHeadSize)];

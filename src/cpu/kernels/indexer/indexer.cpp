@@ -9,6 +9,7 @@
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/gemm/registry.h"
 #include "cpu/kernels/indexer/exact_scores.h"
+#include "cpu/scalar/selection.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
@@ -54,10 +55,6 @@ struct Scratch {
   double* exact;
 };
 
-int64_t first_token(const IndexerProblem& p, const AttentionItem& item) {
-  return item.kv.tokens.begin + item.rows.begin / p.group;
-}
-
 template <class Gemm>
 class IndexerRun {
  public:
@@ -74,26 +71,37 @@ class IndexerRun {
   void run(const IndexerSchedule& schedule, std::byte* shared) {
     const int64_t tokens = item_.rows.size() / p_.group;
     [[maybe_unused]] const typename Gemm::ThreadSetup setup;
-    load_queries(p_, item_, QueryPacking::of<Gemm>(packers_.depth_order), {scratch_.rows, queries_, {}});
+    PrefetchPlanner planner(p_, item_, reading_, Gemm::kTile);
+    KvTileWalk walk(p_, item_, item_.keys);
+    planner.before_item(walk.following());
+    load_queries(p_, item_, QueryPacking::of<Gemm>(packers_.depth_order, true),
+                 {scratch_.rows, queries_, {}});
+    const bool is_split = item_.splits > 1;
+    const auto split_of = [&](int64_t t) { return item_.first_state + t * item_.splits + item_.split; };
     for (int64_t t = 0; t < tokens; ++t) {
-      std::byte* list = item_.splits == 1 ? scratch_.lists + t * schedule.list_bytes()
-                                          : shared + (item_.first_state + t * item_.splits + item_.split) *
-                                                         schedule.list_bytes();
-      new (scratch_.shortlists + t) Shortlist(list, scratch_.spare, schedule.list_capacity, p_.top_k);
+      std::byte* list =
+          is_split ? shared + schedule.split_list(split_of(t)) : scratch_.lists + t * schedule.list_bytes();
+      const int64_t capacity = is_split ? schedule.split_capacity : schedule.list_capacity;
+      new (scratch_.shortlists + t) Shortlist(list, scratch_.spare, capacity, p_.top_k);
       load_weights_and_bound(t);
     }
     KvTileReader keys(p_.keys, reading_.keys, scratch_.staging);
-    PrefetchPlanner planner(p_, item_, reading_, Gemm::kTile);
-    KvTileWalk walk(p_, item_);
     while (const KvTile* tile = walk.next()) {
       keys.locate(*tile);
       planner.before_tile(walk.following());
       const TileRows rows = keys.rows(item_.kv_heads, 0, kTileKeys, planner.prefetcher());
       score_tile(*tile, packers_.b_columns(rows, scratch_.packed_keys), planner.prefetcher());
     }
-    for (int64_t t = 0; item_.splits == 1 && t < tokens; ++t) {
+    for (int64_t t = 0; t < tokens; ++t) {
       const int64_t token = first_token_ + t;
-      scratch_.shortlists[t].finish(p_, token, item_.kv_heads.begin, exact_.for_token(token));
+      Shortlist& shortlist = scratch_.shortlists[t];
+      if (!is_split) {
+        write_ranks(p_, token, item_.kv_heads.begin, {0, p_.top_k},
+                    shortlist.finish(exact_.for_token(token)));
+      } else if (schedule.samples > 0) {
+        auto* samples = reinterpret_cast<uint32_t*>(shared + schedule.split_samples(split_of(t)));
+        shortlist.take_samples({samples, static_cast<size_t>(schedule.samples)});
+      }
     }
   }
 
@@ -111,13 +119,10 @@ class IndexerRun {
     for (int64_t member = 0; member < p_.group; ++member) {
       const int64_t row = t * p_.group + member;
       scratch_.weights[row] = p_.weights.number(first_token_ + t, item_.kv_heads.begin * p_.group + member);
-      double squares = 0;
-      for (int c = 0; c < padded(channels); ++c) {
-        const double operand = Gemm::a_value(queries_.row(row), c);
-        squares += operand * operand;
-      }
-      // So large a query could overflow a product to -inf, which the relu would then hide.
-      const double length = squares < 1e36 ? __builtin_sqrt(squares) : __builtin_inf();
+      // The factor allows for the norm's own rounding. So large a query could overflow a product to -inf,
+      // which the relu would then hide.
+      const double norm = scratch_.rows[row].query_norm;
+      const double length = norm < 1e18 ? 1.001 * norm + fixed_point : __builtin_inf();
       const double weight = __builtin_fabs(scratch_.weights[row]);
       relative +=
           weight *
@@ -193,15 +198,22 @@ class IndexerRun {
   float key_scales_[kTileKeys + kLanes] = {};
 };
 
-void merge_lists(const IndexerProblem& p, const IndexerSchedule& schedule, const AttentionItem& item,
-                 const Scratch& scratch, const std::byte* shared) {
-  ExactScores exact(p, item, scratch.exact);
-  const Rescorer rescorer = exact.for_token(first_token(p, item));
-  Shortlist shortlist(scratch.lists, scratch.spare, schedule.list_capacity, p.top_k);
-  for (int64_t split = 0; split < item.splits; ++split) {
-    shortlist.merge(shared + (item.first_state + split) * schedule.list_bytes(), rescorer);
-  }
-  shortlist.finish(p, first_token(p, item), item.kv_heads.begin, rescorer);
+void select(const IndexerProblem& p, const IndexerSchedule& schedule, const Task& task,
+            const Scratch& scratch) {
+  const bool is_in_parts = !schedule.parts.empty();
+  const IndexerSchedule::Part part =
+      is_in_parts ? schedule.parts[task.item] : IndexerSchedule::Part{task.item, 0};
+  const SplitToken& token = schedule.split_tokens[part.token];
+  ExactScores exact(p, token.item, scratch.exact);
+  const Selection selection{p,
+                            schedule,
+                            token,
+                            task.shared,
+                            scratch.lists,
+                            scratch.spare,
+                            exact.for_token(first_token(p, token.item))};
+  if (!is_in_parts) return selection.merge();
+  task.phase == 1 ? selection.rescore(part.index) : selection.rank(part.index);
 }
 
 }  // namespace
@@ -220,8 +232,7 @@ void run_task(const IndexerProblem& problem, const IndexerSchedule& schedule, co
   with_micro_kernel(reading_for_indexer(problem).operands, [&]<class Gemm>(Gemm gemm) {
     Arena arena(task.scratch);
     const Scratch scratch(gemm, problem, schedule, arena);
-    if (task.phase == 1)
-      return merge_lists(problem, schedule, schedule.merge[task.item], scratch, task.shared);
+    if (task.phase > 0) return select(problem, schedule, task, scratch);
     IndexerRun<Gemm>(problem, schedule.score[task.item], scratch).run(schedule, task.shared);
   });
 }

@@ -31,10 +31,11 @@ struct SoftmaxState {
   void merge(const SoftmaxState& other, int channels) {
     const MergeShares shares(splat(max), splat(other.max));
     // A share of 0 also clears what is not finite, since all its weights have become 0.
+    float* own = output;
+    const float* others = shares.second[0] != 0 ? other.output : nullptr;
     for (int c = 0; c < channels; c += kLanes) {
-      const Vec own = shares.first != 0 ? load(output + c) * shares.first : Vec{};
-      const bool adds = other.output != nullptr && shares.second[0] != 0;
-      store(output + c, adds ? fma(load(other.output + c), shares.second, own) : own);
+      const Vec kept = shares.first != 0 ? load(own + c) * shares.first : Vec{};
+      store(own + c, others != nullptr ? fma(load(others + c), shares.second, kept) : kept);
     }
     sum = sum * shares.first[0] + other.sum * shares.second[0];
     max = shares.joint_max[0];
@@ -51,7 +52,9 @@ struct SoftmaxState {
   }
 
   void normalize(int channels) const {
-    for (int c = 0; c < channels; c += kLanes) store(output + c, sum == 0 ? Vec{} : load(output + c) / sum);
+    const SoftmaxState own = *this;  // the copy tells the compiler that the stores do not change it
+    for (int c = 0; c < channels; c += kLanes)
+      store(own.output + c, own.sum == 0 ? Vec{} : load(own.output + c) / own.sum);
   }
 
   // The maximum as callers get it, which is -inf for a row that saw no key.

@@ -52,22 +52,32 @@ class RowDropout {
 
 // Edits a row's scores in place, and returns their largest lane by lane.
 Vec edit_row(const ScoreBlock& block, int row, float* scores) {
+  Vec top = splat(kNoMaximum);
+  const auto edit_each = [&](auto edit) {
+    for_key_groups(block.keys, [&](int key, auto count) {
+      Vec x[count];
+      unroll<count>([&](auto v) { x[v] = load(scores + key + v * kLanes); });
+      edit(key, x);
+      unroll<count>([&](auto v) {
+        store(scores + key + v * kLanes, x[v]);
+        top = max(x[v], top);
+      });
+    });
+  };
+  if (block.tile.kind == TileKind::kPlain) {
+    edit_each([&]<int Count>(int /*key*/, Vec(&x)[Count]) {
+      unroll<Count>([&](auto v) { x[v] *= block.dot_scale(); });
+    });
+    return top;
+  }
   const RowRule rule = block.row(row);
   const RowEdits edits(block.tile, rule);
-  Vec top = splat(kNoMaximum);
-  for_key_groups(block.keys, [&](int key, auto count) {
-    Vec x[count];
-    unroll<count>([&](auto v) { x[v] = load(scores + key + v * kLanes); });
-    edits.apply(key, x);
-    unroll<count>([&](auto v) {
-      store(scores + key + v * kLanes, x[v]);
-      top = max(x[v], top);
-    });
-  });
+  edit_each([&](int key, auto& x) { edits.apply(key, x); });
   return top;
 }
 
 // Returns the weights' sum lane by lane, which dropout does not change, and the sum of them as bf16 if asked.
+template <class Gemm>
 VecPair exponentiate_row(const ScoreBlock& block, int row, float top, bool rounds_weights, float* scores) {
   Vec sum{};
   Vec rounded_sum{};
@@ -76,27 +86,25 @@ VecPair exponentiate_row(const ScoreBlock& block, int row, float top, bool round
     unroll<count>([&](auto v) { x[v] = load(scores + key + v * kLanes) - top; });
     exp_each<count>(x);
     unroll<count / 2>([&](auto pair) { sum += x[2 * pair] + x[2 * pair + 1]; });
-    if (rounds_weights) {
-      unroll<count / 2>([&](auto pair) {
-        rounded_sum =
-            MicroKernelFor<Operands::kBFloat16>::add_rounded(rounded_sum, x[2 * pair], x[2 * pair + 1]);
-      });
+    if (kRoundsWeights<Gemm> && rounds_weights) {
+      unroll<count / 2>(
+          [&](auto pair) { rounded_sum = Gemm::add_rounded(rounded_sum, x[2 * pair], x[2 * pair + 1]); });
     }
     if (block.tile.rule.dropout) {
       const RowDropout dropout(block, row);
       unroll<count>([&](auto v) { x[v] *= dropout.gains(key + v * kLanes); });
     }
-    unroll<count>([&](auto v) { store(scores + key + v * kLanes, x[v]); });
+    unroll<count / 2>(
+        [&](auto pair) { Gemm::pack_a_block(scores, key + pair * kBlock, x[2 * pair], x[2 * pair + 1]); });
   });
   return {sum, rounded_sum};
 }
 
-}  // namespace
-
 // It takes kLanes rows at a time, so that their maxima and sums fold into one vector each, with no branch on
 // the data.
-[[gnu::flatten]] void scores_to_weights(const ScoreBlock& block, Matrix scores, RunningSoftmax& state,
-                                        bool rounds_weights, float* decays) {
+template <class Gemm>
+[[gnu::flatten]] void weigh_block(const ScoreBlock& block, Matrix scores, RunningSoftmax& state,
+                                  bool rounds_weights, float* decays) {
   for (int first = 0; first < block.rows; first += kLanes) {
     const int count = std::min(+kLanes, block.rows - first);
     Vec of_row[kLanes];
@@ -109,7 +117,7 @@ VecPair exponentiate_row(const ScoreBlock& block, int row, float top, bool round
     store(decays + first, decay);
     Vec rounded_of_row[kLanes];
     for (int r = first; r < first + count; ++r) {
-      const VecPair sums = exponentiate_row(block, r, state.max[r], rounds_weights, scores.row(r));
+      const VecPair sums = exponentiate_row<Gemm>(block, r, state.max[r], rounds_weights, scores.row(r));
       of_row[r - first] = sums.first;
       rounded_of_row[r - first] = sums.second;
     }
@@ -121,6 +129,14 @@ VecPair exponentiate_row(const ScoreBlock& block, int row, float top, bool round
     for (int r = count; r < kLanes; ++r) rounded_of_row[r] = Vec{};
     add(state.rounded_sum, rounded_of_row);
   }
+}
+
+}  // namespace
+
+void scores_to_weights(const ScoreBlock& block, Operands operands, Matrix scores, RunningSoftmax& state,
+                       bool rounds_weights, float* decays) {
+  with_training_kernel(
+      operands, [&]<class Gemm>(Gemm) { weigh_block<Gemm>(block, scores, state, rounds_weights, decays); });
 }
 
 [[gnu::flatten]] void scores_to_gradients(const ScoreBlock& block, const RowTerms* terms, Matrix scores,

@@ -27,6 +27,8 @@ struct ScoreBlock {
     return own;
   }
 
+  float dot_scale() const { return first_.dot_scale; }
+
   // The block's entries of the mask, for prefetching.
   TileView mask_entries() const {
     const detail::Mask& mask = tile.rule.mask;
@@ -58,10 +60,10 @@ struct RunningSoftmax {
   float rounded_sum[kTileKeys];  // of the weights as bf16, where the PV product rounds them
 };
 
-// Replaces dot products with weights, relative to each row's new maximum. What a row has added up so far
-// has to be multiplied by its decay.
-void scores_to_weights(const ScoreBlock& block, Matrix scores, RunningSoftmax& state, bool rounds_weights,
-                       float* decays);
+// Replaces dot products with weights, relative to each row's new maximum and packed as the A of a GEMM on
+// these operands. What a row has added up so far has to be multiplied by its decay.
+void scores_to_weights(const ScoreBlock& block, Operands operands, Matrix scores, RunningSoftmax& state,
+                       bool rounds_weights, float* decays);
 
 // What the backward pass needs of a row.
 struct RowTerms {

@@ -35,11 +35,15 @@ class LatinOrder {
     return block;
   }
 
-  Turn turn(const Block& block, int axis) const {
-    const int64_t count = counts_[axis];
+  // The index along `axis` at which the block's line starts. It goes up from there, and wraps around.
+  int64_t start(const Block& block, int axis) const {
     const int64_t in_phase_zero = phases() - (block[0] + block[1] + block[2] - block[axis]) % phases();
-    const int64_t first = in_phase_zero < count ? in_phase_zero : 0;
-    return {block[axis] == first, (block[axis] + 1) % count == first};
+    return in_phase_zero < counts_[axis] ? in_phase_zero : 0;
+  }
+
+  Turn turn(const Block& block, int axis) const {
+    const int64_t first = start(block, axis);
+    return {block[axis] == first, (block[axis] + 1) % counts_[axis] == first};
   }
 
  private:

@@ -1,4 +1,4 @@
-#include "cpu/schedule/floyd.h"
+#include "cpu/schedule/training/floyd.h"
 
 #include <algorithm>
 
@@ -18,6 +18,16 @@ double cost_of(const FloydProblem& p, int gemms) {
   return static_cast<double>(p.batch * p.heads * p.channels * gemms) * cube;
 }
 
+// Sharing a tile sends its scores from core to core and triples the barriers, so it has to gain clearly.
+int64_t count_shares(int64_t tiles, int threads) {
+  constexpr int64_t kMostShares = 8;
+  int64_t best = 1;
+  for (int64_t shares = 2; shares <= kMostShares && tiles < 2 * threads; ++shares) {
+    if (busy_share(tiles * shares, threads) > 1.2 * busy_share(tiles * best, threads)) best = shares;
+  }
+  return best;
+}
+
 // Adds a phase for each round, once the tiles are set.
 void add_rounds(const FloydGradProblem& p, int64_t heads, int64_t most_stripe_tiles, FloydGradSchedule& s) {
   const int64_t stripes = ceil_div(s.keys.count(), most_stripe_tiles);
@@ -31,6 +41,9 @@ void add_rounds(const FloydGradProblem& p, int64_t heads, int64_t most_stripe_ti
   if (p.grad_mask && heads > 0)
     at_once = std::min(at_once, s.most_wave_floats() / (plane(0).floats() + 1) + 1);
   const int64_t waves = heads > 0 ? ceil_div(heads, at_once) : 0;
+  s.tiles_at_once = waves > 0 ? ceil_div(heads, waves) * widest.blocks_a_phase() : 0;
+  // The slices of a tile may add to one row of the mask's gradient.
+  s.shares = p.grad_mask ? 1 : count_shares(s.tiles_at_once, s.threads);
   s.begin_waves();
   for (int64_t wave = 0; wave < waves; ++wave) {
     const Range wave_heads = even_share(heads, waves, wave);
@@ -41,8 +54,11 @@ void add_rounds(const FloydGradProblem& p, int64_t heads, int64_t most_stripe_ti
     for (int64_t index = 0; index < stripes; ++index) {
       const Range stripe = even_share(s.keys.count(), stripes, index);
       for (int64_t phase = 0; phase < s.order(stripe).phases(); ++phase) {
-        s.rounds.push_back({wave_heads, stripe, phase});
-        s.phases.push_back({"add up gradients", wave_heads.size() * s.order(stripe).blocks_a_phase()});
+        const int64_t items = wave_heads.size() * s.order(stripe).blocks_a_phase() * s.shares;
+        for (int64_t first = 0, step = s.shares > 1 ? 1 : 3; first < 3; first += step) {
+          s.rounds.push_back({wave_heads, stripe, phase, {first, first + step}});
+          s.phases.push_back({"add up gradients", items});
+        }
       }
     }
     s.end_wave();
@@ -89,8 +105,9 @@ std::shared_ptr<FloydGradSchedule> make_schedule(const FloydGradProblem& p, cons
 FloydGradSchedule::Item FloydGradSchedule::item(int phase, int64_t index) const {
   const Round& round = rounds[phase];
   const LatinOrder latin = order(round.stripe);
-  const int64_t member = index / latin.blocks_a_phase();
-  const LatinOrder::Block block = latin.block(round.latin_phase, index % latin.blocks_a_phase());
+  const int64_t tile = index / shares;
+  const int64_t member = tile / latin.blocks_a_phase();
+  const LatinOrder::Block block = latin.block(round.latin_phase, tile % latin.blocks_a_phase());
   const Turn in_stripe = latin.turn(block, 2);
   return {.head = round.heads.begin + member,
           .member = member,
@@ -101,7 +118,10 @@ FloydGradSchedule::Item FloydGradSchedule::item(int phase, int64_t index) const 
           .along_n = latin.turn(block, 0),
           .along_m = latin.turn(block, 1),
           .along_keys = {in_stripe.first && round.stripe.begin == 0,
-                         in_stripe.last && round.stripe.end == keys.count()}};
+                         in_stripe.last && round.stripe.end == keys.count()},
+          .crossings = round.crossings,
+          .tile = tile,
+          .share = index % shares};
 }
 
 }  // namespace attnkit::cpu

@@ -1,6 +1,8 @@
-#include "cpu/schedule/attention_grad.h"
+#include "cpu/schedule/training/attention_grad.h"
 
 #include <algorithm>
+
+#include "cpu/schedule/training/strips.h"
 
 namespace attnkit::cpu {
 namespace {
@@ -13,15 +15,7 @@ Tiling tiles_of(int64_t length) {
   return {length, round_up(ceil_div(std::max<int64_t>(length, 1), tiles), kTileKeys)};
 }
 
-struct Sequence {
-  int64_t index;
-  Range tokens;
-  Tiling queries;
-  Tiling keys;
-  LatinOrder order{{queries.count(), 1, keys.count()}};
-  double head_cost = 0;  // in multiply-adds
-  int64_t first_span = -1;
-};
+using Sequence = GradSequence;
 
 // Lists the sequences that have gradients, the costliest first.
 std::vector<Sequence> list_sequences(const AttentionGradProblem& p) {
@@ -126,20 +120,17 @@ class Wave {
       const LatinOrder::Block block = sequence.order.block(phase, index);
       const Range tokens = sequence.queries.tile(block[0]);
       const Range keys = sequence.keys.tile(block[2]);
-      s_.items.push_back(
-          {.sequence = sequence.index,
-           .sequence_tokens = sequence.tokens,
-           .kv_heads = member.heads,
-           .tokens = tokens,
-           .keys = keys,
-           .along_tokens = sequence.order.turn(block, 0),
-           .along_keys = sequence.order.turn(block, 2),
-           .first_query_row = member.first_rows.queries + tokens.begin * p_.group,
-           .first_key_row = member.first_rows.keys + keys.begin,
-           .first_plane = member.first_plane,
-           .first_span = sequence.first_span < 0
-                             ? -1
-                             : sequence.first_span + block[2] * sequence.queries.size + tokens.begin});
+      s_.items.push_back({.sequence = sequence.index,
+                          .sequence_tokens = sequence.tokens,
+                          .kv_heads = member.heads,
+                          .tokens = tokens,
+                          .keys = keys,
+                          .along_tokens = sequence.order.turn(block, 0),
+                          .along_keys = sequence.order.turn(block, 2),
+                          .first_query_row = member.first_rows.queries + tokens.begin * p_.group,
+                          .first_key_row = member.first_rows.keys + keys.begin,
+                          .first_plane = member.first_plane,
+                          .first_span = sequence.span_at(block[2], tokens.begin)});
     }
   }
 
@@ -150,28 +141,17 @@ class Wave {
   int64_t blocks_ = 0;
 };
 
-}  // namespace
-
-std::shared_ptr<AttentionGradSchedule> make_schedule(const AttentionGradProblem& p,
-                                                     const Platform& platform) {
-  p.refuse_if(p.addressing.has_tables(), "paged keys");
-  auto schedule = std::make_shared<AttentionGradSchedule>(p.name(), platform, p.grad_mask);
-  std::vector<Sequence> sequences = list_sequences(p);
-  double cost = 0;
+void add_blocks(const AttentionGradProblem& p, double cost, AttentionGradSchedule& schedule) {
   int64_t blocks = 0;
-  for (const Sequence& sequence : sequences) {
-    cost += sequence.head_cost * static_cast<double>(p.kv_heads);
+  for (const Sequence& sequence : schedule.sequences) {
     if (sequence.order.phases() > 1) blocks += sequence.order.blocks_a_phase() * p.kv_heads;
   }
-  schedule->choose_threads(cost);
-  const int64_t waves = std::max<int64_t>(blocks / schedule->wanted_items(), 1);
+  const int64_t waves = std::max<int64_t>(blocks / schedule.wanted_items(), 1);
   const int64_t wave_blocks = std::max<int64_t>(ceil_div(blocks, waves), 1);
-  const double item_cost = cost / static_cast<double>(2 * schedule->wanted_items());
-
-  if (p.kv_heads > 1 && p.heads_share_mask_rows()) add_scans(sequences, *schedule);
-  schedule->begin_waves();
-  Wave wave(p, *schedule);
-  for (const Sequence& sequence : sequences) {
+  const double item_cost = cost / static_cast<double>(2 * schedule.wanted_items());
+  schedule.begin_waves();
+  Wave wave(p, schedule);
+  for (const Sequence& sequence : schedule.sequences) {
     // Small heads that share an item prefetch one another.
     const double fitting = std::clamp(item_cost / sequence.head_cost, 1.0, static_cast<double>(p.kv_heads));
     const int64_t items =
@@ -182,6 +162,30 @@ std::shared_ptr<AttentionGradSchedule> make_schedule(const AttentionGradProblem&
     }
   }
   wave.close();
+}
+
+}  // namespace
+
+double AttentionGradSchedule::cost(int phase, int64_t item) const {
+  const bool is_strip = !strips.empty() && phase < std::ssize(first_items) && (phase > 0 || scans.empty());
+  return is_strip ? strips[first_items[phase] + item].cost : 1;
+}
+
+std::shared_ptr<AttentionGradSchedule> make_schedule(const AttentionGradProblem& p,
+                                                     const Platform& platform) {
+  p.refuse_if(p.addressing.has_tables(), "paged keys");
+  auto schedule = std::make_shared<AttentionGradSchedule>(p.name(), platform, p.grad_mask);
+  schedule->sequences = list_sequences(p);
+  double cost = 0;
+  for (const Sequence& sequence : schedule->sequences)
+    cost += sequence.head_cost * static_cast<double>(p.kv_heads);
+  schedule->choose_threads(cost);
+  if (p.kv_heads > 1 && p.heads_share_mask_rows()) add_scans(schedule->sequences, *schedule);
+  if (takes_strips(p, *schedule)) {
+    add_strips(p, *schedule);
+  } else {
+    add_blocks(p, cost, *schedule);
+  }
   if (p.grad_sinks) schedule->phases.push_back({"sinks", p.query_heads});
   return schedule;
 }

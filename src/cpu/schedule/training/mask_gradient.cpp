@@ -1,4 +1,4 @@
-#include "cpu/schedule/mask_gradient.h"
+#include "cpu/schedule/training/mask_gradient.h"
 
 #include <algorithm>
 
