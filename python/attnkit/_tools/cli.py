@@ -24,6 +24,10 @@ def count(text: str) -> int:
     return int(text)
 
 
+def counts(text: str) -> list[int]:
+    return list(map(count, text.split(",")))
+
+
 def _info(arguments: argparse.Namespace) -> int:
     threads, torch_version = 0, "not installed"
     if HAVE_TORCH:
@@ -62,6 +66,13 @@ def _add_bench(bench: argparse.ArgumentParser) -> None:
         help="none, or some of onnxruntime,openvino,zentorch,torch.compile, "
         "or on a GPU of torch.flash,torch.cudnn,torch.compile "
         "(default: those installed, but none with --quick or --sweep)",
+    )
+    bench.add_argument(
+        "--cores",
+        type=counts,
+        metavar="N,N",
+        help="instead, show how well single requests use this many cores, such as 16,64: "
+        "an estimate on any machine, and a measurement where it has them",
     )
     bench.add_argument(
         "--plot", type=pathlib.Path, metavar="FILE", help="also draw a chart: .svg, .png or .pdf"

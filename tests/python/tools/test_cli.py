@@ -2,8 +2,10 @@ import json
 import time
 
 import pytest
+import torch
 
 import attnkit
+from attnkit._tools.bench import many_cores
 from attnkit._tools.bench.catalog import WORKLOADS
 from attnkit._tools.cli import main
 
@@ -28,6 +30,36 @@ def test_every_workload_runs_and_is_checked_at_another_shape(capsys):
     results = json.loads(capsys.readouterr().out)["results"]
     assert [result["name"] for result in results] == names
     assert all(result["correct"] and result["meets_target"] is None for result in results)
+
+
+@pytest.mark.parametrize("slow_dtype", [torch.bfloat16, torch.float32])
+def test_the_baseline_is_the_faster_of_16_bits_and_fp32(capsys, monkeypatch, slow_dtype):
+    clock = [0.0]
+
+    def lerp(first, *others, out):
+        clock[0] += 0.1 if first.dtype == slow_dtype else 0.01
+
+    monkeypatch.setattr(torch, "lerp", lerp)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.__setitem__(0, clock[0] + 1e-3) or clock[0])
+    assert main(["bench", "merge", *SMALL, "--json"]) == 0
+    (result,) = json.loads(capsys.readouterr().out)["results"]
+    assert result["peer"] == "torch.lerp" + " in fp32" * (slow_dtype == torch.bfloat16)
+    assert result["peer_seconds"] == pytest.approx(0.011)
+
+
+def test_a_replay_gives_each_item_to_the_first_free_core_and_waits_after_a_phase():
+    assert many_cores.replay([[3, 1, 1, 2], [5]], 2) == 4 + 5
+    assert many_cores.replay([[3, 1, 1, 2], [], [5]], 1) == 12
+
+
+def test_estimates_for_many_cores_are_labelled_and_only_real_cores_are_measured(capsys):
+    assert main(["bench", "--cores", "1,4000", *SMALL, "--queries", "2", "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [r["name"] for r in results[::2]] == [request.name for request in many_cores.REQUESTS]
+    assert all(r["estimated_efficiency"] > 0 and r["target"] is None for r in results)
+    assert all((r["measured_efficiency"] is None) == (r["cores"] == 4000) for r in results)
+    assert main(["bench", "mla-1k", "--cores", "64", "--quick"]) == 0
+    assert "estimated efficiency" in capsys.readouterr().out
 
 
 def test_a_wrong_result_fails_the_benchmark(capsys, monkeypatch):
@@ -81,7 +113,7 @@ def test_a_sweep_and_its_chart(capsys, tmp_path):
     assert main(["bench", "decode-ragged", *SMALL, "--sweep", "--json", "--plot", str(chart)]) == 0
     results = json.loads(capsys.readouterr().out)["results"]
     assert [result["change"] for result in results] == ["", "dtype float16", "dtype float32"]
-    assert all(f">{result['ratio']:.1f}x  folded SDPA<" in chart.read_text() for result in results)
+    assert all(f">{result['ratio']:.1f}x  {result['peer']}<" in chart.read_text() for result in results)
 
 
 @pytest.mark.parametrize(
@@ -95,6 +127,10 @@ def test_a_sweep_and_its_chart(capsys, tmp_path):
         (["--peers", "none,openvino"], "--peers has 'none'"),
         (["call", "--sweep"], "--sweep needs a workload that has neighbours: decode-gqa,"),
         (["--plot", "no/such/speed.svg"], "a folder that exists"),
+        (["--cores", "16", "--sweep"], "--sweep is given, but needs to be left out with --cores"),
+        (["--cores", "16,0"], "0 is not at least 1"),
+        (["--cores", "5000"], "--cores has 5000, but needs at most 4096"),
+        (["--cores", "16", "--heads", "7"], "--heads is 7"),
         (["--batch", "0"], "0 is not at least 1"),
     ],
 )

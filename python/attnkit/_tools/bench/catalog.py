@@ -93,7 +93,7 @@ def _encoder(
     return Workload(name, shape, prepare, "SDPA", target, crosses=True, **more)
 
 
-WORKLOADS = (
+_WORKLOADS = (
     Workload("decode-gqa", _GQA, against_sdpa, "folded SDPA", 2.5, neighbours=_NEAR_DECODE),
     Workload("decode-mha", Shape(batch=8, kv_heads=32, length=2048), against_sdpa, "SDPA", 3.5),
     Workload("decode-long", Shape(length=65536), against_sdpa, "folded SDPA", 2.5),
@@ -219,3 +219,11 @@ WORKLOADS = (
         )
     ),
 )
+_FLOOR_SHARES = {
+    **dict.fromkeys(("decode-gqa", "decode-long", "prefill"), 0.85),
+    "decode-mla": 0.8,
+    "decode-int8": 0.75,
+    **dict.fromkeys(("indexer", "floyd-forward"), 0.7),
+    "floyd-train-small": 0.5,
+}
+WORKLOADS = tuple(replace(w, target_floor_share=_FLOOR_SHARES.get(w.name)) for w in _WORKLOADS)

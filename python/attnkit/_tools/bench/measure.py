@@ -9,7 +9,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ import attnkit
 from attnkit import _core
 from attnkit._tools.bench.baselines.comparison import LibraryResult, compare
 from attnkit._tools.bench.timing import sample_in_alternation, sampler
-from attnkit._tools.bench.workload import Workload
+from attnkit._tools.bench.workload import Trial, Workload
 
 _FLOOR_MARGIN = 1.15  # a time within this factor of the floor meets any target
 # The keys of `--json` that differ from the fields' names.
@@ -44,6 +44,7 @@ class Result:
     operations_per_second: float | None
     target_ratio: float | None
     target_seconds: float | None
+    target_floor_share: float | None
     meets_target: bool | None
     peak_bytes: int | None
     baseline_peak_bytes: int | None
@@ -117,6 +118,25 @@ def _peak_bytes(function: Callable[[], object] | None, held_bytes: int) -> int |
     return held_bytes + highest() - before
 
 
+def _with_faster_baseline(workload: Workload, trial: Trial) -> tuple[Trial, str]:
+    """Gives the trial its baseline on fp32 data if that is faster, and returns the baseline's name too.
+
+    On a CPU without 16-bit instructions, PyTorch's 16-bit products can be many times slower than in fp32.
+    """
+    if trial.baseline is None or workload.baseline_is_ours or workload.shape.dtype == "float32":
+        return trial, workload.baseline
+    wide = workload.prepare(replace(workload.shape, dtype="float32"))
+    samplers = [sampler(form.baseline) for form in (trial, wide)]
+    narrow_seconds, wide_seconds = map(min, sample_in_alternation(samplers, 0.3, 1))
+    if narrow_seconds <= wide_seconds:
+        return trial, workload.baseline
+    # Compiling changes nothing in the products, so the compiled baseline follows.
+    compiled = {name: forms for name, forms in wide.libraries.items() if name == "torch.compile"}
+    return replace(
+        trial, baseline=wide.baseline, libraries={**trial.libraries, **compiled}
+    ), f"{workload.baseline} in fp32"
+
+
 @torch.no_grad()
 def measure(
     workload: Workload, seconds: float, least_rounds: int, memory: torch.Tensor, libraries: Collection[str]
@@ -125,8 +145,14 @@ def measure(
     torch.manual_seed(0)
     with memory.device:
         trial = workload.prepare(workload.shape)
+    trial, baseline_name = (
+        (trial, workload.baseline) if memory.is_cuda else _with_faster_baseline(workload, trial)
+    )
     held_bytes = 0 if memory.is_cuda else trial.held_bytes
-    peak_bytes, baseline_peak_bytes = (_peak_bytes(side, held_bytes) for side in (trial.ours, trial.baseline))
+    peak_bytes = _peak_bytes(trial.ours, held_bytes)
+    baseline_peak_bytes = _peak_bytes(
+        trial.baseline, held_bytes * (1 if baseline_name == workload.baseline else 2)
+    )
     with memory.device:
         error = trial.error()
     attnkit.check_errors()
@@ -148,7 +174,7 @@ def measure(
         name=workload.name,
         change=workload.change,
         shape=str(workload.shape),
-        baseline=workload.baseline,
+        baseline=baseline_name,
         seconds=ours,
         baseline_seconds=baseline or None,
         ratio=baseline / ours or None,
@@ -157,6 +183,7 @@ def measure(
         bytes_per_second=rates[1] if rates else None,
         target_ratio=workload.target_ratio,
         target_seconds=workload.target_seconds,
+        target_floor_share=workload.target_floor_share,
         meets_target=meets_target,
         peak_bytes=peak_bytes,
         baseline_peak_bytes=baseline_peak_bytes,

@@ -1,9 +1,12 @@
 """Times calls."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
+
+Sample = TypeVar("Sample")
 
 MOST_EXTRA_SECONDS = 20  # how far a slow workload may overrun to reach its least number of rounds
 _LEAST_SAMPLE_SECONDS = 0.002
@@ -33,10 +36,10 @@ def sampler(function: Callable[[], object] | None) -> Callable[[], float]:
 
 
 def sample_in_alternation(
-    samplers: list[Callable[[], float]], seconds: float, least_rounds: int
-) -> list[list[float]]:
+    samplers: Sequence[Callable[[], Sample]], seconds: float, least_rounds: int
+) -> list[list[Sample]]:
     """Returns each sampler's samples. They alternate, so that a change in load affects all alike."""
-    rounds: list[list[float]] = []
+    rounds: list[list[Sample]] = []
     deadline = time.perf_counter() + seconds
     while not rounds or time.perf_counter() < deadline + MOST_EXTRA_SECONDS * (len(rounds) < least_rounds):
         rounds.append([sample() for sample in samplers])

@@ -66,11 +66,16 @@ class Workload:
     baseline: str
     target_ratio: float | None = None
     target_seconds: float | None = None
+    target_floor_share: float | None = None
     slow: bool = False  # left out by --quick
     only_by_name: bool = False  # it takes minutes, so it runs only if a filter names it
     crosses: bool = False  # its queries may be of another sequence, and so outnumber the keys
     neighbours: tuple[Mapping[str, Any], ...] = ()  # changes to the shape, for --sweep
     change: str = ""  # the change that made this workload, if it is a neighbour
+
+    @property
+    def baseline_is_ours(self) -> bool:
+        return self.baseline.startswith("our ")
 
     def has_room_for_queries(self, shape: Shape) -> bool:
         return self.crosses or shape.queries <= shape.length
