@@ -18,14 +18,15 @@ class KvFormat(NamedTuple):
     storage: str  # the dtype of the array of pages
     bits: int  # of one value
     quantized: bool
+    is_integer: bool
 
     @property
     def scales_key_pages(self) -> bool:
         """If so, a write may encode again the keys that are already in its page."""
-        return self.name.startswith("int")
+        return self.is_integer
 
     @property
-    def is_packed(self) -> bool:
+    def is_sub_byte(self) -> bool:
         """Whether a byte holds two codes. Those are too coarse to be rounded again without residuals."""
         return self.bits < 8
 
@@ -34,7 +35,7 @@ class KvFormat(NamedTuple):
     ) -> dict[str, AnyArray]:
         """The arrays for the "key" or "value" part of ``rows`` [P, S, Hkv], by the operators' names."""
         library, (pages, slots, heads) = library_on(device), rows
-        width = channels // 2 if self.is_packed else channels
+        width = channels // 2 if self.is_sub_byte else channels
         arrays = {"cache": lasting_empty((*rows, width), dtype_in(library, self.storage), device)}
         if part == "key" and self.scales_key_pages:
             arrays["scale"] = lasting_empty((pages, 1, heads, 2, channels), library.float32, device)
@@ -43,23 +44,26 @@ class KvFormat(NamedTuple):
             arrays["scale"] = lasting_empty((*rows, 1), library.float32, device)
         elif self.quantized:
             # The kernels load a head's scales as vectors.
-            for name in ["scale", "zero"] if self.is_packed else ["scale"]:
+            for name in ["scale", "zero"] if self.is_sub_byte else ["scale"]:
                 arrays[name] = lasting_empty((pages, heads, slots, 1), library.float32, device).swapaxes(1, 2)
         return {f"{part}_{name}": x for name, x in arrays.items()}
+
+    def codes_as_floats(self, stored: AnyArray) -> AnyArray:
+        """One fp32 for each value, before any scale or zero point."""
+        library = library_of(stored)
+        if not self.is_sub_byte:
+            return cast(stored, library.float32)
+        if self.name != "int4":
+            raise NotImplementedError(f"the codes of {self.name} cannot be unpacked")
+        halves = library.stack([stored & 15, stored >> 4], -1)
+        return cast(halves.reshape(*stored.shape[:-1], 2 * stored.shape[-1]), library.float32) - 8
 
     def read(self, arrays: dict[str, AnyArray], part: str, pages: AnyArray) -> AnyArray:
         """A copy of what these pages of ``empty_arrays`` stand for."""
         codes = arrays[f"{part}_cache"][pages]
         if not self.quantized:
             return codes
-        library, scale = library_of(codes), arrays[f"{part}_scale"][pages]
-        if self.is_packed:
-            codes = library.stack([codes & 15, codes >> 4], -1).reshape(
-                *codes.shape[:-1], 2 * codes.shape[-1]
-            )
-        codes = cast(codes, library.float32)
-        if self.is_packed:
-            codes -= 8
+        codes, scale = self.codes_as_floats(codes), arrays[f"{part}_scale"][pages]
         if part == "key" and self.scales_key_pages:
             codes -= scale[..., 1, :]
             scale = scale[..., 0, :]
@@ -70,6 +74,11 @@ class KvFormat(NamedTuple):
 
 
 KV_FORMATS = {fields["name"]: KvFormat(**fields) for fields in _core.kv_formats()}
+
+
+def format_of(cache: AnyArray) -> KvFormat:
+    storage = name_of_dtype(cache.dtype)
+    return next(kv_format for kv_format in KV_FORMATS.values() if kv_format.storage == storage)
 
 
 def format_name(dtype: DType) -> str:

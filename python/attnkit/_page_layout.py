@@ -22,7 +22,7 @@ class PageLayout(NamedTuple):
 
     def check(self, subject: str) -> None:
         for kv_format, size in (self.key, self.key_size), (self.value or self.key, self.value_size):
-            if kv_format.is_packed and size % 2:
+            if kv_format.is_sub_byte and size % 2:
                 raise ValueError(
                     f"{subject}: a head has {size} channels, but {kv_format.name} needs an even number"
                 )

@@ -14,6 +14,7 @@
 #include "cpu/runtime/machine_limits.h"
 #include "cpu/runtime/workspace.h"
 #include "gpu.h"
+#include "ops/common/checker.h"
 #include "ops/kv_cache/kv_format.h"
 
 namespace attnkit::python {
@@ -44,6 +45,7 @@ nb::list kv_formats() {
     format["storage"] = name_of(traits.storage);
     format["bits"] = traits.bits;
     format["quantized"] = traits.quantized;
+    format["is_integer"] = traits.is_integer;
     formats.append(format);
   }
   return formats;
@@ -75,10 +77,14 @@ Platform platform_with(int threads) {
 
 NB_MODULE(_core, m) {
   add_ascend_contracts(m);
-  add_decode_calls(m);
+  add_direct_calls(m);
   add_operators(m);
   add_plans(m);
 
+  m.attr("MAX_HEAD_SIZE") = detail::kMaxHeadSize;
+  m.attr("MAX_HEADS") = detail::kMaxHeads;
+  m.attr("MAX_TOP_K") = detail::kMaxTopK;
+  m.attr("MAX_THREADS") = cpu::kMaxThreads;
   m.def("version", version);
   m.def("isa", [] { return name_of(platform_with(1).isa); });
   m.def("kv_formats", kv_formats);

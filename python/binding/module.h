@@ -12,7 +12,7 @@ namespace nb = nanobind;
 Platform platform_with(int threads);
 
 void add_ascend_contracts(nb::module_& m);
-void add_decode_calls(nb::module_& m);
+void add_direct_calls(nb::module_& m);
 void add_operators(nb::module_& m);
 void add_plans(nb::module_& m);
 

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from attnkit._arrays import HAVE_TORCH, AnyArray, picked
+from attnkit._kv_formats import format_of
 from attnkit._ops.tables import Named
 
 if TYPE_CHECKING or HAVE_TORCH:
@@ -68,12 +69,10 @@ def indexer_backward(saved: Named, gradients: Named, wanted: Collection[str]) ->
 
 def _keys_at(cache: AnyArray, scale: AnyArray, place: tuple[Any, ...], kv_heads: int, size: int) -> AnyArray:
     """The keys [T, Hkv, K, D] in fp32, for each one's page, slot and head."""
-    codes = picked(cache, place).flatten(3)
-    if cache.dtype == torch.uint8:
-        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(3).float() - 8
+    codes = format_of(cache).codes_as_floats(picked(cache, place).flatten(3))
     if scale is None:
-        return codes.float()
+        return codes
     if scale.ndim == 5:
         both = scale[place[0], 0, place[2]]
-        return (codes.float() - both[..., 1, :]) * both[..., 0, :]
-    return codes.float() * (scale[place] if scale.ndim == 4 else scale.expand(kv_heads, size)[:, None])
+        return (codes - both[..., 1, :]) * both[..., 0, :]
+    return codes * (scale[place] if scale.ndim == 4 else scale.expand(kv_heads, size)[:, None])

@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from attnkit._arrays import AnyArray, DType, empty, library_of, values_per_element
+from attnkit._core import MAX_TOP_K
 from attnkit._ops.forms import Form
 from attnkit._ops.indexer_gradient import indexer_backward
 from attnkit._ops.plans import PLAN
 from attnkit._ops.tables import Argument, Gradient, Named, flag, option
-
-_MOST_TOP_K = 1 << 24
 
 
 def _out(query: AnyArray, value_cache: AnyArray, dtype: DType = None) -> AnyArray:
@@ -57,7 +56,7 @@ def _selection_shape(
     query: AnyArray, key_cache: AnyArray, block_tables: AnyArray, top_k: int
 ) -> tuple[int, ...]:
     heads = block_tables.shape[1:2] if block_tables.ndim == 3 else key_cache.shape[2:3]
-    return *query.shape[:1], *heads, top_k if 1 <= top_k <= _MOST_TOP_K else 0
+    return *query.shape[:1], *heads, top_k if 1 <= top_k <= MAX_TOP_K else 0
 
 
 def _indices(query: AnyArray, key_cache: AnyArray, block_tables: AnyArray, top_k: int) -> AnyArray:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from attnkit._arrays import HAVE_TORCH
+from attnkit._core import MAX_HEAD_SIZE, MAX_HEADS
 from attnkit._errors import check_number, raising_argument_errors
 from attnkit._ops.training import dense_attention
 
@@ -18,8 +19,6 @@ if TYPE_CHECKING or HAVE_TORCH:
 
 _NAME = "scaled_dot_product_attention"
 # The kernels check their limits too, but not while a graph is traced, when it is too late to use PyTorch.
-MAX_HEAD_SIZE = 1024
-_MAX_HEADS = 1 << 16
 _MAX_SCALE = 3.4e38
 
 
@@ -104,7 +103,7 @@ def check_call(
         len(q) == len(k) == len(v) == 4
         and q[0] == k[0] == v[0]
         and k[1] == v[1]
-        and 0 < k[1] <= q[1] <= _MAX_HEADS
+        and 0 < k[1] <= q[1] <= MAX_HEADS
         and (q[1] % k[1] == 0 if enable_gqa else q[1] == k[1] or k[1] == 1)
         and q[3] > 0
         and v[3] > 0
@@ -211,8 +210,8 @@ def _leading_axes(
     heads = leading[-1] if leading else 1
     key_heads, value_heads = _heads_of(k), _heads_of(v)
     kv_heads = key_heads if key_heads == value_heads else math.lcm(int(key_heads), int(value_heads))
-    if heads > _MAX_HEADS and (len(leading) > 1 or kv_heads != heads):
-        raise ValueError(f"{_NAME}: query has {heads} heads, but needs at most {_MAX_HEADS}")
+    if heads > MAX_HEADS and (len(leading) > 1 or kv_heads != heads):
+        raise ValueError(f"{_NAME}: query has {heads} heads, but needs at most {MAX_HEADS}")
     return leading[:-1], heads, kv_heads
 
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from attnkit._core import MAX_HEAD_SIZE
 from attnkit._ops.training import attention
-from attnkit._sdpa.function import KERNEL_DTYPES, MAX_HEAD_SIZE
+from attnkit._sdpa.function import KERNEL_DTYPES
 
 _KEY_PADDING_MASK = 1  # the `mask_type` of a mask [B, L]. The other types broadcast to [B, H, L, L].
 

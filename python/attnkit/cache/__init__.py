@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from attnkit._arrays import HAVE_TORCH, AnyArray, DType, is_list, library_of_dtype, with_values_in_keys
-from attnkit._devices import Device, StepPlans, checked_device, is_gpu, upload
+from attnkit._devices import Device, checked_device, is_gpu, upload
 from attnkit._kv_formats import (
     KV_FORMATS,
     KvFormat,
@@ -20,6 +20,7 @@ from attnkit._kv_formats import (
 from attnkit._ops.planning import plan
 from attnkit._ops.plans import Plan
 from attnkit._ops.serving import paged_attention, write_kv_cache
+from attnkit._ops.step_plans import StepPlans
 from attnkit._page_layout import PageChanges, PageLayout, bytes_of_a_page
 from attnkit.cache import _block_tables
 from attnkit.cache._block_tables import LargeTables, pages_from, ranges, small_tables
@@ -93,7 +94,7 @@ class PagedKVCache:
         self._layout.check("PagedKVCache")
         layers = whole_number("layers", layers, 1, 65536)
         self._layers = [GrowingArrays(self._layout.empty_pages) for _ in range(layers)]
-        self._residuals = Residuals(self._table, self._layout, layers) if key_format.is_packed else None
+        self._residuals = Residuals(self._table, self._layout, layers) if key_format.is_sub_byte else None
         self._large_tables: LargeTables | None = None
         self.grow(pages)
 

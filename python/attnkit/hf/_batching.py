@@ -8,7 +8,7 @@ import torch
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
 import attnkit
-from attnkit._devices import StepPlans
+from attnkit._ops.step_plans import StepPlans
 from attnkit.hf._lazy import placeholder
 from attnkit.hf._pages import Pages
 from attnkit.hf._paths import IMPLEMENTATION

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import attnkit
-from attnkit._devices import StepPlans
+from attnkit._ops.step_plans import StepPlans
 from attnkit.hf._pages import run_planned, token_rows
 
 

@@ -14,9 +14,10 @@ from transformers import DynamicCache
 
 import attnkit
 from attnkit._arrays import with_values_in_keys
+from attnkit._core import MAX_HEAD_SIZE
 from attnkit._latent_costs import LatentSizes
 from attnkit.hf._attention import attend_densely
-from attnkit.hf._cache.store import KERNEL_DTYPES, MAX_HEAD_SIZE
+from attnkit.hf._cache.store import KERNEL_DTYPES
 from attnkit.hf._indexer import select_keys
 from attnkit.hf._lazy import computed, is_traced
 from attnkit.hf._pages import Pages, pages_of, rows_as_pages, run_planned, token_rows

@@ -9,7 +9,7 @@ import torch
 import attnkit
 from attnkit import _core
 from attnkit._arrays import values_per_element, with_values_in_keys
-from attnkit._devices import StepPlans
+from attnkit._ops.step_plans import StepPlans
 from attnkit._ops.torch_library import without_gradient
 from attnkit.hf._lazy import LazyTensor
 from attnkit.hf._visibility import PAST_ANY_SEQUENCE, Visibility

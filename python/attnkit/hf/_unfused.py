@@ -3,7 +3,8 @@
 import torch
 from transformers.utils.output_capturing import _active_collector
 
-from attnkit.hf._cache.store import KERNEL_DTYPES, MAX_HEAD_SIZE
+from attnkit._core import MAX_HEAD_SIZE
+from attnkit.hf._cache.store import KERNEL_DTYPES
 
 
 def wants_weights(arguments: dict[str, object]) -> bool:

@@ -30,22 +30,8 @@ class Parts {
 
   void reserve(size_t count, size_t bytes) {
     if (bytes == 0 || (count <= count_ && bytes <= stride_)) return;
-    count = std::max(count, count_);
-    bytes = std::max(bytes, stride_);
-    release();
-    const bool is_huge = bytes >= kHugePage / 2;
-    const int64_t page = is_huge ? int64_t{kHugePage} : sysconf(_SC_PAGESIZE);
-    const size_t stride = round_up(static_cast<int64_t>(bytes), page);
-    size_t size = count * stride + page;  // with room to align it
-    void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-    madvise(memory, size, is_huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-#endif
-    mapping_ = {static_cast<std::byte*>(memory), size};
-    data_ = static_cast<std::byte*>(std::align(page, count * stride, memory, size));
-    count_ = count;
-    stride_ = stride;
+    // Room for the earlier calls too spares alternating calls new pages, but may be far more than any needs.
+    if (!map(std::max(count, count_), std::max(bytes, stride_)) && !map(count, bytes)) throw std::bad_alloc();
   }
 
   void release_if_over(size_t bytes) {
@@ -59,6 +45,24 @@ class Parts {
   }
 
  private:
+  bool map(size_t count, size_t bytes) {
+    release();
+    const bool is_huge = bytes >= kHugePage / 2;
+    const int64_t page = is_huge ? int64_t{kHugePage} : sysconf(_SC_PAGESIZE);
+    const size_t stride = round_up(static_cast<int64_t>(bytes), page);
+    size_t size = count * stride + page;  // with room to align it
+    void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return false;
+#ifdef MADV_HUGEPAGE
+    madvise(memory, size, is_huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+#endif
+    mapping_ = {static_cast<std::byte*>(memory), size};
+    data_ = static_cast<std::byte*>(std::align(page, count * stride, memory, size));
+    count_ = count;
+    stride_ = stride;
+    return true;
+  }
+
   std::span<std::byte> mapping_;
   std::byte* data_ = nullptr;
   size_t count_ = 0;
@@ -90,7 +94,7 @@ KeptWorkspace::KeptWorkspace(const Schedule& schedule) {
 }
 
 KeptWorkspace::~KeptWorkspace() {
-  const size_t most_kept = std::max(size_t{64} << 20, (size_t{4} << 20) * kept_scratch.count());
+  const size_t most_kept = kept_workspace_bytes(static_cast<int64_t>(kept_scratch.count()));
   kept_shared.release_if_over(most_kept);
   kept_scratch.release_if_over(most_kept);
 }

@@ -110,8 +110,8 @@ class Planner {
   }
 
  private:
-  // Half of the workspace that a thread keeps between calls. Past it, KV sequences take their splits in turn.
-  static constexpr int64_t kMostStateBytes = 32 << 20;
+  // Past this, KV sequences take their splits in turn. It can change bits, so it does not follow the threads.
+  static constexpr int64_t kMostStateBytes = kept_workspace_bytes(1) / 2;
 
   int64_t state_bytes() const { return partial_state_floats(p_.values.channels) * int64_t{sizeof(float)}; }
   int64_t states_of(const KvSequence& kv, int64_t splits) const {

@@ -17,6 +17,8 @@ using detail::KvSequence;
 // path in place of that, and takes it for fewer rows too if it has few keys, or dropout. With AMX, fewer rows
 // repay packing.
 inline constexpr int64_t kMaxDecodeRows = 16;
+// The panel path's items are cut at multiples of this many rows: whole panels on any instruction set.
+inline constexpr int64_t kPanelRowStep = 64;
 
 // Split-KV: a long KV sequence is cut into *splits*, which threads take separately. Each split leaves an
 // online-softmax state for each row: the unnormalised output, then the maximum and the sum.

@@ -95,13 +95,12 @@ Blocking fill_threads(const AttentionProblem& p, const AttentionItem& whole, con
 // prefetch one another, and share one scan of the mask.
 Blocking choose_panel_blocking(const AttentionProblem& p, const AttentionItem& whole,
                                const BlockingGoal& goal) {
-  constexpr int64_t kRowStep = 64;  // whole panels on any instruction set
   constexpr int kItemsPerThread = 16;
-  const int64_t steps = ceil_div(whole.rows.size(), kRowStep);
-  int64_t item_steps = std::min(steps, row_budget(p, goal.fast_memory) / kRowStep);
+  const int64_t steps = ceil_div(whole.rows.size(), kPanelRowStep);
+  int64_t item_steps = std::min(steps, row_budget(p, goal.fast_memory) / kPanelRowStep);
   int64_t heads = whole.kv_heads.size();
   const auto exceeds = [&](int items) {
-    const int64_t rows = std::min(item_steps * kRowStep, whole.rows.size());
+    const int64_t rows = std::min(item_steps * kPanelRowStep, whole.rows.size());
     return goal.threads > 1 &&
            cost_of(p, heads, rows, whole.keys.size() / whole.cut_splits.size()) * items > goal.thread_cost;
   };
@@ -110,7 +109,7 @@ Blocking choose_panel_blocking(const AttentionProblem& p, const AttentionItem& w
   while (heads > 1 && exceeds(kItemsPerThread)) heads = ceil_div(heads, 2);
   while (item_steps > 1 && exceeds(kItemsPerThread / 4)) item_steps = ceil_div(item_steps, 2);
   return {ceil_div(whole.kv_heads.size(), heads), ceil_div(steps, item_steps), whole.cut_splits.size(),
-          kRowStep};
+          kPanelRowStep};
 }
 
 }  // namespace

@@ -9,7 +9,6 @@ namespace attnkit::cpu {
 
 Schedule::Schedule(std::string_view op, const Platform& platform)
     : PlanState(op, std::nullopt), platform(platform) {
-  constexpr int kMaxThreads = 4096;
   if (platform.threads < 1 || platform.threads > kMaxThreads) {
     detail::Checker(op).fail("platform.threads is ", platform.threads, ", but needs to be from 1 to ",
                              kMaxThreads);

@@ -21,6 +21,12 @@ using detail::Tiling;
 // The keys of a tile, which go through one step of the online softmax together.
 inline constexpr int kTileKeys = 64;
 
+inline constexpr int kMaxThreads = 4096;
+
+// A calling thread keeps this much of each part of its workspace between calls. A plan that wants more pays
+// for new pages in every call.
+constexpr int64_t kept_workspace_bytes(int64_t threads) { return (threads > 16 ? threads : 16) * (4 << 20); }
+
 // The share of the threads' time that this many equal items keep busy.
 constexpr double busy_share(int64_t items, int threads) {
   return items > 0 ? static_cast<double>(items) / static_cast<double>(round_up(items, threads)) : 1;

@@ -55,6 +55,7 @@ struct Faults {
 
   // One block checks a cache's per-channel scale and zero point.
   ATTNKIT_DEVICE void check_quantization(const detail::Cache& cache, int64_t heads) const {
+    static_assert(detail::kScalesArePerChannelTokenOrPage);
     if (!cache.format.scale_per_channel() && !cache.format.zero_per_channel()) return;
     for (int64_t index = thread_index(); index < heads * cache.channels; index += block_threads()) {
       int64_t head = index;

@@ -20,6 +20,7 @@ namespace attnkit::detail {
 
 inline constexpr int64_t kMaxHeadSize = 1024;
 inline constexpr int64_t kMaxHeads = 1 << 16;
+inline constexpr int64_t kMaxTopK = 1 << 24;
 // The limit on a KV sequence's length, and on the numbers of tokens and sequences.
 inline constexpr int64_t kMaxLength = (int64_t{1} << 31) - 1;
 

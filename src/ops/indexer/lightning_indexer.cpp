@@ -3,11 +3,7 @@
 #include "ops/attention/paged_attention.h"
 
 namespace attnkit::detail {
-namespace {
-
-constexpr int64_t kMaxTopK = 1 << 24;
-
-}  // namespace
+namespace {}  // namespace
 
 IndexerProblem make_problem(const LightningIndexer& op, Memory memory) {
   Checker checker("lightning_indexer", memory);

@@ -12,7 +12,7 @@ from recorder import Recorder
 
 import attnkit
 from attnkit import ascend, reference
-from attnkit._ops import serving_operators
+from attnkit._ops import serving_operators, step_plans
 from attnkit._ops.functions import CHOOSERS, implemented_by
 from attnkit._ops.tables import TABLES
 from attnkit._tools.bench.catalog import WORKLOADS
@@ -170,3 +170,10 @@ def test_context_parallel_decode_knows_the_kind_of_every_option():
         inspect.signature(f).parameters for f in (attnkit.paged_attention, _decode.context_parallel_decode)
     )
     assert paged.keys() - own.keys() == {*_decode._SHARED_OPTIONS, *_decode._RANKS_OWN_OPTIONS}
+
+
+def test_a_step_knows_which_options_need_another_plan():
+    """With one left out, a layer on a GPU would be given an earlier layer's plan, and refuse it."""
+    tables = (TABLES[name] for name in ("paged_attention", "sparse_attention", "lightning_indexer"))
+    options = {row.name for table in tables for row in table if "Tensor" not in row.kind}
+    assert options == {*step_plans._PLANNED_OPTIONS, "scale", "softcap"}

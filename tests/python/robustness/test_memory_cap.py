@@ -68,15 +68,26 @@ def results_do_not_fit(library):
             small()
 
 
+def plan_for_64_threads(*tensors):
+    torch.set_num_threads(64)
+    plan = attnkit.plan(attnkit.paged_attention, *tensors)
+    torch.set_num_threads(1)
+    return plan
+
+
 def the_workspace_does_not_fit(library):
-    """The KV splits of a long sequence keep 16 MiB of states for 64 heads. A write sorts its slots."""
+    """On 64 threads, a long sequence's splits keep 8 MiB of states for 64 heads. A write sorts its slots."""
     x = functools.partial(filled, library)
-    cache, out = x(1, 2048, 1, 1024), library.zeros((1, 64, 1024), dtype=library.float32)
-    query, narrow = x(1, 64, 1), x(1, 2048, 1, 1)
+    out = library.zeros((1, 64, 1024), dtype=library.float32)
+
+    def decode(x):
+        paging = x(1, 64, value=0, dtype="int32"), x(1, value=1 << 17, dtype="int32")
+        return x(1, 64, 1), x(1, 2048, 1, 1), x(1, 2048, 1, 1024), *paging
+
+    plan = plan_for_64_threads(*decode(functools.partial(filled, torch)))
 
     def attend():
-        tables, lengths = x(1, 64, 64, value=0, dtype="int32"), x(1, 64, value=1 << 17, dtype="int32")
-        attnkit.paged_attention(query, narrow, cache, tables, lengths, out=out)
+        attnkit.paged_attention(*decode(x), out=out, plan=plan)
 
     def write(tokens=1 << 24):
         attnkit.write_kv_cache(
@@ -114,6 +125,19 @@ def a_gradient_does_not_fit():
     assert rows.grad.sum() == pytest.approx(256)
 
 
+def a_call_needs_no_room_for_an_earlier_calls_threads():
+    keys = torch.randn(1, 8192, 1, 64)
+    paging = torch.tensor([[0]]), torch.tensor([8192])
+    query = torch.randn(64, 1, 64)
+    decode = query.transpose(0, 1), keys, keys, *paging
+    plan = plan_for_64_threads(*decode)
+    with room_for(60 * MIB):
+        attnkit.paged_attention(*decode, plan=plan)
+        # Its one thread needs about 2 MiB.
+        best = attnkit.lightning_indexer(query, keys, query[..., 0], *paging, query_lens=torch.tensor([64]))
+    assert best.min() >= 0
+
+
 def run_out_of_memory():
     ascend.set_profile("any")
     torch.set_num_threads(1)
@@ -122,6 +146,7 @@ def run_out_of_memory():
     ):
         check(library)
     a_gradient_does_not_fit()
+    a_call_needs_no_room_for_an_earlier_calls_threads()
 
 
 # Otherwise glibc keeps freed blocks and reserves arenas, which are room that the cap does not count.

@@ -13,15 +13,14 @@ from attnkit._tools.plan.operators import OPERATORS
 
 _BAR_WIDTH = 40
 _LIMITS = {"batch": 1 << 20, "length": 2**31 - 1}
-MOST_THREADS = 4096
 _MOST_PAGES = 1 << 28  # a plan for the CPU checks each page, so more would take too long
 
 
 def _cpu_plan(s: Namespace) -> dict[str, Any]:
     if "page_size" in s and s.batch * s.length // s.page_size > _MOST_PAGES:
         raise ValueError(f"these sequences have more than {_MOST_PAGES} pages")
-    if (s.threads or 0) > MOST_THREADS:
-        raise ValueError(f"--threads is {s.threads}, but needs to be at most {MOST_THREADS}")
+    if (s.threads or 0) > _core.MAX_THREADS:
+        raise ValueError(f"--threads is {s.threads}, but needs to be at most {_core.MAX_THREADS}")
     try:
         function, arguments = OPERATORS[s.operator].call(s)
         plan = native_plan(function, (), arguments, s.threads or _core.threads(0))

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicLayer
 
+from attnkit._core import MAX_HEAD_SIZE
 from attnkit._ops.torch_library import without_gradient
 from attnkit.hf._cache.lockstep import Lockstep
 from attnkit.hf._cache.store import (
     KERNEL_DTYPES,
-    MAX_HEAD_SIZE,
     KvDtype,
     RowShape,
     Store,

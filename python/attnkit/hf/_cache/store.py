@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from attnkit import _core
+from attnkit._core import MAX_HEAD_SIZE
 from attnkit._devices import is_gpu, upload
 from attnkit._kv_formats import KV_FORMATS, for_keys_and_values, format_name, one_of
 from attnkit._page_layout import PageLayout, PicklableArrays, bytes_of_a_page
@@ -16,24 +17,13 @@ from attnkit.hf._lazy import placeholder
 KvDtype: TypeAlias = torch.dtype | str | tuple[torch.dtype | str, torch.dtype | str] | None
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-MAX_HEAD_SIZE = 1024
 # The values of ``kv_dtype`` that do not depend on the model, by their formats' names.
 QUANTIZED = {
-    name: name if kv_format.is_packed else getattr(torch, name)
+    name: name if kv_format.is_sub_byte else getattr(torch, name)
     for name, kv_format in KV_FORMATS.items()
     if kv_format.quantized
 }
 _QUANTIZED_DTYPES = tuple(QUANTIZED.values())
-# In the order in which the binding takes them.
-_HELD = (
-    "key_cache",
-    "value_cache",
-    "key_scale",
-    "value_scale",
-    "value_zero",
-    "key_residuals",
-    "residual_pages",
-)
 
 
 def kv_dtype_named(names: Any) -> Any:
@@ -207,7 +197,7 @@ class Store:
             kept = slice(self._residual_rows)
             residuals["key_residuals"][kept] = self.residuals["key_residuals"][kept]
         is_direct = not (self.is_latent or is_gpu(self.device))
-        direct = _core.hold_pages(*map((arrays | residuals).get, _HELD)) if is_direct else None
+        direct = _core.hold_pages(*map((arrays | residuals).get, _core.HELD_ARRAYS)) if is_direct else None
         self.arrays, self.residuals, self.direct, self._residual_pages = arrays, residuals, direct, None
         self._pages, self._residual_rows, self._is_copy = pages, rows, False
 
@@ -221,7 +211,9 @@ class Store:
 
     def _empty_residuals(self, pages: int, rows: int) -> dict[str, torch.Tensor]:
         layout = self.layout
-        return layout.empty_residuals(rows) | layout.no_residual_pages(pages) if layout.key.is_packed else {}
+        return (
+            layout.empty_residuals(rows) | layout.no_residual_pages(pages) if layout.key.is_sub_byte else {}
+        )
 
     def _is_per_page(self, name: str) -> bool:
         return name == "key_scale" and self.layout.key.scales_key_pages

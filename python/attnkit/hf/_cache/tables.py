@@ -13,14 +13,15 @@ import numpy as np
 import torch
 
 from attnkit import _core
-from attnkit._devices import StepPlans, is_gpu, upload
+from attnkit._devices import is_gpu, upload
 from attnkit._kv_formats import KvFormat
+from attnkit._ops.step_plans import StepPlans
 from attnkit._page_layout import PageChanges
 
 
 def page_size_for(key_format: KvFormat) -> int:
     """Scales for each page cost a key 64 bits over this size. 4-bit codes need the narrower ranges of 32."""
-    return 32 if key_format.is_packed else 64 if key_format.scales_key_pages else 16
+    return 32 if key_format.is_sub_byte else 64 if key_format.scales_key_pages else 16
 
 
 class Numbers:
@@ -228,7 +229,7 @@ class Step(Table):
         self._tables = [slots.ravel(), pages, np.full(batch, stored), np.full(batch, tokens)]
         # This is equal in steps that write the same pages with the same residuals.
         self.residual_pages: bytes | None = None
-        if pool.key_format.is_packed:
+        if pool.key_format.is_sub_byte:
             changes = self._give_residuals(before, width - 1 if offset else None, moving, changes)
         self._changes = changes.as_tables()
         self.queries = batch, tokens

@@ -96,9 +96,9 @@ class OnlineSoftmax {
       for (int r = 0; outputs.data == nullptr && r < some; ++r) factors[first + r] = decays[r];
       if (outputs.data != nullptr && moves) decay_outputs(decays, outputs.at(first, 0));
       if (edits_weights) {
-        weigh_rows<true>(rows + first, some, scores.at(first, 0), factors + first, prefetcher);
+        softmax_rows<true>(rows + first, some, scores.at(first, 0), factors + first, prefetcher);
       } else {
-        weigh_rows<false>(rows + first, some, scores.at(first, 0), factors + first, prefetcher);
+        softmax_rows<false>(rows + first, some, scores.at(first, 0), factors + first, prefetcher);
       }
     }
   }
@@ -190,7 +190,7 @@ class OnlineSoftmax {
 
   // Turns scores into packed weights.
   template <bool EditsWeights>
-  void weigh_rows(Row* rows, int count, Matrix scores, float* gains, Prefetcher* prefetcher) const {
+  void softmax_rows(Row* rows, int count, Matrix scores, float* gains, Prefetcher* prefetcher) const {
     const bool adds_rounded = divides_by_rounded_sum<Gemm>(p_);
     for (int r = 0; r < count; ++r) {
       Row& row = rows[r];

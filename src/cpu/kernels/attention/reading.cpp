@@ -13,6 +13,7 @@ CacheReading as_codes(const Cache& cache) { return {widened(cache.format.encodin
 
 // Only the bf16 dot product repays widening fp8 to bf16, and rounding what a page's scales give.
 CacheReading without_page_scales(const Cache& cache, bool multiplies_bf16) {
+  static_assert(detail::kScalesArePerChannelTokenOrPage);
   if (cache.format.scale_per_page()) return {multiplies_bf16 ? kBf16 : Encoding::kFloat32, true};
   const float unit = float16_unit(cache.format.encoding);
   return unit != 0 && !multiplies_bf16 ? CacheReading{kFp16, false, unit} : as_codes(cache);

@@ -10,6 +10,7 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 inline constexpr int kPanelRows = MicroKernelFor<Operands::kFloat32>::kTile.columns;
+static_assert(kPanelRowStep % kPanelRows == 0);
 
 // Up to kPanelRows neighbouring rows of a KV head, and their online softmax. Its matrices have a column for
 // each row. The lanes of the last vector that have no row repeat the last one.

@@ -103,8 +103,8 @@ VecPair exponentiate_row(const ScoreBlock& block, int row, float top, bool round
 // It takes kLanes rows at a time, so that their maxima and sums fold into one vector each, with no branch on
 // the data.
 template <class Gemm>
-[[gnu::flatten]] void weigh_block(const ScoreBlock& block, Matrix scores, RunningSoftmax& state,
-                                  bool rounds_weights, float* decays) {
+[[gnu::flatten]] void softmax_block(const ScoreBlock& block, Matrix scores, RunningSoftmax& state,
+                                    bool rounds_weights, float* decays) {
   for (int first = 0; first < block.rows; first += kLanes) {
     const int count = std::min(+kLanes, block.rows - first);
     Vec of_row[kLanes];
@@ -136,7 +136,7 @@ template <class Gemm>
 void scores_to_weights(const ScoreBlock& block, Operands operands, Matrix scores, RunningSoftmax& state,
                        bool rounds_weights, float* decays) {
   with_training_kernel(
-      operands, [&]<class Gemm>(Gemm) { weigh_block<Gemm>(block, scores, state, rounds_weights, decays); });
+      operands, [&]<class Gemm>(Gemm) { softmax_block<Gemm>(block, scores, state, rounds_weights, decays); });
 }
 
 [[gnu::flatten]] void scores_to_gradients(const ScoreBlock& block, const RowTerms* terms, Matrix scores,

@@ -14,7 +14,7 @@ int64_t kept_rows_of(const AttentionGradProblem& p, const GradSequence& sequence
 
 // With this bound the gradients stay within the workspace that a thread keeps between calls.
 int64_t most_kept_rows(const Schedule& schedule) {
-  return (int64_t{2} << 20) * std::max(schedule.threads, 16) / (kTileKeys * int64_t{sizeof(float)});
+  return kept_workspace_bytes(schedule.threads) / 2 / (kTileKeys * int64_t{sizeof(float)});
 }
 
 // Counts the pairs of tokens and keys in the smallest block that holds those that the band leaves visible.

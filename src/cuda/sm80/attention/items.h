@@ -54,6 +54,7 @@ ATTNKIT_DEVICE void describe_row(const AttentionArguments<T>& a, const Attention
       rule_for_row(p.rule, h.sequence, p.layout.mask_row(token, h.tokens), head, a.plan.position(h, token));
   if (p.int8_query) {
     rule.scale *= number(p.int8_query.scale, token, head);
+    static_assert(detail::kScalesArePerChannelTokenOrPage);
     if (p.keys.format.scale_per_channel()) rule.scale *= number(p.keys.scale, h.kv_head);
     a.levels[r] = p.int8_query.probability_scale ? number(p.int8_query.probability_scale, head) : 1;
   }

@@ -194,6 +194,7 @@ struct AttentionArguments {
     chunks = static_cast<int>(ceil_div(p.values.channels, sizes.channels));
     // An int8 query's product stays one of whole numbers, and its keys have one scale for all channels.
     scales_keys = !p.int8_query;
+    static_assert(detail::kScalesArePerChannelTokenOrPage);
     scales_result = p.values.format.scale_per_channel() && !(values_in_keys && scales_keys);
     memory = {sizes, key_width, chunk, values_in_keys};
     SharedLayout layout(memory.bytes);

@@ -1,6 +1,9 @@
-// The calls of a transformers model's decode step, on the CPU. Between a layer's matrix products all other
-// code has left the CPU's caches, so each line of Python and each view of a tensor takes microseconds. These
-// calls take the model's tensors as they are, and read the cache's only once.
+// Calls on the CPU that bypass PyTorch's dispatcher, such as a transformers model's decode step. Between a
+// layer's matrix products all other code has left the CPU's caches, so each line of Python and each view of a
+// tensor takes microseconds. These calls take the model's tensors as they are, and read the cache's only
+// once.
+
+#include <nanobind/stl/array.h>
 
 #include <algorithm>
 
@@ -30,15 +33,19 @@ struct Held {
 
 using StepTables = Held<3>;  // the slots, the block tables and the context lengths
 
+constexpr std::array kHeldArrays{"key_cache",  "value_cache",   "key_scale",     "value_scale",
+                                 "value_zero", "key_residuals", "residual_pages"};
+
 // A layer's caches, and any scales that its writes choose. They are kept alive, and must not be resized.
 struct LayerPages {
   explicit LayerPages(nb::tuple tensors) : objects(std::move(tensors)) {
     ArgumentReader reader("decode", objects);
-    reader({"key_cache"}, keys.pages);
-    reader({"value_cache"}, values.pages);
+    const auto* name = kHeldArrays.begin();
+    reader({*name++}, keys.pages);
+    reader({*name++}, values.pages);
     for (auto* member :
          {&keys.token_scale, &values.token_scale, &values.token_zero, &key_residuals, &residual_pages}) {
-      if (reader.remaining() > 0) reader({"a tensor"}, *member);
+      if (reader.remaining() > 0) reader({*name++}, *member);
     }
     if (reader.gpu()) throw nb::value_error("decode: the tensors are on a GPU, but need to be on the CPU");
   }
@@ -189,7 +196,8 @@ void call_with_held(const nb::capsule& layer, const nb::capsule& step, const nb:
 
 }  // namespace
 
-void add_decode_calls(nb::module_& m) {
+void add_direct_calls(nb::module_& m) {
+  m.attr("HELD_ARRAYS") = kHeldArrays;
   m.def("hold_pages", hold<LayerPages>);
   m.def("hold_tables", hold<StepTables>);
   m.def("decode_write", call_with_held<write>);
