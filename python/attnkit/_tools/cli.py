@@ -56,6 +56,7 @@ def _add_bench(bench: argparse.ArgumentParser) -> None:
         nargs="*",
         help="workloads, by name or part of one (default: all but those that take minutes)",
     )
+    bench.add_argument("--list", action="store_true", help="name the workloads and their sizes, and run none")
     bench.add_argument("--quick", action="store_true", help="fewer rounds, and none of the slow workloads")
     bench.add_argument(
         "--sweep", action="store_true", help="also neighbouring shapes and dtypes, to find cliffs"
@@ -82,7 +83,7 @@ def _add_bench(bench: argparse.ArgumentParser) -> None:
     bench.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     shape = bench.add_argument_group(
         "your own shape",
-        "Changes the chosen workloads, by default decode-gqa. Each ignores sizes that it lacks.",
+        "Changes the chosen workloads, by default decode-gqa. A size that none of them has is refused.",
     )
     shape.add_argument("--dtype", choices=_DTYPES)
     for name in "batch", "heads", "kv-heads", "head-size", "length", "queries", "page-size":

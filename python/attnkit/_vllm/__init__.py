@@ -1,1 +1,1 @@
-"""The attention back end for vLLM on CPUs. ``_attnkit_vllm`` turns it on, and docs/vllm.md is its guide."""
+"""vLLM's attention back end on CPUs. ``_attnkit_vllm`` turns it on, and docs/guides/vllm.md is its guide."""

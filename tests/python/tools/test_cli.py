@@ -7,9 +7,11 @@ import torch
 import attnkit
 from attnkit._tools.bench import many_cores
 from attnkit._tools.bench.catalog import WORKLOADS
+from attnkit._tools.bench.workload import Shape
 from attnkit._tools.cli import main
 
-SMALL = ["--quick", "--batch", "2", "--length", "70", "--page-size", "5"]
+UNPAGED = ["--quick", "--batch", "2", "--length", "70"]
+SMALL = [*UNPAGED, "--page-size", "5"]
 
 
 def test_info(capsys):
@@ -32,6 +34,46 @@ def test_every_workload_runs_and_is_checked_at_another_shape(capsys):
     assert all(result["correct"] and result["meets_target"] is None for result in results)
 
 
+@pytest.mark.parametrize("workload", [*WORKLOADS, *many_cores.REQUESTS], ids=lambda workload: workload.name)
+def test_a_workload_reads_the_sizes_that_it_has_and_no_other(workload):
+    read = set()
+
+    class Watched(Shape):
+        def __getattribute__(self, name):
+            read.add(name)
+            return super().__getattribute__(name)
+
+    small = workload.shape.changed({"batch": 1, "heads": 2, "kv_heads": 1, "length": 20, "queries": 2})
+    workload.prepare(Watched(**vars(small)))
+    sizes = vars(small).keys() - {"lacks"}
+    assert read & sizes == sizes - {*small.lacks}
+
+
+def test_a_size_changes_the_workloads_that_have_it_and_the_others_are_named(capsys):
+    assert main(["bench", "merge", "write", "--list", "--json", "--page-size", "5", "--heads", "16"]) == 0
+    output, warnings = capsys.readouterr()
+    assert [workload["shape"] for workload in json.loads(output)["workloads"]] == [
+        "B 1, 16 heads, D 128, L 8192, bfloat16",
+        "B 1, 16/8 heads, D 128, L 256, pages of 5, bfloat16",
+    ]
+    assert warnings == "attnkit bench: --page-size does not apply to merge\n"
+
+
+@pytest.mark.parametrize(("flags", "listed"), [([], WORKLOADS), (["--cores", "16"], many_cores.REQUESTS)])
+def test_the_list_has_every_name_and_times_nothing(capsys, flags, listed):
+    assert main(["bench", "--list", *flags]) == 0
+    output, progress = capsys.readouterr()
+    assert {workload.name for workload in listed} <= {*output.split()}
+    assert progress == ""
+
+
+def test_progress_is_shown_and_the_summary_counts_only_pytorchs_baselines(capsys):
+    assert main(["bench", "decode-gqa", "decode-alibi", "write", *SMALL]) == 0
+    output, progress = capsys.readouterr()
+    assert "[3/3] timing write: B 2, 32/8 heads" in progress
+    assert " of 2 workloads." in output
+
+
 @pytest.mark.parametrize("slow_dtype", [torch.bfloat16, torch.float32])
 def test_the_baseline_is_the_faster_of_16_bits_and_fp32(capsys, monkeypatch, slow_dtype):
     clock = [0.0]
@@ -41,7 +83,7 @@ def test_the_baseline_is_the_faster_of_16_bits_and_fp32(capsys, monkeypatch, slo
 
     monkeypatch.setattr(torch, "lerp", lerp)
     monkeypatch.setattr(time, "perf_counter", lambda: clock.__setitem__(0, clock[0] + 1e-3) or clock[0])
-    assert main(["bench", "merge", *SMALL, "--json"]) == 0
+    assert main(["bench", "merge", *UNPAGED, "--json"]) == 0
     (result,) = json.loads(capsys.readouterr().out)["results"]
     assert result["peer"] == "torch.lerp" + " in fp32" * (slow_dtype == torch.bfloat16)
     assert result["peer_seconds"] == pytest.approx(0.011)
@@ -74,7 +116,7 @@ def test_a_wrong_result_fails_the_benchmark(capsys, monkeypatch):
 def test_the_encoders_check_what_the_drop_in_gives(capsys, monkeypatch):
     attend = attnkit.scaled_dot_product_attention
     monkeypatch.setattr(attnkit, "scaled_dot_product_attention", lambda *x, **call: attend(*x, **call) * 1.05)
-    assert main(["bench", "windows", "packed-mask", *SMALL]) == 1
+    assert main(["bench", "windows", "packed-mask", *UNPAGED]) == 1
     assert "Wrong results: windows; packed-mask." in capsys.readouterr().out
 
 
@@ -131,6 +173,10 @@ def test_a_sweep_and_its_chart(capsys, tmp_path):
         (["--cores", "16,0"], "0 is not at least 1"),
         (["--cores", "5000"], "--cores has 5000, but needs at most 4096"),
         (["--cores", "16", "--heads", "7"], "--heads is 7"),
+        (["merge", "--page-size", "4"], "--page-size does not apply to merge;"),
+        (["floyd-forward", "merge", "--kv-heads", "1"], "--kv-heads does not apply to floyd-forward, merge;"),
+        (["backward-512", "--cores", "2", "--queries", "4"], "--queries does not apply to backward-512;"),
+        (["--list", "--threads", "2"], "--threads is given, but needs to be left out with --list"),
         (["--batch", "0"], "0 is not at least 1"),
     ],
 )

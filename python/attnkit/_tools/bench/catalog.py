@@ -7,20 +7,20 @@ from typing import Any
 
 from attnkit._tools.bench import ascend, attention, deepseek, encoders, sparse, training, writes
 from attnkit._tools.bench.attention import against_plain, against_sdpa
-from attnkit._tools.bench.workload import Shape, Trial, Workload
+from attnkit._tools.bench.workload import UNPAGED, Shape, Trial, Workload
 
 _GQA = Shape(batch=16)
 _GQA_64 = replace(_GQA, page_size=64)
 _MLA = Shape(batch=4, heads=128, kv_heads=1, head_size=576, page_size=64)
 _ONE_TOKEN = Shape(heads=9, kv_heads=3, head_size=64, length=16)
 _PREFILL = Shape(length=2048, queries=2048)
-_MERGE = Shape(length=8192)
-_CHUNK = Shape(length=256)
+_MERGE = Shape(length=8192, lacks=("kv_heads", *UNPAGED))
+_CHUNK = Shape(length=256, lacks=("queries",))
 _INDEXER = Shape(batch=4, heads=64, kv_heads=1, length=32768, page_size=64)
-_FLOYD = Shape(heads=4, kv_heads=1, head_size=64, length=256)
+_FLOYD = Shape(heads=4, head_size=64, length=256, lacks=("kv_heads", *UNPAGED))
 _FLOYD_FP32 = replace(_FLOYD, dtype="float32")
-_DENSE_TRAIN = Shape(heads=16, kv_heads=4)
-_DOCUMENTS = Shape(batch=8, heads=9, kv_heads=3, head_size=64, length=256, dtype="float32")
+_DENSE_TRAIN = Shape(heads=16, kv_heads=4, lacks=UNPAGED)
+_DOCUMENTS = Shape(batch=8, heads=9, kv_heads=3, head_size=64, length=256, dtype="float32", lacks=UNPAGED)
 _padded = partial(encoders.encoder, make_mask=encoders.padding)
 _biased = partial(encoders.encoder, make_mask=encoders.bias_for_each_head)
 _floyd_forward = partial(training.floyd, train=False)
@@ -89,7 +89,9 @@ def _encoder(
 ) -> Workload:
     """`sizes` are the batch, the tokens, the heads and their size."""
     batch, tokens, heads, head_size = sizes
-    shape = Shape(batch, heads, heads, head_size, length=tokens, queries=tokens, dtype="float32")
+    shape = Shape(
+        batch, heads, heads, head_size, length=tokens, queries=tokens, dtype="float32", lacks=("page_size",)
+    )
     return Workload(name, shape, prepare, "SDPA", target, crosses=True, **more)
 
 
@@ -152,7 +154,7 @@ _WORKLOADS = (
     ),
     Workload(
         "deepseek-layer",
-        Shape(heads=128, kv_heads=1, length=16384, dtype="float32"),
+        Shape(heads=128, length=16384, dtype="float32", lacks=("kv_heads", "head_size", "page_size")),
         deepseek.sparse_layer,
         "transformers",
         10,
@@ -202,7 +204,7 @@ _WORKLOADS = (
     Workload("merge", _MERGE, training.merge, "torch.lerp", 0.9, neighbours=(*_DTYPES, *_HEAD_SIZES)),
     Workload("write", _CHUNK, writes.write, "index_copy_"),
     Workload("rope", _CHUNK, writes.rope, "eager", 4, neighbours=(*_DTYPES, *_HEAD_SIZES)),
-    Workload("compress", Shape(batch=2), writes.compress, "mean, cat"),
+    Workload("compress", Shape(batch=2, lacks=UNPAGED), writes.compress, "mean, cat"),
     Workload("call", _ONE_TOKEN, attention.call_overhead, "folded SDPA", target_seconds=25e-6),
     *(
         Workload(f"ascend-{name}", shape, prepare, "our own call", 0.91, slow=True)

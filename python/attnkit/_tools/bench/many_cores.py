@@ -22,7 +22,7 @@ from attnkit._tools.bench import report
 from attnkit._tools.bench.paged import Call, paged_call
 from attnkit._tools.bench.sparse import indexer_call
 from attnkit._tools.bench.timing import sample_in_alternation, sampler
-from attnkit._tools.bench.workload import Shape
+from attnkit._tools.bench.workload import UNPAGED, Shape
 
 Operation = tuple[Callable[..., Any], Call]
 
@@ -100,10 +100,10 @@ REQUESTS = (
         {16: 0.75, 64: 0.5},
     ),
     Request("prefill-512", Shape(length=512, queries=512), _paged, {16: 0.98, 64: 0.84}),
-    Request("backward-512", Shape(length=512), _causal_backward, {16: 0.85, 64: 0.6}),
+    Request("backward-512", Shape(length=512, lacks=UNPAGED), _causal_backward, {16: 0.85, 64: 0.6}),
     Request(
         "floyd-backward",
-        Shape(heads=4, kv_heads=1, head_size=64, length=128),
+        Shape(heads=4, head_size=64, length=128, lacks=("kv_heads", *UNPAGED)),
         _floyd_backward,
         {16: 0.9, 64: 0.7},
     ),

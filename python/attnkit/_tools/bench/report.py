@@ -1,5 +1,6 @@
 """The benchmark's tables. Their cells are text, as a library's message may look like markup."""
 
+import statistics
 from collections.abc import Iterator
 
 from rich import box
@@ -7,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from attnkit._tools.bench.measure import Result
+from attnkit._tools.bench.workload import is_ours
 
 # A neighbour is marked if its share of the hardware's limit is under this fraction of its workload's.
 _CLIFF = 2 / 3
@@ -16,6 +18,10 @@ ratio: the baseline's time over ours. target: for that ratio or our time, set fo
 of floor: our share of the speed that memory and arithmetic allow, with any target in brackets.
 error: relative, against fp64. A baseline is "in fp32" where PyTorch is faster so than in 16 bits.
 docs/performance.md has the shapes and the method."""
+
+SIZES_LEGEND = """\
+B: --batch. heads: --heads/--kv-heads. D: --head-size. L: --length, the keys of a sequence.
+Q: --queries, its new tokens. pages of: --page-size. A workload takes only the sizes that it shows."""
 
 
 def duration(seconds: float | None) -> str:
@@ -74,9 +80,28 @@ def _memory(results: list[Result]) -> Table:
     return rows
 
 
-def verdict(results: list[Result]) -> str:
+def listing(workloads: list[dict[str, str]]) -> Table:
+    rows = table(*workloads[0])
+    for workload in workloads:
+        rows.add_row(*workload.values())
+    return rows
+
+
+def summary(results: list[Result]) -> Iterator[str]:
+    """The outcome in a few sentences, for a reader who skips the tables."""
     wrong = [result.label for result in results if not result.correct]
-    return f"Wrong results: {'; '.join(wrong)}." if wrong else "Every result is correct."
+    yield f"Wrong results: {'; '.join(wrong)}." if wrong else "Every result is correct."
+    ratios = {r.label: r.ratio for r in results if r.correct and r.ratio and not is_ours(r.baseline)}
+    if len(ratios) < 2:
+        return
+    least, most = (pick(ratios, key=ratios.__getitem__) for pick in (min, max))
+    faster = sum(ratio > 1 for ratio in ratios.values())
+    yield f"attnkit was faster than PyTorch in {faster} of {len(ratios)} workloads."
+    yield (
+        f"Its speed was {statistics.median(ratios.values()):.1f}x PyTorch's at the median, "
+        f"from {ratios[least]:.1f}x ({least}) to {ratios[most]:.1f}x ({most})."
+    )
+    yield "That is the operator alone: a whole model gains as far as these operators take its time."
 
 
 def tables(results: list[Result]) -> Iterator[Table]:

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+
+UNPAGED = ("queries", "page_size")  # what a shape lacks if every token is a query, and there is no cache
 
 
 @dataclass(frozen=True)
@@ -18,12 +20,27 @@ class Shape:
     queries: int = 1  # the query tokens of each sequence
     page_size: int = 16
     dtype: str = "bfloat16"
+    lacks: tuple[str, ...] = ()  # the sizes that mean nothing to the workload
 
     def __str__(self) -> str:
-        return (
-            f"B {self.batch}, {self.heads}/{self.kv_heads} heads, D {self.head_size}, L {self.length}, "
-            f"Q {self.queries}, pages of {self.page_size}, {self.dtype}"
-        )
+        parts = {
+            "batch": f"B {self.batch}",
+            "heads": f"{self.heads}{'' if 'kv_heads' in self.lacks else f'/{self.kv_heads}'} heads",
+            "head_size": f"D {self.head_size}",
+            "length": f"L {self.length}",
+            "queries": f"Q {self.queries}",
+            "page_size": f"pages of {self.page_size}",
+            "dtype": self.dtype,
+        }
+        return ", ".join(text for size, text in parts.items() if size not in self.lacks)
+
+    def changed(self, changes: Mapping[str, Any]) -> "Shape":
+        """Takes those of the changes that mean something to the workload."""
+        return replace(self, **{size: value for size, value in changes.items() if size not in self.lacks})
+
+    @property
+    def has_whole_groups(self) -> bool:
+        return "kv_heads" in self.lacks or self.heads % self.kv_heads == 0
 
     @property
     def visible_pairs(self) -> int:
@@ -75,10 +92,19 @@ class Workload:
 
     @property
     def baseline_is_ours(self) -> bool:
-        return self.baseline.startswith("our ")
+        return is_ours(self.baseline)
+
+    @property
+    def runs(self) -> str:
+        return "only by name" if self.only_by_name else "without --quick" if self.slow else "always"
 
     def has_room_for_queries(self, shape: Shape) -> bool:
         return self.crosses or shape.queries <= shape.length
+
+
+def is_ours(baseline: str) -> bool:
+    """Whether a baseline of this name is another call of attnkit's."""
+    return baseline.startswith("our ")
 
 
 def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
