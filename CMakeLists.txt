@@ -19,6 +19,10 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+if(APPLE)
+  # Apple's clang has no OpenMP library, and Homebrew keeps its own off the search path.
+  list(APPEND CMAKE_PREFIX_PATH /opt/homebrew/opt/libomp)
+endif()
 find_package(OpenMP REQUIRED)
 include(cmake/kernels.cmake)
 include(cmake/cuda.cmake)

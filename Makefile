@@ -17,21 +17,33 @@ CONFIGURE_VARIANT = $(BIN)/cmake -S . -G Ninja -DATTNKIT_CUDA=OFF -DATTNKIT_BUIL
 SANITIZED_PYTEST = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --capture=sys
 
-.PHONY: install demo configure test-build test test-stand-in test-amx test-sanitized test-emulated test-arm test-packages \
-  vllm-environment test-vllm cuda-package cuda gpu-check lint release-check
+.PHONY: install demo configure test-build test test-stand-in test-amx test-sanitized test-emulated test-clang test-arm \
+  test-arm-clang macos test-packages vllm-environment test-vllm cuda-package cuda gpu-check lint release-check
 
-install: .venv/installed
+install: .venv/built .venv/installed
+
+PIP_INSTALL = $(BIN)/pip install --disable-pip-version-check
+EDITABLE = --no-build-isolation --config-settings=build-dir=$(BUILD) \
+  --config-settings=cmake.define.ATTNKIT_BUILD_TESTS=OFF --editable
 
 # Python sources are used where they lie; a change to the C++ rebuilds what it touches.
-.venv/installed: pyproject.toml $(SOURCES)
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet cmake ninja nanobind scikit-build-core
-	$(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=$(BUILD) \
-	  --config-settings=cmake.define.ATTNKIT_BUILD_TESTS=OFF --editable '.[dev]'
-	touch $@
+.venv/built: pyproject.toml $(SOURCES)
+	@echo "==> Installing the build tools in .venv"
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@$(PIP_INSTALL) --quiet cmake ninja nanobind scikit-build-core
+	@echo "==> Compiling the kernels for each instruction set. The first time, that takes minutes."
+	@$(PIP_INSTALL) --verbose --no-deps $(EDITABLE) .
+	@touch $@
+
+.venv/installed: pyproject.toml | .venv/built
+	@echo "==> Installing PyTorch, transformers and the test tools. The first time, that downloads a few GB."
+	@$(PIP_INSTALL) $(EDITABLE) '.[dev]'
+	@touch $@
 
 demo: install
-	$(BIN)/attnkit bench --quick
+	@echo "==> Checking each operator against fp64, and timing it beside PyTorch"
+	@$(BIN)/attnkit bench --quick
+	@echo "Next: run 'source .venv/bin/activate', and pick the guide for your program in README.md."
 
 configure: install
 	$(BIN)/cmake -S . -B $(BUILD) -DATTNKIT_BUILD_TESTS=ON
@@ -73,9 +85,21 @@ test-emulated: install
 	build/emulated/tests/cpp/attnkit_tests --gtest_brief=1
 	ATTNKIT_TEST_CORE="$$(echo build/emulated/python/binding/_core*.so)" $(BIN)/pytest -k avx512
 
-test-arm: export ATTNKIT_SEED_FACTOR ?= 0.1
-test-arm: install
-	tests/arm/run $(KERNEL_TESTS) $(PYTEST_FLAGS)
+test-clang: export ATTNKIT_SEED_FACTOR ?= 0.25
+test-clang: private CXX = clang++
+test-clang: install
+	$(CONFIGURE_VARIANT) -B build/clang -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
+	$(BIN)/cmake --build build/clang
+	$(BIN)/ctest --test-dir build/clang --output-on-failure
+	ATTNKIT_TEST_CORE="$$(echo build/clang/python/binding/_core*.so)" $(BIN)/pytest $(KERNEL_TESTS) \
+	  tests/python/robustness $(PYTEST_FLAGS)
+
+test-arm test-arm-clang: export ATTNKIT_SEED_FACTOR ?= 0.1
+test-arm test-arm-clang: install
+	tests/arm/run $(if $(findstring clang,$@),clang,gcc) $(KERNEL_TESTS) $(PYTEST_FLAGS)
+
+macos: install
+	tests/macos/build
 
 test-packages: install
 	$(BIN)/pytest tests/packaging
@@ -119,7 +143,7 @@ gpu-check: cuda-package
 	  --tests $(KERNEL_TESTS) tests/python/hf/test_hf_cuda.py
 
 lint: configure
-	clang-format --dry-run --Werror $(CXX_FILES)
+	@clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
@@ -128,7 +152,9 @@ lint: configure
 release-check: export ATTNKIT_ANALYSER_NODES = 225000
 release-check: export ATTNKIT_EVERY_MODEL = 1
 release-check: SANITIZED_ISAS = .*
-release-check: test-packages test test-sanitized test-emulated test-arm test-vllm lint $(if $(shell command -v nvcc),cuda)
+release-check: test-packages test test-sanitized test-emulated test-clang test-arm test-arm-clang macos test-vllm \
+  lint $(if $(shell command -v nvcc),cuda)
 	ATTNKIT_SEED_FACTOR=10 $(BIN)/pytest -m seeded
 	$(MAKE) test-vllm VLLM_VERSION=0.36.0
 	$(BIN)/attnkit bench
+	$(BIN)/attnkit bench --cores 16,64

@@ -1,17 +1,13 @@
-import importlib.util
 import math
 import os
 import sys
 
+import fresh_process
 import on_cuda
 import pytest
 import torch
 
-# `make test-emulated` and the CUDA tests put another build of the kernels in place of the installed one.
-if other_core := os.environ.get("ATTNKIT_TEST_CORE"):
-    spec = importlib.util.spec_from_file_location("attnkit._core", other_core)
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[spec.name])
+fresh_process.load_other_core()
 
 # With "gpu" or "stand-in", only the kernels' tests run, and they run on the CUDA kernels.
 CUDA = os.environ.get("ATTNKIT_TEST_CUDA")
