@@ -6,6 +6,7 @@ import pathlib
 import re
 import shlex
 import subprocess
+import sys
 
 import floydnet.transformer
 import pytest
@@ -15,8 +16,12 @@ from attnkit import distributed
 from attnkit._tools import cli
 
 ROOT = pathlib.Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PUBLIC = vars(attnkit) | {name: getattr(distributed, name) for name in distributed.__all__}
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks(language, pages=PAGES):
@@ -31,7 +36,7 @@ def is_signature(block):
 SIGNATURES = [block for block in blocks("python") if is_signature(block)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_a_pages_samples_run_in_order(page, monkeypatch):
     monkeypatch.setattr(floydnet.transformer, "pivotal_attention", None)  # so that it is restored
     names = {}
@@ -71,6 +76,13 @@ def test_the_cmake_sample_is_the_examples_own():
     assert block in (ROOT / "examples/CMakeLists.txt").read_text()
 
 
+def test_the_npu_sample_is_the_examples_own_and_runs():
+    (block,), example = blocks("py"), ROOT / "examples/npu_decode.py"
+    assert example.read_text().endswith(block)
+    output = subprocess.check_output([sys.executable, "-m", "attnkit.ascend", example], text=True)
+    assert output.endswith(": (1, 32, 128)\n")
+
+
 def test_commands_exist():
     lines = [shlex.split(line, comments=True) for block in blocks("sh") for line in block.splitlines()]
     commands = [words[1:] for words in lines if words[:1] == ["attnkit"]]
@@ -83,7 +95,7 @@ def test_commands_exist():
     assert named <= set(re.findall(r"(?m)^([a-z-]+):", (ROOT / "Makefile").read_text()))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
