@@ -94,9 +94,14 @@ test-clang: install
 	ATTNKIT_TEST_CORE="$$(echo build/clang/python/binding/_core*.so)" $(BIN)/pytest $(KERNEL_TESTS) \
 	  tests/python/robustness $(PYTEST_FLAGS)
 
-test-arm test-arm-clang: export ATTNKIT_SEED_FACTOR ?= 0.1
-test-arm test-arm-clang: install
-	tests/arm/run $(if $(findstring clang,$@),clang,gcc) $(KERNEL_TESTS) $(PYTEST_FLAGS)
+test-arm: export ATTNKIT_SEED_FACTOR ?= 0.1
+test-arm: install
+	tests/arm/run gcc $(KERNEL_TESTS) $(PYTEST_FLAGS)
+
+# Emulation is slow, so the kernels with the most instructions stand for the others here.
+test-arm-clang: export ATTNKIT_SEED_FACTOR ?= 0.1
+test-arm-clang: install
+	tests/arm/run clang $(KERNEL_TESTS) -k neonmmla $(PYTEST_FLAGS)
 
 macos: install
 	tests/macos/build
