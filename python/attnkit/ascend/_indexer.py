@@ -218,6 +218,8 @@ def npu_lightning_indexer_grad(
         sparse_indices.ndim > 0 and not sparse_indices.is_floating_point(),
         f"{op}: the indices are not integers",
     )
+    for name, x in ("query", query), ("key", key), ("dy", dy), ("weights", weights):
+        require_mode(op, f"{name}'s dtype", x.dtype, library.float16, library.bfloat16, library.float32)
     lengths, top_k = (actual_seq_lengths_query, actual_seq_lengths_key), sparse_indices.shape[-1]
     shape = _Call(lengths, None, layout, layout, top_k, sparse_mode, True).check(
         op, query, key, weights, (pre_tokens, next_tokens)

@@ -176,6 +176,14 @@ def test_a_damaged_call_runs_or_is_refused_before_it_writes(family, profile):
             assert any(refusals), f"{name} takes anything for {argument}"
 
 
+@pytest.mark.parametrize("name", ["query", "key", "dy", "weights"])
+def test_the_indexers_gradient_takes_no_integers(name, profile):
+    profile("any")
+    call = training_calls()["npu_lightning_indexer_grad"]
+    with pytest.raises(ascend.AscendError, match=f"{name}'s dtype"):
+        ascend.npu_lightning_indexer_grad(**call | {name: call[name].int()})
+
+
 def test_every_function_is_damaged_here_or_in_the_fuzz():
     """The others compute nothing."""
     computing = {
