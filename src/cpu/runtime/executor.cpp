@@ -124,7 +124,13 @@ int usable_threads(int wanted) {
 }
 
 void release_threads_for_fork() {
+#ifdef KMP_VERSION_MAJOR
+  // LLVM's OpenMP starts a new pool in the child by itself, and a pause there would reach every thread's
+  // pool.
+  pool.released_for_fork = !pool.lost;
+#else
   if (!pool.lost && omp_pause_resource_all(omp_pause_soft) == 0) pool = {.released_for_fork = true};
+#endif
 }
 
 void execute(const Schedule& schedule, const Workspace& workspace, TaskFunction function) {

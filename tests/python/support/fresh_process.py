@@ -17,6 +17,7 @@ needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="n
 def load_other_core():
     """Puts the build of the kernels that ATTNKIT_TEST_CORE names, if any, in place of the installed one."""
     if other_core := os.environ.get("ATTNKIT_TEST_CORE"):
+        os.environ["ATTNKIT_TEST_CORE"] = os.path.abspath(other_core)  # for children, which start elsewhere
         spec = importlib.util.spec_from_file_location("attnkit._core", other_core)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
