@@ -42,7 +42,7 @@ Blocking shrink_until_balanced(const AttentionProblem& p, const AttentionItem& w
                            static_cast<int64_t>(std::ceil(largest_item_cost(p, whole, blocking) / run_cost)));
   // Reading only some of a page's heads wastes bandwidth, so decode items shrink less.
   const double largest_cost =
-      whole.prefill && !(goal.saves_states && whole.splits > 1) ? goal.thread_cost / 4 : goal.thread_cost;
+      whole.prefill && !(goal.saves_states && whole.splits > 1) ? goal.thread_cost / 3 : goal.thread_cost;
   while (largest_item_cost(p, whole, blocking) > largest_cost) {
     if (blocking.head_blocks < whole.kv_heads.size()) {
       blocking.head_blocks = std::min(2 * blocking.head_blocks, whole.kv_heads.size());
