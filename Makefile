@@ -154,12 +154,5 @@ lint: configure
 	$(BIN)/mypy
 	$(BIN)/python .ci/tidy.py $(BUILD)
 
-release-check: export ATTNKIT_ANALYSER_NODES = 225000
-release-check: export ATTNKIT_EVERY_MODEL = 1
-release-check: SANITIZED_ISAS = .*
-release-check: test-packages test test-sanitized test-emulated test-clang test-arm test-arm-clang macos test-vllm \
-  lint $(if $(shell command -v nvcc),cuda)
-	ATTNKIT_SEED_FACTOR=10 $(BIN)/pytest -m seeded
-	$(MAKE) test-vllm VLLM_VERSION=0.36.0
-	$(BIN)/attnkit bench
-	$(BIN)/attnkit bench --cores 16,64
+release-check:
+	@.ci/release-check
