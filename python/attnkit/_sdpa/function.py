@@ -18,7 +18,7 @@ if TYPE_CHECKING or HAVE_TORCH:
     KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _NAME = "scaled_dot_product_attention"
-# The kernels check their limits too, but not while a graph is traced, when it is too late to use PyTorch.
+# The kernels refuse a larger scale, but in a traced graph only when it is too late to use PyTorch.
 _MAX_SCALE = 3.4e38
 
 
