@@ -12,15 +12,15 @@ import pytest
 import cmake
 
 ROOT = pathlib.Path(__file__).parents[2]
-# With this build folder and this CMake, ccache finds what `make install` compiled.
+# With this build folder and these tools, ccache finds what `make install` compiled.
 AS_IN_THE_CHECKOUT = "--config-settings=build-dir=build/dev"
-SAME_CMAKE = {"CMAKE_EXECUTABLE": os.path.join(cmake.CMAKE_BIN_DIR, "cmake")}
+SAME_TOOLS = {"CMAKE_EXECUTABLE": os.path.join(cmake.CMAKE_BIN_DIR, "cmake"), "CXX": "g++"}
 
 
 @pytest.fixture
 def run(tmp_path):
     def run(*command, check=True):
-        environment = os.environ | SAME_CMAKE | {"TMPDIR": str(tmp_path), "CCACHE_BASEDIR": str(tmp_path)}
+        environment = SAME_TOOLS | os.environ | {"TMPDIR": str(tmp_path), "CCACHE_BASEDIR": str(tmp_path)}
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert not check or done.returncode == 0, done.stdout + done.stderr
         return done.stdout
