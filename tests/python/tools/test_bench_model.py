@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 from tiny_models import tiny_pair
@@ -39,6 +40,12 @@ def test_the_caches_format_is_the_one_that_is_named(saved, capsys):
     sizes = [cache_bytes("--kv-dtype", *x.split()) for x in ("int4", "int8 int4", "int8", "float16")]
     assert sizes[0] < sizes[1] < sizes[2] < sizes[3] == 128 * 256
     assert cache_bytes("--int8-cache") == sizes[2]
+
+
+def test_a_busy_machine_is_reported(saved, capsys, monkeypatch):
+    monkeypatch.setattr(time, "process_time", lambda: 0)
+    assert main(["bench-model", saved(), "--lengths", "4", "--batches", "1", "--new-tokens", "2"]) == 0
+    assert "these times are unreliable" in capsys.readouterr().err
 
 
 def test_continuous_batching(saved, capsys):

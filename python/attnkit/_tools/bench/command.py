@@ -14,7 +14,7 @@ from rich.console import Console
 from attnkit._core import MAX_THREADS
 from attnkit._tools.bench import baselines, choice, many_cores, report
 from attnkit._tools.bench.catalog import WORKLOADS
-from attnkit._tools.bench.measure import is_machine_busy, machine, measure
+from attnkit._tools.bench.measure import is_machine_busy, machine, measure, warn_if_busy
 from attnkit._tools.bench.workload import Workload
 
 _Named = TypeVar("_Named", Workload, many_cores.Request)
@@ -119,8 +119,7 @@ def run(arguments: Namespace) -> int:
         reshaped = [f"{w.name}: {w.shape}" for w in workloads if w not in WORKLOADS and not w.change]
         console.print(*report.tables(results))
         console.print(report.LEGEND, caption, *reshaped, "", *report.summary(results), sep="\n", markup=False)
-    if was_busy or is_machine_busy():
-        print("attnkit bench: other work is using the cores, so these times are unreliable", file=sys.stderr)
+    warn_if_busy("bench", was_busy)
     if arguments.plot:
         plot(results, caption)
     return 0 if all(result.correct for result in results) else 1

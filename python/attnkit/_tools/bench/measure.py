@@ -7,6 +7,7 @@ import os
 import pathlib
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, replace
@@ -85,6 +86,14 @@ def is_machine_busy() -> bool:
         _core.operations_per_second(operand)
     cores = (time.process_time() - used) / (time.perf_counter() - start)
     return cores < 0.8 * _core.threads(torch.get_num_threads())
+
+
+def warn_if_busy(command: str, was_busy: bool) -> None:
+    if was_busy or is_machine_busy():
+        print(
+            f"attnkit {command}: other work is using the cores, so these times are unreliable",
+            file=sys.stderr,
+        )
 
 
 def _limits(operand: torch.Tensor, memory: torch.Tensor) -> list[Callable[[], float]]:

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 import attnkit.hf
-from attnkit._tools.bench.measure import machine
+from attnkit._tools.bench.measure import is_machine_busy, machine, warn_if_busy
 from attnkit.hf._cache.store import kv_dtype_named
 
 _SHORT_PROMPT, _FIRST_LONG_PROMPT = 16, 512
@@ -171,7 +171,7 @@ def run(arguments: Namespace) -> int:
                 "prompt", "batch", "first token, s", "tokens a second", "ratio", "cache, MiB", "same tokens"
             )
         )
-    rows = []
+    rows, was_busy = [], is_machine_busy()
     for length, batch in shapes:
         prompts = torch.randint(
             config.vocab_size, (batch, length), generator=torch.Generator().manual_seed(0)
@@ -182,4 +182,5 @@ def run(arguments: Namespace) -> int:
             print(_line(rows[-1]), flush=True)  # as it comes, since a long prompt takes minutes
     if arguments.json:
         print(json.dumps(setting | {"results": rows}, indent=2))
+    warn_if_busy("bench-model", was_busy)
     return 0
