@@ -16,8 +16,9 @@ if CUDA:
 
 from attnkit import _core, ascend  # noqa: E402
 
-# `make release-check` multiplies the seeds of every property test.
+# A slow build takes a share of each property test's seeds, and each round has seeds of its own.
 SEED_FACTOR = float(os.environ.get("ATTNKIT_SEED_FACTOR", "1"))
+SEED_ROUND = int(os.environ.get("ATTNKIT_SEED_ROUND", "0"))
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses
@@ -53,7 +54,11 @@ def device():
 
 @pytest.fixture
 def seeds():
-    return lambda count: range(math.ceil(count * SEED_FACTOR))
+    def of_this_round(count):
+        count = math.ceil(count * SEED_FACTOR)
+        return range(SEED_ROUND * count, (SEED_ROUND + 1) * count)
+
+    return of_this_round
 
 
 @pytest.fixture

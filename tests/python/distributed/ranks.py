@@ -30,7 +30,7 @@ def check_results(group):
     decode_checks.check_int8_query(group)
     ring_checks.check_layouts_and_dtypes(group)
     ring_checks.check_offsets(group)
-    ring_checks.check_packed(group, range(int(sys.argv[4])))
+    ring_checks.check_packed(group, list(map(int, sys.argv[4:])))
 
 
 def training_step(call):
@@ -116,7 +116,7 @@ if __name__ == "__main__":
     ranks = [fork.Process(target=run_rank, args=(scenario, r, size, file), daemon=True) for r in range(size)]
     for process in ranks:
         process.start()
-    deadline = time.monotonic() + 200 + int(sys.argv[4])
+    deadline = time.monotonic() + 200 + len(sys.argv[4:])
     for process in ranks:
         process.join(deadline - time.monotonic())
     print(*(process.exitcode for process in ranks))

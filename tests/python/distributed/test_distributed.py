@@ -24,15 +24,15 @@ PATHS = filter(None, [str(HERE.parent / "support"), os.environ.get("PYTHONPATH")
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(PATHS)}
 
 
-def exit_codes(scenario, size, folder, seed_count=0):
-    command = [sys.executable, HERE / "ranks.py", scenario, str(size), folder / "store", str(seed_count)]
+def exit_codes(scenario, size, folder, seeds=()):
+    command = [sys.executable, HERE / "ranks.py", scenario, str(size), folder / "store", *map(str, seeds)]
     output = subprocess.check_output(command, env=os.environ | ENVIRONMENT, text=True)
     return output.splitlines()[-1].split()
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_ranks_give_one_processs_results_and_share_their_errors(size, tmp_path, seeds):
-    assert exit_codes("works", size, tmp_path, len(seeds(8))) == ["0"] * size
+    assert exit_codes("works", size, tmp_path, seeds(8)) == ["0"] * size
 
 
 def test_a_killed_rank_gives_the_others_an_error(tmp_path):
