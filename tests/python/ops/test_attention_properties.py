@@ -1,21 +1,20 @@
 import functools
 import math
+import statistics
 
 import pytest
 import torch
-from attention_cases import allowed_error, codes, draw_call, largest_error, unfused
+from attention_cases import codes, draw_call, largest_error, unfused
 from drawing import FLOATS, Draw, junk, same_bits
-from error_bounds import assert_within, paged_bounds
+from error_bounds import assert_within, expectations_of, paged_bounds
 
 import attnkit
 from attnkit import reference
 
 
 def expectations(call):
-    """For out and for lse: the exact result, each element's bound, and the largest error allowed."""
     exact = reference.paged_attention(**call, return_lse=True)
-    allowed = map(allowed_error, unfused(call, call["query"].dtype), exact)
-    return list(zip(exact, paged_bounds(call), allowed, strict=True))
+    return expectations_of(exact, paged_bounds(call), unfused(call, call["query"].dtype))
 
 
 @functools.lru_cache(400)  # one test's seeds, which its next instruction set uses again
@@ -48,6 +47,31 @@ def test_any_sizes_dtypes_and_layouts(isa, seeds):
 def test_any_combination_of_options(isa, seeds):
     for seed in seeds(400):
         assert_accurate(draw_call(seed), drawn_expectations(seed, True), f"seed {seed}")
+
+
+@pytest.mark.parametrize("seed", [1764, 3374])
+def test_few_rows_on_which_pytorch_is_lucky(isa, seed):
+    assert_accurate(draw_call(seed))
+
+
+@functools.cache
+def short_calls_in_fp32():
+    """Each with its exact result, and unfused PyTorch's largest error."""
+    calls = (draw_call(seed, longest=100) for seed in range(90))
+    calls = [call for call in calls if call["query"].dtype == torch.float32]
+    exact = [reference.paged_attention(**call) for call in calls]
+    errors = [largest_error(unfused(c, torch.float32)[0], out) for c, out in zip(calls, exact, strict=True)]
+    return [case for case in zip(calls, exact, errors, strict=True) if case[2]]
+
+
+def test_the_typical_error_in_fp32_is_near_unfused_pytorchs(isa):
+    """One call's comparison has to allow for luck, and the median of many does not."""
+    ratios = [
+        largest_error(attnkit.paged_attention(**call), exact) / error
+        for call, exact, error in short_calls_in_fp32()
+    ]
+    assert len(ratios) > 20
+    assert statistics.median(ratios) < 1.5
 
 
 def test_an_int8_query_with_any_options(isa, seeds):

@@ -8,7 +8,6 @@ import pytest
 import torch
 from attention_cases import (
     QUERY_AND_KEYS,
-    allowed_error,
     cached_rows,
     codes,
     draw_call,
@@ -19,7 +18,7 @@ from attention_cases import (
     unfused,
 )
 from drawing import FLOATS, Draw, same_bits
-from error_bounds import assert_within, sparse_bounds
+from error_bounds import assert_within, expectations_of, sparse_bounds
 
 import attnkit
 from attnkit import reference
@@ -137,13 +136,11 @@ def sparse_in_pytorch(call, owners, dtype):
 
 @functools.lru_cache(100)  # the test's seeds, which its next instruction set uses again
 def sparse_expectations(seed):
-    """For out and for lse: the exact result, each element's bound, and the largest error allowed."""
     call, owners = draw_sparse_call(seed)
     exact = reference.sparse_attention(**call, return_lse=True)
     if seed % 4 == 0:
         torch.testing.assert_close(exact, sparse_in_pytorch(call, owners, torch.float64), msg=f"seed {seed}")
-    allowed = map(allowed_error, sparse_in_pytorch(call, owners, call["query"].dtype), exact)
-    return list(zip(exact, sparse_bounds(call), allowed, strict=True))
+    return expectations_of(exact, sparse_bounds(call), sparse_in_pytorch(call, owners, call["query"].dtype))
 
 
 def test_sparse_attention_with_any_indices_dtypes_and_layouts(seeds):

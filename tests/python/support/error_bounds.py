@@ -16,7 +16,7 @@ import dataclasses
 import math
 
 import torch
-from attention_cases import additive, kv_heads_of, quantization_of, result_shape
+from attention_cases import additive, allowed_error, kv_heads_of, quantization_of, result_shape
 from dense_cases import batches_of, joined
 from drawing import CODE_RANGES, FP8
 
@@ -46,6 +46,22 @@ def assert_within(result, exact, bound, label=""):
 
 def bound_of(spread):
     return DEVIATIONS * spread.sqrt()
+
+
+def luck_over_few_rows(exact_out, bound):
+    """Over few rows PyTorch's largest error is often small by luck, so one rounding is allowed beside it: one
+    as large as all of the worst element's together."""
+    rows_that_see_a_key = int(exact_out.any(-1).sum())
+    return float(bound.max()) / DEVIATIONS if 0 < rows_that_see_a_key < 1000 else 0.0
+
+
+def expectations_of(exact, bounds, unfused):
+    """For out and for lse: the exact result, each element's bound, and the largest error allowed."""
+    allowed = list(map(allowed_error, unfused, exact))
+    # In 16 bits PyTorch rounds its scores and we do not, so its luck cannot decide.
+    if unfused[0].dtype == torch.float32:
+        allowed[0] += luck_over_few_rows(exact[0], bounds[0])
+    return list(zip(exact, bounds, allowed, strict=True))
 
 
 def sum_spread(count, total_squared, squared_terms):

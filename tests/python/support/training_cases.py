@@ -6,7 +6,7 @@ import torch
 from attention_cases import allowed_error, largest_error
 from dense_cases import batches_of, joined
 from drawing import FLOATS, Draw
-from error_bounds import DEVIATIONS, assert_within
+from error_bounds import assert_within, luck_over_few_rows
 
 FLOYD_OPERANDS = ("query", "key1", "value1", "key2", "value2")
 
@@ -133,17 +133,14 @@ def assert_within_bounds(function, exact_function, bounds_of, call, operands, la
 
 
 def assert_near_unfused(ours, unfused, exact, bounds, label):
-    rows_that_see_a_key = int(exact["out"].any(-1).sum())
     for name, result in ours.items():
         dtype = max(result.dtype, ours["out"].dtype, key=lambda dtype: torch.finfo(dtype).eps)
         allowed = allowed_error(unfused[name].to(dtype), exact[name])
         is_gradient = name not in ("out", "lse")
         if is_gradient and not exact[name].any():
             continue  # PyTorch gets this 0 exactly, but a fused backward pass sums dO . V and dO . O apart
-        if is_gradient and rows_that_see_a_key < 1000:
-            # Over few rows PyTorch's largest error is often small by luck, so one rounding is allowed beside
-            # it: one as large as all of the worst element's together.
-            allowed += float(bounds[name].max()) / DEVIATIONS
+        if is_gradient or (name == "out" and dtype == torch.float32):
+            allowed += luck_over_few_rows(exact["out"], bounds[name])
         assert largest_error(result, exact[name]) <= allowed, (label, name)
 
 
