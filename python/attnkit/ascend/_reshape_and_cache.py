@@ -29,11 +29,11 @@ class ReshapeAndCacheOperation:
     ) -> None:
         if any(rsv):
             raise AscendError("ReshapeAndCacheOperation: an rsv byte is not 0 (rule C1)", rule="C1")
-        param = integer("compressType", compressType, 32), integer("kvCacheCfg", kvCacheCfg, 32)
-        self._rules = _core.ReshapeAndCacheOperation(*param, profile_number(profile))
-        self._nz = profile in NZ_PROFILES or kvCacheCfg == NZ
+        compression, layout = integer("compressType", compressType, 32), integer("kvCacheCfg", kvCacheCfg, 32)
+        self._rules = _core.ReshapeAndCacheOperation(compression, layout, profile_number(profile))
+        self._nz = profile in NZ_PROFILES or layout == NZ
         self._names = self._rules.input_names()
-        self._caches = slice(1, 2) if kvCacheCfg == BYPASS else slice(2, 4)
+        self._caches = slice(1, 2) if layout == BYPASS else slice(2, 4)
 
     @property
     def input_names(self) -> list[str]:

@@ -163,6 +163,18 @@ def test_a_damaged_call_is_refused_or_right(name, seeds, pytestconfig):
     assert min(outcomes[True], outcomes[False]) >= outcomes.total() / 6, outcomes
 
 
+@pytest.mark.parametrize("name", ENTRY_POINTS)
+def test_numpy_scalars_serve_as_options(name):
+    entry, scalars = ENTRY_POINTS[name], {int: np.int64, bool: np.bool_, float: np.float64}
+    for seed in range(6):
+        draw = Draw(seed)
+        call = entry.draw_within(draw, 30_000)
+        mutant = Mutant(call, draw, as_numpy=False)
+        mutant.call = {key: scalars.get(type(x), lambda x: x)(x) for key, x in call.items()}
+        mutant.strides, mutant.shifts = {}, {}
+        assert is_accepted(entry, mutant), f"seed {seed}"
+
+
 def clamps_its_slots(slots, **call):
     attnkit.write_kv_cache(slots=slots.clip(0) if hasattr(slots, "clip") else slots, **call)
 
