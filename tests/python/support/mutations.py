@@ -13,6 +13,8 @@ EXTREMES = (-1, -2, 2**31 - 1, -(2**31), 2**31, 2**32, 2**32 + 1, 2**62, 2**63 -
 STRANGERS = (None, "1", [1], 1j)
 # No finite number is large, as the scores would be too far apart for any dtype to give fp64's answer.
 NUMBERS = (0, 0.0, -0.1, np.float32(0.1), 1e-30, 1e-300, 1e39, 10**400, math.inf, -math.inf, math.nan)
+# These are integers, but make the scores as large as they are.
+KEY_ZERO_POINTS = ("key_zero", "kOffset")
 OPTIONS = {
     "window": (0, 1, 2, 9, 2.0, 2**64, np.uint64(2**63), *EXTREMES),
     "lookahead": (0, 1, 2, 9, 2.0, 2**64, np.uint64(2**63), *EXTREMES),
@@ -118,6 +120,8 @@ class Mutant:
         ends = [*shape[:2], math.prod(shape[:2]), int(x.flatten()[at]), int(x.max())]
         near = min(max(self.draw.choice(ends) + self.draw.randint(-1, 1), -9), 2**62)
         value = self.draw.choice((0, near, near, self.draw.choice(EXTREMES), self.draw.choice(EXTREMES)))
+        if name in KEY_ZERO_POINTS:
+            value = min(max(value, -999), 999)
         values = x.flatten().to(x.dtype if -(2**31) <= value < 2**31 else torch.int64, copy=True)
         values[at] = value
         self._set(name, values.view(x.shape))
