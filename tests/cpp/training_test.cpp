@@ -122,6 +122,18 @@ AttentionGrad packed_step(Tensors& forward, Tensors& backward, DType dtype, cons
           .grad_mask = backward.output(DType::kFloat32, bias)};
 }
 
+// With no pairs the workspace has no room for a mask's gradient, however many pivots there are.
+TEST(Training, FloydWithoutPairsStaysInsideItsMemory) {
+  for (const Isa isa : supported_isas()) {
+    for (const int64_t n : {0, 1}) {
+      Tensors forward, backward;
+      const FloydAttentionGrad op = floyd_step(forward, backward, DType::kFloat32, n, 1 - n, 200'000, 1);
+      forward.expect_the_same_whatever_memory_held(op.forward, isa);
+      backward.expect_the_same_whatever_memory_held(op, isa);
+    }
+  }
+}
+
 TEST(Training, StaysInsideItsMemoryAndReadsNothingStale) {
   std::mt19937 random(1);
   const auto up_to = [&](int64_t most) { return static_cast<int64_t>(random() % (most + 1)); };

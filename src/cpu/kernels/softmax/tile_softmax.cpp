@@ -141,6 +141,7 @@ void scores_to_weights(const ScoreBlock& block, Operands operands, Matrix scores
 
 [[gnu::flatten]] void scores_to_gradients(const ScoreBlock& block, const RowTerms* terms, Matrix scores,
                                           Matrix gradients, Matrix mask_sums) {
+  if (block.rows == 0) return;  // an empty mask has no sums to add to
   // Rows that share their sums are added up here first, so that a long sum has two levels, as in the GEMMs.
   alignas(kCacheLine) float block_sums[kTileKeys];
   float* shared_sums = mask_sums.stride == 0 ? mask_sums.data : nullptr;
