@@ -10,6 +10,7 @@ from error_bounds import assert_within, expectations_of, paged_bounds
 
 import attnkit
 from attnkit import reference
+from attnkit._arrays import indexable
 
 
 def expectations(call):
@@ -186,8 +187,7 @@ def test_a_sequence_has_the_same_bits_alone_in_other_pages_on_other_threads(isa,
             elif name == "query_scale":
                 alone[name] = x.expand(tokens, heads)[rows]
             elif name == "slot_bias" or getattr(x, "ndim", 0) >= 4:
-                bits = x.view(torch.int8) if x.itemsize == 1 else x  # PyTorch cannot always flip fp8
-                alone[name] = bits.flip(0).contiguous().view(x.dtype)
+                alone[name] = indexable(x).flip(0).contiguous().view(x.dtype)
         alone["block_tables"] = len(call["key_cache"]) - 1 - alone["block_tables"]
         torch.set_num_threads(1 + seed % 3)
         for part, whole in zip(attnkit.paged_attention(**alone, return_lse=True), together, strict=True):
