@@ -129,6 +129,12 @@ def test_a_busy_machine_is_reported_and_an_idle_library_is_not(capsys, monkeypat
     assert "openvino" not in output
 
 
+def test_a_busy_machine_is_reported_with_cores(capsys, monkeypatch):
+    monkeypatch.setattr(time, "process_time", lambda: 0)
+    assert main(["bench", "mla-1k", "--cores", "16", "--quick"]) == 0
+    assert "these times are unreliable" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("workload", "queries"), [("decode-ragged", "1"), ("prefill-ragged", "70")])
 def test_other_libraries_compute_the_same(capsys, workload, queries):
     assert (

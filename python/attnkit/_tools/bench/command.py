@@ -75,6 +75,7 @@ def _run_on_many_cores(arguments: Namespace) -> int:
     _refuse_beside("cores", peers=arguments.peers, plot=arguments.plot, threads=arguments.threads)
     if max(arguments.cores) > MAX_THREADS:
         raise ValueError(f"--cores has {max(arguments.cores)}, but needs at most {MAX_THREADS}")
+    was_busy = is_machine_busy()
     results = [
         result
         for request in _with_progress(choice.requests(arguments))
@@ -86,6 +87,7 @@ def _run_on_many_cores(arguments: Namespace) -> int:
         console = _console()
         console.print(many_cores.table(results))
         console.print(many_cores.LEGEND, _caption(machine()), sep="\n", markup=False)
+    warn_if_busy("bench", was_busy)
     return 0
 
 
