@@ -1,12 +1,11 @@
 import functools
 import math
-import statistics
 
 import pytest
 import torch
 from attention_cases import codes, draw_call, largest_error, unfused
 from drawing import FLOATS, Draw, junk, same_bits
-from error_bounds import assert_within, expectations_of, paged_bounds
+from error_bounds import assert_typically_near_unfused, assert_within, expectations_of, paged_bounds
 
 import attnkit
 from attnkit import reference
@@ -57,22 +56,14 @@ def test_few_rows_on_which_pytorch_is_lucky(isa, seed):
 
 @functools.cache
 def short_calls_in_fp32():
-    """Each with its exact result, and unfused PyTorch's largest error."""
+    """Each with PyTorch's output and the exact one."""
     calls = (draw_call(seed, longest=100) for seed in range(90))
     calls = [call for call in calls if call["query"].dtype == torch.float32]
-    exact = [reference.paged_attention(**call) for call in calls]
-    errors = [largest_error(unfused(c, torch.float32)[0], out) for c, out in zip(calls, exact, strict=True)]
-    return [case for case in zip(calls, exact, errors, strict=True) if case[2]]
+    return [(call, unfused(call, torch.float32)[0], reference.paged_attention(**call)) for call in calls]
 
 
 def test_the_typical_error_in_fp32_is_near_unfused_pytorchs(isa):
-    """One call's comparison has to allow for luck, and the median of many does not."""
-    ratios = [
-        largest_error(attnkit.paged_attention(**call), exact) / error
-        for call, exact, error in short_calls_in_fp32()
-    ]
-    assert len(ratios) > 20
-    assert statistics.median(ratios) < 1.5
+    assert_typically_near_unfused(attnkit.paged_attention, short_calls_in_fp32())
 
 
 def test_an_int8_query_with_any_options(isa, seeds):
@@ -158,7 +149,7 @@ def test_out_may_be_any_view_and_nothing_beside_it_is_written(isa, seeds):
     for seed in seeds(40):
         call = draw_call(seed)
         wanted = attnkit.paged_attention(**call)
-        draw = Draw(seed)
+        draw = Draw.after(seed)
         draw.sometimes = lambda: True
         out = draw.view(junk(wanted.shape, wanted.dtype))
         assert attnkit.paged_attention(**call, out=out) is out

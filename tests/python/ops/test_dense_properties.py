@@ -7,7 +7,7 @@ import pytest
 import torch
 from dense_cases import DENSE_OPERANDS, batches_of, draw_dense, summary_of
 from drawing import Draw, as_numpy, same_bits
-from error_bounds import assert_within, dense_bounds
+from error_bounds import assert_typically_near_unfused, assert_within, dense_bounds
 from training_cases import (
     assert_all_within,
     assert_near_unfused,
@@ -57,6 +57,18 @@ def test_the_largest_error_is_near_unfused_pytorchs(isa, seeds):
         call, exact, bounds = case(seed, extremes=False)
         ours, unfused = (step(function, call, seed) for function in (attnkit.attention, unfused_dense))
         assert_near_unfused(ours, unfused, exact, bounds, label_of(seed, call))
+
+
+@functools.cache
+def calls_in_fp32():
+    """Each with PyTorch's output and the exact one."""
+    calls = (draw_dense(seed, extremes=False) | {"return_lse": False} for seed in range(90))
+    calls = [call for call in calls if call["query"].dtype == torch.float32]
+    return [(call, unfused_dense(**call), reference.attention(**call)) for call in calls]
+
+
+def test_the_typical_error_in_fp32_is_near_unfused_pytorchs(isa):
+    assert_typically_near_unfused(attnkit.attention, calls_in_fp32())
 
 
 def taken_out(call, number):
@@ -131,7 +143,7 @@ def rows_that_see(call, marked):
 @functools.lru_cache(SEEDS)
 def case_with_marked_keys(seed):
     call = case(seed)[0] | {"return_lse": True}
-    draw, marked = Draw(seed), torch.zeros(call["key"].shape[:-1], dtype=torch.bool)
+    draw, marked = Draw.after(seed), torch.zeros(call["key"].shape[:-1], dtype=torch.bool)
     if marked.numel():
         marked.view(-1)[torch.randint(marked.numel(), (draw.choice((1, 3, 10)),))] = True
     return call, marked, *rows_that_see(call, marked)

@@ -1,10 +1,11 @@
+import functools
 import itertools
 import math
 
 import pytest
 import torch
 from drawing import FLOATS, same_bits
-from error_bounds import floyd_bounds
+from error_bounds import assert_typically_near_unfused, floyd_bounds
 from training_cases import (
     FLOYD_OPERANDS,
     assert_accurate,
@@ -47,6 +48,17 @@ def step(call):
 def test_random_calls_match_fp64_autograd(isa, seeds, nan_in_new_tensors):
     for seed in seeds(25):
         check(draw_floyd(seed), f"seed {seed}", operands_for(seed, FLOYD_OPERANDS))
+
+
+@functools.cache
+def calls_in_fp32():
+    """Each with PyTorch's output and the exact one."""
+    calls = [call for call in map(draw_floyd, range(90)) if call["query"].dtype == torch.float32]
+    return [(call, unfused_floyd(**call), reference.floyd_attention(**call)) for call in calls]
+
+
+def test_the_typical_error_in_fp32_is_near_unfused_pytorchs(isa):
+    assert_typically_near_unfused(attnkit.floyd_attention, calls_in_fp32())
 
 
 LARGE_SIZES = [pytest.param(sizes, marks=pytest.mark.large) for sizes in ((131, 70, 135), (67, 193, 66))]

@@ -16,7 +16,7 @@ from attnkit import reference
 @functools.lru_cache(60)  # the next instruction set uses them again
 def drawn(seed):
     call = draw_call(seed, integer_query=seed % 7 == 0, longest=1400 if seed % 5 == 0 else 500)
-    call = with_shared_prefixes(Draw(seed), call) | {"return_lse": True}
+    call = with_shared_prefixes(Draw.after(seed), call) | {"return_lse": True}
     return call, reference.paged_attention(**call), paged_bounds(call)
 
 

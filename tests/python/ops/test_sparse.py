@@ -18,7 +18,7 @@ from attention_cases import (
     unfused,
 )
 from drawing import FLOATS, Draw, same_bits
-from error_bounds import assert_within, expectations_of, sparse_bounds
+from error_bounds import assert_typically_near_unfused, assert_within, expectations_of, sparse_bounds
 
 import attnkit
 from attnkit import reference
@@ -48,7 +48,7 @@ def one_sequence(keys, query, weights=None):
 
 def test_the_selection_is_exact_with_any_sizes_dtypes_and_layouts(seeds):
     for seed in seeds(120):
-        draw = Draw(seed)
+        draw = Draw.after(seed)
         call = {n: x for n, x in draw_call(seed).items() if n in (*QUERY_AND_KEYS, "causal", "key_scale")}
         call["weights"] = draw.parameter(torch.randn(call["query"].shape[:2]), call["query"].dtype)
         torch.set_num_threads(1 + seed % 3)
@@ -152,6 +152,25 @@ def test_sparse_attention_with_any_indices_dtypes_and_layouts(seeds):
             assert largest_error(result, exact) <= allowed, f"seed {seed}"
         torch.set_num_threads(1 + seed % 3)
         assert same_bits(attnkit.sparse_attention(**call, out=torch.empty_like(results[0])), results[0])
+
+
+def test_the_drawn_calls_have_long_lists_in_every_dtype():
+    calls = (draw_sparse_call(seed)[0] for seed in range(40))
+    assert {call["query"].dtype for call in calls if call["indices"].shape[2] >= 200} == {*FLOATS}
+
+
+@functools.cache
+def sparse_calls_in_fp32():
+    """Each with PyTorch's output and the exact one."""
+    return [
+        (call, sparse_in_pytorch(call, owners, torch.float32)[0], reference.sparse_attention(**call))
+        for call, owners in map(draw_sparse_call, range(130))
+        if call["query"].dtype == torch.float32
+    ]
+
+
+def test_the_typical_error_in_fp32_is_near_unfused_pytorchs():
+    assert_typically_near_unfused(attnkit.sparse_attention, sparse_calls_in_fp32())
 
 
 @pytest.mark.parametrize("heads", [1, 32])

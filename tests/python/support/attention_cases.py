@@ -329,7 +329,7 @@ def draw_sparse_call(seed):
     call = draw_call(seed)
     kept = (*QUERY_AND_KEYS, "value_cache", "scale", "key_scale", "key_zero", "value_scale", "value_zero")
     call = {name: x for name, x in call.items() if name in kept}
-    draw, lengths = Draw(seed), call["context_lens"]
+    draw, lengths = Draw.after(seed), call["context_lens"]
     kv_heads = lengths.shape[1] if lengths.ndim == 2 else call["key_cache"].shape[2]
     owners = torch.arange(len(lengths)).repeat_interleave(call.get("query_lens", 1))
     limits = lengths.reshape(len(lengths), -1)[owners, :, None]

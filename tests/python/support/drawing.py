@@ -45,6 +45,11 @@ class Draw(random.Random):
         super().__init__(seed)
         torch.manual_seed(seed)
 
+    @classmethod
+    def after(cls, seed):
+        """Adds to what `seed` drew. The same seed again would tie each new choice to one of the first."""
+        return cls(seed + 2**31)
+
     def sometimes(self, chance=0.3):
         return self.random() < chance
 

@@ -14,9 +14,10 @@ No bound includes the last rounding, to the result's dtype: `assert_within` adds
 
 import dataclasses
 import math
+import statistics
 
 import torch
-from attention_cases import additive, allowed_error, kv_heads_of, quantization_of, result_shape
+from attention_cases import additive, allowed_error, kv_heads_of, largest_error, quantization_of, result_shape
 from dense_cases import batches_of, joined
 from drawing import CODE_RANGES, FP8
 
@@ -48,19 +49,40 @@ def bound_of(spread):
     return DEVIATIONS * spread.sqrt()
 
 
-def luck_over_few_rows(exact_out, bound):
+def luck_over_few_rows(exact_out, bound, few=1000):
     """Over few rows PyTorch's largest error is often small by luck, so one rounding is allowed beside it: one
     as large as all of the worst element's together."""
     rows_that_see_a_key = int(exact_out.any(-1).sum())
-    return float(bound.max()) / DEVIATIONS if 0 < rows_that_see_a_key < 1000 else 0.0
+    return float(bound.max()) / DEVIATIONS if 0 < rows_that_see_a_key < few else 0.0
+
+
+def luck_of_result(name, dtype, exact_out, bound):
+    """In 16 bits PyTorch rounds its scores and we do not, so its luck cannot decide.
+
+    An lse has one error a row. Of two equally accurate results, one's largest error is four times the other's
+    in 1 of 6 calls with one row, but in under 1 of 10^4 with 16.
+    """
+    few = {"out": 1000, "lse": 16}[name]
+    return luck_over_few_rows(exact_out, bound, few) if dtype == torch.float32 else 0.0
+
+
+def assert_typically_near_unfused(function, cases):
+    """A case is a call, PyTorch's output and the exact one. The median of many needs no room for luck."""
+    ratios = [
+        largest_error(function(**call), exact) / error
+        for call, unfused, exact in cases
+        if (error := largest_error(unfused, exact))
+    ]
+    assert len(ratios) > 20
+    assert statistics.median(ratios) < 1.5
 
 
 def expectations_of(exact, bounds, unfused):
     """For out and for lse: the exact result, each element's bound, and the largest error allowed."""
-    allowed = list(map(allowed_error, unfused, exact))
-    # In 16 bits PyTorch rounds its scores and we do not, so its luck cannot decide.
-    if unfused[0].dtype == torch.float32:
-        allowed[0] += luck_over_few_rows(exact[0], bounds[0])
+    allowed = [
+        allowed_error(baseline, wanted) + luck_of_result(name, unfused[0].dtype, exact[0], bound)
+        for name, baseline, wanted, bound in zip(("out", "lse"), unfused, exact, bounds, strict=True)
+    ]
     return list(zip(exact, bounds, allowed, strict=True))
 
 

@@ -6,7 +6,7 @@ import torch
 from attention_cases import allowed_error, largest_error
 from dense_cases import batches_of, joined
 from drawing import FLOATS, Draw
-from error_bounds import assert_within, luck_over_few_rows
+from error_bounds import assert_within, luck_of_result, luck_over_few_rows
 
 FLOYD_OPERANDS = ("query", "key1", "value1", "key2", "value2")
 
@@ -136,11 +136,12 @@ def assert_near_unfused(ours, unfused, exact, bounds, label):
     for name, result in ours.items():
         dtype = max(result.dtype, ours["out"].dtype, key=lambda dtype: torch.finfo(dtype).eps)
         allowed = allowed_error(unfused[name].to(dtype), exact[name])
-        is_gradient = name not in ("out", "lse")
-        if is_gradient and not exact[name].any():
-            continue  # PyTorch gets this 0 exactly, but a fused backward pass sums dO . V and dO . O apart
-        if is_gradient or (name == "out" and dtype == torch.float32):
+        if name in ("out", "lse"):
+            allowed += luck_of_result(name, dtype, exact["out"], bounds[name])
+        elif exact[name].any():
             allowed += luck_over_few_rows(exact["out"], bounds[name])
+        else:
+            continue  # PyTorch gets this 0 exactly, but a fused backward pass sums dO . V and dO . O apart
         assert largest_error(result, exact[name]) <= allowed, (label, name)
 
 
